@@ -1,0 +1,8 @@
+#pragma once
+
+namespace fakelowp {
+
+// Each is true when both the processor and the operating system support the instructions.
+bool cpu_has_avx2();  // with FMA and F16C
+
+}  // namespace fakelowp

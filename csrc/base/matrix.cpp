@@ -1,0 +1,79 @@
+#include "base/matrix.h"
+
+#include "base/error.h"
+#include "base/narrow_float.h"
+#include "base/unaligned.h"
+
+namespace fakelowp {
+namespace {
+
+template <typename To, typename From>
+To convert(From value) {
+  return static_cast<To>(value);
+}
+
+template <typename T, float (*kWiden)(T) = convert<float, T>>
+void read_as(const Input& source, Range rows, Range columns, float* target, int64_t stride) {
+  const auto* first = static_cast<const T*>(source.address(rows.begin, columns.begin));
+  const int64_t down = source.row_stride;
+  const int64_t across = source.column_stride;
+  if (across == 1) {
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      for (int64_t column = 0; column < columns.size(); ++column) {
+        target[row * stride + column] = kWiden(read<T>(first + row * down + column));
+      }
+    }
+    return;
+  }
+  // A few columns at a time: the rows of a transposed matrix share their cache lines.
+  for (const Range strip : Pieces{{0, columns.size()}, 8}) {
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      for (int64_t column = strip.begin; column < strip.end; ++column) {
+        target[row * stride + column] = kWiden(read<T>(first + row * down + column * across));
+      }
+    }
+  }
+}
+
+template <typename T, T (*kNarrow)(float) = convert<T, float>>
+void write_as(const float* source, int64_t stride, Range rows, Range columns,
+              const Output& target) {
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    auto* line = static_cast<T*>(target.address(rows.begin + row, columns.begin));
+    for (int64_t column = 0; column < columns.size(); ++column) {
+      line[column] = kNarrow(source[row * stride + column]);
+    }
+  }
+}
+
+}  // namespace
+
+void read_block(const Input& source, Range rows, Range columns, float* target, int64_t stride) {
+  if (rows.size() == 0 || columns.size() == 0) return;
+  switch (source.dtype) {
+    case Dtype::kFloat32: return read_as<float>(source, rows, columns, target, stride);
+    case Dtype::kFloat16:
+      return read_as<uint16_t, half_to_float>(source, rows, columns, target, stride);
+    case Dtype::kBFloat16:
+      return read_as<uint16_t, bfloat_to_float>(source, rows, columns, target, stride);
+    case Dtype::kFloat64: return read_as<double>(source, rows, columns, target, stride);
+    case Dtype::kUInt8: return read_as<uint8_t>(source, rows, columns, target, stride);
+    case Dtype::kInt8: return read_as<int8_t>(source, rows, columns, target, stride);
+    case Dtype::kInt32: return read_as<int32_t>(source, rows, columns, target, stride);
+  }
+}
+
+void write_block(const float* source, int64_t stride, Range rows, Range columns,
+                 const Output& target) {
+  switch (target.dtype) {
+    case Dtype::kFloat32: return write_as<float>(source, stride, rows, columns, target);
+    case Dtype::kFloat16:
+      return write_as<uint16_t, float_to_half>(source, stride, rows, columns, target);
+    case Dtype::kBFloat16:
+      return write_as<uint16_t, float_to_bfloat>(source, stride, rows, columns, target);
+    case Dtype::kFloat64: return write_as<double>(source, stride, rows, columns, target);
+    default: fail("cannot write floating-point results as ", name_of(target.dtype));
+  }
+}
+
+}  // namespace fakelowp

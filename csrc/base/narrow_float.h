@@ -1,0 +1,61 @@
+// float16 and bfloat16 conversions, rounding to nearest even. They select rather than branch, so
+// that loops over them vectorize.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+namespace fakelowp {
+
+constexpr float kHalfMax = 65504.0F;
+constexpr float kHalfMinNormal = 0x1p-14F;
+
+constexpr uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
+constexpr float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
+
+constexpr uint32_t select_bits(bool condition, uint32_t if_true, uint32_t if_false) {
+  const uint32_t mask = condition ? ~0U : 0U;
+  return (if_true & mask) | (if_false & ~mask);
+}
+
+inline float half_to_float(uint16_t half) {
+  const uint32_t sign = (half & 0x8000U) << 16;
+  const int32_t magnitude = half & 0x7FFF;
+  const uint32_t rebias = select_bits(magnitude >= 0x7C00, 224U << 23, 112U << 23);
+  const uint32_t normal = (static_cast<uint32_t>(magnitude) << 13) + rebias;
+  const uint32_t subnormal = bits_of(static_cast<float>(magnitude) * 0x1p-24F);
+  return float_of(sign | select_bits(magnitude < 0x400, subnormal, normal));
+}
+
+inline uint16_t float_to_half(float value) {
+  const uint32_t sign = (bits_of(value) >> 16) & 0x8000U;
+  const uint32_t magnitude = bits_of(value) & 0x7FFFFFFFU;
+  const uint32_t normal = (magnitude - (112U << 23) + 0xFFFU + ((magnitude >> 13) & 1U)) >> 13;
+  // The last place of 0.5 is the spacing of float16 subnormals, so the addition does the rounding.
+  const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
+  uint32_t half = select_bits(magnitude < bits_of(kHalfMinNormal), subnormal, normal);
+  half = select_bits(magnitude >= bits_of(65536.0F), 0x7C00U, half);
+  half = select_bits(magnitude > 0x7F800000U, 0x7E00U, half);
+  return static_cast<uint16_t>(sign | half);
+}
+
+inline float bfloat_to_float(uint16_t bfloat) { return float_of(uint32_t{bfloat} << 16); }
+
+inline uint16_t float_to_bfloat(float value) {
+  const uint32_t bits = bits_of(value);
+  const uint32_t rounded = (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
+  return static_cast<uint16_t>(select_bits((bits & 0x7FFFFFFFU) > 0x7F800000U, 0x7FC0U, rounded));
+}
+
+// Caffe2's clamp: NaN becomes the largest float16.
+inline float clamp_to_half_range(float value) {
+  const float capped = value < kHalfMax ? value : kHalfMax;
+  return capped > -kHalfMax ? capped : -kHalfMax;
+}
+
+// Adding this to a float under 2^22 in magnitude rounds it to an integer, ties to even.
+constexpr float kRoundingShift = 0x1.8p23F;
+
+inline float round_to_integer(float value) { return (value + kRoundingShift) - kRoundingShift; }
+
+}  // namespace fakelowp

@@ -1,0 +1,72 @@
+#include "format/any_weight.h"
+
+#include <type_traits>
+
+#include "base/error.h"
+#include "base/float_environment.h"
+#include "format/int8.h"
+#include "format/panels.h"
+#include "format/sparse.h"
+
+namespace fakelowp {
+namespace {
+
+template <typename Weight>
+concept Quantized = requires(const Weight& weight) { weight.unpack_quantized(); };
+
+template <typename Visit>
+auto with_weight(Packed packed, const Visit& visit) {
+  const Kind kind = read_header(packed).kind;
+  switch (kind) {
+    case Kind::kInt8: return visit(open_int8(packed));
+    case Kind::kSparse: return visit(open_sparse(packed));
+    case Kind::kFp16: return visit(open_panels(packed, kind));
+  }
+  fail("packed holds a weight of kind ", name_of(kind));
+}
+
+}  // namespace
+
+WeightShape shape_of(Packed packed) {
+  return with_weight(packed, []<typename Weight>(const Weight& weight) -> WeightShape {
+    if constexpr (std::is_same_v<Weight, Int8Weight>) return {weight.outputs, weight.group_inputs};
+    return {weight.outputs, weight.inputs};
+  });
+}
+
+void unpack(Packed packed, float* weight) {
+  const IeeeArithmetic ieee;
+  with_weight(packed, [weight]<typename Weight>(const Weight& source) {
+    if constexpr (Quantized<Weight>) {
+      source.unpack_quantized().dequantize(weight);
+    } else {
+      source.unpack(weight);
+    }
+  });
+}
+
+QuantizedWeight unpack_quantized(Packed packed) {
+  return with_weight(packed, [packed]<typename Weight>(const Weight& weight) -> QuantizedWeight {
+    if constexpr (Quantized<Weight>) return weight.unpack_quantized();
+    fail("packed comes from ", name_of(read_header(packed).kind),
+         "_pack, expected one from int8_pack or sparse_pack");
+  });
+}
+
+std::string describe(Packed packed) {
+  const Header header = read_header(packed);
+  std::string json = R"({"kind": )" + json_string(name_of(header.kind));
+  const auto add = [&json](const std::string& name, const std::string& value) {
+    json += ", " + json_string(name.c_str()) + ": " + value;
+  };
+  add("version", std::to_string(header.version));
+  add("out_features", std::to_string(header.outputs));
+  add("in_features", std::to_string(header.inputs));
+  for (const Property& property : with_weight(packed, [](const auto& w) { return w.describe(); })) {
+    add(property.name, property.value);
+  }
+  add("nbytes", std::to_string(packed.size()));
+  return json + '}';
+}
+
+}  // namespace fakelowp

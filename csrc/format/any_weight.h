@@ -1,0 +1,27 @@
+// What can be asked of a packed weight of any kind.
+#pragma once
+
+#include <string>
+
+#include "format/header.h"
+#include "format/quantized.h"
+
+namespace fakelowp {
+
+// Of the weight as it was given for packing: with groups, `columns` is one group's inputs.
+struct WeightShape {
+  int64_t rows;
+  int64_t columns;
+};
+
+WeightShape shape_of(Packed packed);
+
+// Writes the float32 weight that `packed` stands for.
+void unpack(Packed packed, float* weight);
+
+QuantizedWeight unpack_quantized(Packed packed);
+
+// The header as a JSON object, less what depends on the values alone.
+std::string describe(Packed packed);
+
+}  // namespace fakelowp

@@ -1,0 +1,111 @@
+#include "format/header.h"
+
+#include <cstddef>
+
+#include "base/error.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr std::array<char, 8> kMagic = {'F', 'A', 'K', 'E', 'L', 'O', 'W', 'P'};
+constexpr int64_t kSectionAlignment = 64;
+constexpr int64_t kMaxBytes = int64_t{1} << 56;
+
+// Each step is a bijection of the state, so a change to any one word always shows.
+uint64_t checksum_of(Packed packed) {
+  uint64_t state = packed.size();
+  const auto mix = [&state](uint64_t word) {
+    state = std::rotl((state ^ word) * 0x9E3779B97F4A7C15ULL, 29);
+  };
+  mix(read<uint64_t>(packed.data));
+  int64_t offset = offsetof(Header, version);
+  for (; offset + 8 <= packed.size(); offset += 8) mix(read<uint64_t>(packed.data + offset));
+  for (; offset < packed.size(); ++offset) mix(packed.data[offset]);
+  return state;
+}
+
+}  // namespace
+
+const char* name_of(Kind kind) {
+  switch (kind) {
+    case Kind::kFp16: return "fp16";
+    case Kind::kInt8: return "int8";
+    case Kind::kSparse: return "sparse";
+  }
+  fail("packed holds an unknown kind of weight (", static_cast<uint32_t>(kind),
+       "): it is damaged, or from a newer torch_fakelowp");
+}
+
+uint8_t* Sections::take_bytes(int64_t bytes, std::initializer_list<int64_t> counts) {
+  for (const int64_t count : counts) {
+    const bool overflows = count < 0 || __builtin_mul_overflow(bytes, count, &bytes);
+    require(!overflows && bytes <= kMaxBytes, "the packed weight's size is out of range");
+  }
+  const int64_t offset = size_;
+  size_ += round_up(bytes, kSectionAlignment);
+  return size_ <= packed_.size() ? packed_.data + offset : nullptr;
+}
+
+Header make_header(Kind kind, int64_t outputs, int64_t inputs) {
+  require(outputs <= kMaxFeatures && inputs <= kMaxFeatures, "weight has ", outputs,
+          " outputs and ", inputs, " inputs; the limit for each is ", kMaxFeatures);
+  return {kMagic, 0, kFormatVersion, kind, static_cast<uint32_t>(outputs),
+          static_cast<uint32_t>(inputs), {}};
+}
+
+Header read_header(Packed packed) {
+  require(packed.size() >= int64_t{sizeof(Header)}, "packed has ", packed.size(),
+          " bytes, too few for a packed weight");
+  const auto header = read<Header>(packed.data);
+  require(header.magic == kMagic, "packed is not a packed weight; make one with a *_pack operator");
+  require(header.version <= kFormatVersion, "packed has format version ", header.version,
+          ", newer than this build's version ", kFormatVersion, "; upgrade torch_fakelowp");
+  check_field(header.version > 0, "version");
+  check_field(header.outputs <= kMaxFeatures && header.inputs <= kMaxFeatures, "shape");
+  require(packed.rows == header.outputs + 1, "packed has ", packed.rows, " rows, but a weight with ",
+          header.outputs, " outputs has ", header.outputs + 1, "; was it cut or reshaped?");
+  return header;
+}
+
+Header read_header(Packed packed, Kind expected) {
+  const Header header = read_header(packed);
+  if (header.kind != expected) {
+    fail("packed comes from ", name_of(header.kind), "_pack, expected one from ", name_of(expected),
+         "_pack");
+  }
+  return header;
+}
+
+void check_size(Packed packed, int64_t size) {
+  const int64_t expected = round_up(size, packed.rows);
+  require(packed.size() == expected, "packed has ", packed.size(),
+          " bytes, but its header describes ", expected, "; was it cut or damaged?");
+}
+
+void check_checksum(Packed packed) {
+  require(read_header(packed).checksum == checksum_of(packed),
+          "packed is damaged: its checksum does not match its bytes");
+}
+
+Packed allocate(const Allocator& allocator, const Header& header, int64_t size) {
+  const int64_t rows = header.outputs + 1;
+  const int64_t row_bytes = ceil_div(size, rows);
+  const Packed packed{allocator(rows, row_bytes), rows, row_bytes};
+  std::memset(packed.data, 0, packed.size());
+  write(packed.data, header);
+  return packed;
+}
+
+void write_checksum(Packed packed) {
+  write(packed.data + offsetof(Header, checksum), checksum_of(packed));
+}
+
+std::string json_string(const char* text) { return std::string("\"") + text + '"'; }
+
+std::string json_list(std::initializer_list<int64_t> values) {
+  std::string list;
+  for (const int64_t value : values) list += (list.empty() ? "" : ", ") + std::to_string(value);
+  return '[' + list + ']';
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,275 @@
+#include "format/int8.h"
+
+#include "base/error.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr int64_t kBandBytes = kBandDepth * kPanelWidth;
+
+Blocking native_blocking(int64_t inputs) {
+  return {std::max(round_up(inputs, kBandDepth), kBandDepth), kPanelWidth, kQuad};
+}
+
+bool is_valid(Blocking blocking) {
+  const auto in_range = [](int64_t size) { return size >= 1 && size <= kMaxFeatures; };
+  return in_range(blocking.depth) && in_range(blocking.width) && in_range(blocking.interleave) &&
+         blocking.depth % blocking.interleave == 0;
+}
+
+// The offset of (k, n) in a native panel.
+int64_t panel_offset(int64_t k, int64_t n) {
+  return (k / kQuad * kPanelWidth + n) * kQuad + k % kQuad;
+}
+
+// Calls `visit(offset in the panel, offset in the tiles, count)` for the runs of values that a panel
+// and the tiles both keep contiguous.
+template <typename Visit>
+void for_each_run(const Int8Weight& weight, int64_t panel, const Visit& visit) {
+  const int64_t group = panel / weight.group_panels;
+  const int64_t first = panel % weight.group_panels * kPanelWidth;
+  if (weight.is_native()) return visit(0, panel * weight.panel_bytes(), weight.panel_bytes());
+  // The layout is separable: offset(k, n) = offset(k, 0) + offset(0, n).
+  const int64_t width = std::min(kPanelWidth, weight.group_outputs - first);
+  std::array<int64_t, kPanelWidth> columns{};
+  for (int64_t n = 0; n < width; ++n) columns[n] = weight.offset(group, 0, first + n);
+  for (int64_t k = 0; k < weight.group_inputs; ++k) {
+    const int64_t row = weight.offset(0, k, 0);
+    for (int64_t n = 0; n < width; ++n) visit(panel_offset(k, n), row + columns[n], 1);
+  }
+}
+
+Range outputs_of(const Int8Weight& weight, int64_t panel) {
+  const int64_t group_start = panel / weight.group_panels * weight.group_outputs;
+  const int64_t first = group_start + panel % weight.group_panels * kPanelWidth;
+  return {first, std::min(first + kPanelWidth, group_start + weight.group_outputs)};
+}
+
+// Whether the four products that share an int16 lane stay inside it, for any levels.
+bool fits_int16(const int8_t* quad, const int8_t* partner) {
+  constexpr int16_t kLimit = INT16_MAX / kLargestBandLevel;
+  int16_t worst = 0;
+  for (int64_t i = 0; i < kPanelWidth * kQuad; i += 2) {
+    const std::array<int16_t, 4> lane = {quad[i], quad[i + 1], partner[i], partner[i + 1]};
+    int16_t positive = 0;
+    int16_t negative = 0;
+    for (const int16_t value : lane) {
+      positive = static_cast<int16_t>(positive + std::max<int16_t>(value, 0));
+      negative = static_cast<int16_t>(negative - std::min<int16_t>(value, 0));
+    }
+    worst = std::max(worst, std::max(positive, negative));
+  }
+  return worst <= kLimit;
+}
+
+uint8_t find_pairing(const int8_t* band) {
+  const auto quad = [band](int64_t index) { return band + panel_offset(index * kQuad, 0); };
+  for (uint8_t pairing = 1; pairing <= 4; ++pairing) {
+    bool fits = true;
+    for (int64_t j = 0; j < kBandQuads / 2 && fits; ++j) {
+      fits = fits_int16(quad(j), quad(partner_quad(j, pairing)));
+    }
+    if (fits) return pairing;
+  }
+  return 0;
+}
+
+void store_band_sums(const Int8Weight& weight, int64_t panel, int64_t n,
+                     std::span<const int8_t> row) {
+  for (const Range band : Pieces{{0, std::ssize(row)}, kBandDepth}) {
+    int16_t sum = 0;
+    for (int64_t k = band.begin; k < band.end; ++k) sum = static_cast<int16_t>(sum + row[k]);
+    const int64_t index = band.begin / kBandDepth;
+    weight.band_sums.set(
+        panel * weight.band_sums_per_panel() + (index / 2 * kPanelWidth + n) * 2 + index % 2, sum);
+  }
+}
+
+void store_panel(const QuantizedWeight& source, const Int8Weight& weight, int64_t panel,
+                 std::vector<int8_t>& buffer) {
+  buffer.assign(weight.panel_bytes(), 0);
+  const Range outputs = outputs_of(weight, panel);
+  for (int64_t n = 0; n < outputs.size(); ++n) {
+    const std::span row(source.row(outputs.begin + n), source.inputs);
+    int64_t k = 0;
+    for (; k + kQuad <= source.inputs; k += kQuad) {
+      std::memcpy(&buffer[panel_offset(k, n)], &row[k], kQuad);
+    }
+    for (; k < source.inputs; ++k) buffer[panel_offset(k, n)] = row[k];
+    weight.tables.add_to_sums(outputs.begin + n, row);
+    store_band_sums(weight, panel, n, row);
+  }
+  for (int64_t band = 0; band < weight.bands; ++band) {
+    weight.pairings.set(panel * weight.bands + band, find_pairing(&buffer[band * kBandBytes]));
+  }
+  for_each_run(weight, panel, [&](int64_t in_panel, int64_t in_tiles, int64_t count) {
+    std::memcpy(weight.values.address(in_tiles), &buffer[in_panel], count);
+  });
+}
+
+bool is_outlier(int8_t value, int bits) {
+  return value < -(1 << (bits - 1)) || value >= 1 << (bits - 1);
+}
+
+// Moves the outliers of `source` into their sparse matrix, and leaves zeros behind.
+void split_outliers(QuantizedWeight& source, const Int8Weight& weight) {
+  int64_t count = 0;
+  for (int64_t output = 0; output < source.outputs; ++output) {
+    int8_t* row = source.row(output);
+    int32_t sum = 0;
+    for (int64_t k = 0; k < source.inputs; ++k) {
+      if (!is_outlier(row[k], weight.fields.outlier_bits)) continue;
+      weight.outliers.set(count++, static_cast<uint32_t>(k << 8) | static_cast<uint8_t>(row[k]));
+      sum += row[k];
+      row[k] = 0;
+    }
+    weight.tables.sums.set(output, sum);
+    weight.outlier_starts.set(output + 1, count);
+  }
+}
+
+Int8Fields checked_fields(const Input& weight, const Int8PackOptions& options) {
+  require(options.groups >= 1 && options.groups <= kMaxFeatures && weight.rows % options.groups == 0,
+          "groups is ", options.groups, ", expected a positive divisor of the weight's ", weight.rows,
+          " rows");
+  const Blocking blocking = options.blocking.value_or(native_blocking(weight.columns));
+  require(weight.columns > kMaxFeatures || is_valid(blocking), "blocking is [", blocking.depth, ", ",
+          blocking.width, ", ", blocking.interleave,
+          "], expected positive [KCB, NCB, interleave] with KCB a multiple of interleave");
+  const int64_t outlier_bits = options.outlier_bits.value_or(0);
+  require(!options.outlier_bits || (outlier_bits >= 1 && outlier_bits <= 8), "outlier_bits is ",
+          outlier_bits, ", expected 1 to 8");
+  Int8Fields fields{};
+  fields.groups = options.groups;
+  fields.tile_depth = blocking.depth;
+  fields.tile_width = blocking.width;
+  fields.interleave = blocking.interleave;
+  fields.outlier_bits = outlier_bits;
+  return fields;
+}
+
+}  // namespace
+
+Int8Weight::Int8Weight(const Header& header, Packed packed)
+    : fields(header.fields_as<Int8Fields>()),
+      outputs(header.outputs),
+      inputs(header.inputs),
+      groups(fields.groups) {
+  check_field(groups >= 1 && groups <= kMaxFeatures && outputs % groups == 0 && inputs % groups == 0,
+              "groups");
+  check_field(is_valid({fields.tile_depth, fields.tile_width, fields.interleave}), "blocking");
+  check_field(fields.outlier_bits <= 8 && (fields.outlier_bits > 0 || fields.outlier_count == 0),
+              "outliers");
+  group_outputs = outputs / groups;
+  group_inputs = inputs / groups;
+  group_panels = ceil_div(group_outputs, kPanelWidth);
+  bands = ceil_div(group_inputs, kBandDepth);
+
+  Sections sections(packed);
+  tables = OutputTables(sections, outputs, fields.asymmetric != 0);
+  values = sections.take<int8_t>({groups, round_up(group_inputs, fields.tile_depth),
+                                  round_up(group_outputs, fields.tile_width)});
+  band_sums = sections.take<int16_t>({groups, group_panels, band_sums_per_panel()});
+  pairings = sections.take<uint8_t>({groups, group_panels, bands});
+  if (fields.outlier_bits > 0) {
+    outlier_starts = sections.take<int64_t>({outputs + 1});
+    outliers = sections.take<uint32_t>({fields.outlier_count});
+  }
+  size = sections.size();
+}
+
+int64_t Int8Weight::offset(int64_t group, int64_t k, int64_t n) const {
+  const int64_t depth = fields.tile_depth;
+  const int64_t width = fields.tile_width;
+  const int64_t interleave = fields.interleave;
+  const int64_t tile_row = group * ceil_div(group_inputs, depth) + k / depth;
+  const int64_t tile = tile_row * ceil_div(group_outputs, width) + n / width;
+  return tile * depth * width + (k % depth / interleave * width + n % width) * interleave +
+         k % interleave;
+}
+
+bool Int8Weight::is_native() const {
+  return fields.tile_depth == bands * kBandDepth && fields.tile_width == kPanelWidth &&
+         fields.interleave == kQuad;
+}
+
+void Int8Weight::copy_panels(Range panels, int8_t* target) const {
+  for (int64_t panel = panels.begin; panel < panels.end; ++panel, target += panel_bytes()) {
+    std::fill_n(target, panel_bytes(), 0);
+    for_each_run(*this, panel, [&](int64_t in_panel, int64_t in_tiles, int64_t count) {
+      std::memcpy(target + in_panel, values.address(in_tiles), count);
+    });
+  }
+}
+
+Properties Int8Weight::describe() const {
+  Properties properties = {
+      {"groups", std::to_string(groups)},
+      {"blocking", json_list({fields.tile_depth, fields.tile_width, fields.interleave})},
+      {"zero_points", fields.asymmetric != 0 ? "true" : "false"}};
+  if (fields.outlier_bits > 0) {
+    properties.push_back({"outlier_bits", std::to_string(fields.outlier_bits)});
+    properties.push_back({"outliers", std::to_string(fields.outlier_count)});
+  }
+  return properties;
+}
+
+QuantizedWeight Int8Weight::unpack_quantized() const {
+  QuantizedWeight weight(outputs, group_inputs);
+  tables.load_scales(weight);
+  std::vector<int8_t> buffer(outputs > 0 ? panel_bytes() : 0);
+  for (int64_t panel = 0; panel < groups * group_panels; ++panel) {
+    copy_panels({panel, panel + 1}, buffer.data());
+    const Range rows = outputs_of(*this, panel);
+    for (int64_t n = 0; n < rows.size(); ++n) {
+      int8_t* row = weight.row(rows.begin + n);
+      for (int64_t k = 0; k < group_inputs; ++k) row[k] = buffer[panel_offset(k, n)];
+    }
+  }
+  for (int64_t output = 0; output < outputs && fields.outlier_count > 0; ++output) {
+    const Range entries = outliers_of(*this, output);
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
+      const int64_t k = outliers[entry] >> 8;
+      check_field(k < group_inputs, "outlier index");
+      weight.row(output)[k] = static_cast<int8_t>(outliers[entry]);
+    }
+  }
+  return weight;
+}
+
+Range outliers_of(const Int8Weight& weight, int64_t output) {
+  const Range entries{weight.outlier_starts[output], weight.outlier_starts[output + 1]};
+  check_field(0 <= entries.begin && entries.begin <= entries.end &&
+                  entries.end <= weight.fields.outlier_count,
+              "outlier pointer");
+  return entries;
+}
+
+Int8Weight open_int8(Packed packed) {
+  return open_weight<Int8Weight>(packed, read_header(packed, Kind::kInt8));
+}
+
+void pack_int8(const WeightSource& source, const Int8PackOptions& options,
+               const Allocator& allocator) {
+  Int8Fields fields = checked_fields(source.values, options);
+  Header header = make_header(Kind::kInt8, source.values.rows, source.values.columns * fields.groups);
+  QuantizedWeight quantized = quantize(source);
+  fields.largest_row_norm = quantized.largest_row_norm();
+  fields.asymmetric = quantized.asymmetric() ? 1 : 0;
+  if (fields.outlier_bits > 0) {
+    fields.outlier_count = std::count_if(
+        quantized.values.begin(), quantized.values.end(),
+        [bits = fields.outlier_bits](int8_t value) { return is_outlier(value, bits); });
+  }
+  write(header.fields.data(), fields);
+  pack_weight<Int8Weight>(allocator, header, [&](const Int8Weight& weight) {
+    weight.tables.store_scales(quantized);
+    if (fields.outlier_bits > 0) split_outliers(quantized, weight);
+    std::vector<int8_t> buffer;
+    for (int64_t panel = 0; panel < weight.groups * weight.group_panels; ++panel) {
+      store_panel(quantized, weight, panel, buffer);
+    }
+  });
+}
+
+}  // namespace fakelowp

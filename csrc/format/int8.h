@@ -1,0 +1,84 @@
+// Dense int8 weights, in FBGEMM's tiled layout.
+#pragma once
+
+#include <optional>
+
+#include "format/quantized.h"
+
+namespace fakelowp {
+
+// The "group" activation scheme has one step and offset for each run of this many inputs. The
+// format calls such a run a band, because `groups` already means independent sub-matrices.
+constexpr int64_t kBandDepth = 32;
+constexpr int64_t kBandQuads = kBandDepth / kQuad;
+constexpr int kLargestBandLevel = 127;
+
+// A band's pairing p in 1..4 says that quad j and quad `partner_quad(j, p)` can be summed in int16
+// for any input levels, in each output of the panel. 0 says that no such pairing exists.
+constexpr int64_t partner_quad(int64_t quad, int64_t pairing) { return 4 + ((quad + pairing) & 3); }
+
+struct Blocking {
+  int64_t depth;       // KCB
+  int64_t width;       // NCB
+  int64_t interleave;  // consecutive k that sit side by side
+};
+
+struct Int8Fields {
+  uint32_t groups;
+  uint32_t tile_depth;
+  uint32_t tile_width;
+  uint32_t interleave;
+  uint32_t largest_row_norm;
+  uint8_t asymmetric;
+  uint8_t outlier_bits;  // 0 when no outliers are split off
+  std::array<uint8_t, 2> padding;
+  int64_t outlier_count;
+};
+
+struct Int8Weight {
+  Int8Weight(const Header& header, Packed packed);
+
+  // Where a group's tiles hold (k, n), counted from the start of `values`.
+  int64_t offset(int64_t group, int64_t k, int64_t n) const;
+  // Whether the tiles are the panels that kernels read: one tile deep, 16 wide, in quads.
+  bool is_native() const;
+  int64_t panel_bytes() const { return bands * kBandDepth * kPanelWidth; }
+  int64_t band_sums_per_panel() const { return round_up(bands, 2) * kPanelWidth; }
+  // Copies panels, counted across groups, out of any blocking.
+  void copy_panels(Range panels, int8_t* target) const;
+
+  Properties describe() const;
+  QuantizedWeight unpack_quantized() const;
+
+  Int8Fields fields;
+  int64_t outputs;
+  int64_t inputs;
+  int64_t groups;
+  int64_t group_outputs;
+  int64_t group_inputs;
+  int64_t group_panels;
+  int64_t bands;
+  OutputTables tables;
+  UnalignedArray<int8_t> values;
+  UnalignedArray<int16_t> band_sums;  // [panel][band / 2][output][band % 2]
+  UnalignedArray<uint8_t> pairings;   // [panel][band]
+  UnalignedArray<int64_t> outlier_starts;
+  UnalignedArray<uint32_t> outliers;  // k << 8 | value
+  int64_t size;
+};
+
+struct Int8PackOptions {
+  int64_t groups = 1;
+  std::optional<Blocking> blocking = std::nullopt;
+  std::optional<int64_t> outlier_bits = std::nullopt;
+};
+
+Int8Weight open_int8(Packed packed);
+
+void pack_int8(const WeightSource& source, const Int8PackOptions& options,
+               const Allocator& allocator);
+
+// One output's entries in `outliers`, checked against its size.
+Range outliers_of(const Int8Weight& weight, int64_t output);
+
+}  // namespace fakelowp

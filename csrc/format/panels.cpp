@@ -1,0 +1,91 @@
+#include "format/panels.h"
+
+#include <cmath>
+#include <cstddef>
+
+#include "base/error.h"
+#include "base/float_environment.h"
+#include "base/narrow_float.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr int64_t kStripDepth = 256;
+using Strip = std::array<float, kStripDepth * kPanelWidth>;
+
+uint32_t largest_magnitude_bits(const float* values, int64_t count) {
+  int32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    largest = std::max(largest, static_cast<int32_t>(bits_of(values[i]) & 0x7FFFFFFFU));
+  }
+  return largest;
+}
+
+// Rounds `source` into the panels, a strip at a time, and returns its largest magnitude.
+float fill_panels(const Input& source, const PanelWeight& weight) {
+  uint32_t largest = 0;
+  Strip strip;
+  for (const Range outputs : Pieces{{0, weight.outputs}, kPanelWidth}) {
+    if (outputs.size() < kPanelWidth) strip.fill(0);
+    for (const Range inputs : Pieces{{0, weight.inputs}, kStripDepth}) {
+      const int64_t count = inputs.size() * kPanelWidth;
+      read_block(source.transposed(), inputs, outputs, strip.data(), kPanelWidth);
+      if (weight.fields.clamp != 0) {
+        for (int64_t i = 0; i < count; ++i) strip[i] = clamp_to_half_range(strip[i]);
+      }
+      largest = std::max(largest, largest_magnitude_bits(strip.data(), count));
+      write_block(strip.data(), count, {0, 1}, {0, count},
+                  {weight.address(outputs.begin, inputs.begin), weight.fields.storage, count});
+    }
+  }
+  return float_of(std::min(largest, bits_of(INFINITY)));
+}
+
+void pack_panels(Kind kind, const Input& source, PanelFields fields, const Allocator& allocator) {
+  const IeeeArithmetic ieee;
+  Header header = make_header(kind, source.rows, source.columns);
+  write(header.fields.data(), fields);
+  const Packed packed = allocate(allocator, header, PanelWeight(header, {}).size);
+  fields.largest = fill_panels(source, PanelWeight(header, packed));
+  if (fields.storage == Dtype::kFloat16) {
+    fields.largest = half_to_float(float_to_half(fields.largest));
+  }
+  write(packed.data + offsetof(Header, fields), fields);
+  write_checksum(packed);
+}
+
+}  // namespace
+
+PanelWeight::PanelWeight(const Header& header, Packed packed)
+    : fields(header.fields_as<PanelFields>()), outputs(header.outputs), inputs(header.inputs) {
+  check_field(fields.storage == Dtype::kFloat16, "storage type");
+  Sections sections(packed);
+  values = sections.take<uint8_t>({ceil_div(outputs, kPanelWidth), panel_bytes()}).bytes;
+  size = sections.size();
+}
+
+Properties PanelWeight::describe() const {
+  return {{"storage", json_string(name_of(fields.storage))},
+          {"blocking", json_list({inputs, kPanelWidth, 1})},
+          {"clamp", fields.clamp != 0 ? "true" : "false"}};
+}
+
+void PanelWeight::unpack(float* weight) const {
+  for (const Range panel : Pieces{{0, outputs}, kPanelWidth}) {
+    const Input source{address(panel.begin, 0), fields.storage, kPanelWidth, inputs, 1, kPanelWidth};
+    read_block(source, {0, panel.size()}, {0, inputs}, weight + panel.begin * inputs, inputs);
+  }
+}
+
+PanelWeight open_panels(Packed packed, Kind kind) {
+  return open_weight<PanelWeight>(packed, read_header(packed, kind));
+}
+
+void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator) {
+  PanelFields fields{};
+  fields.storage = Dtype::kFloat16;
+  fields.clamp = clamp ? 1 : 0;
+  pack_panels(Kind::kFp16, weight, fields, allocator);
+}
+
+}  // namespace fakelowp

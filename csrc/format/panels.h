@@ -1,0 +1,41 @@
+// Floating-point weights: panels of 16 outputs, each stored k after k.
+#pragma once
+
+#include "base/matrix.h"
+#include "format/header.h"
+
+namespace fakelowp {
+
+struct PanelFields {
+  Dtype storage;
+  uint8_t clamp;
+  std::array<uint8_t, 2> padding;
+  float largest;  // the largest magnitude, or infinity if a weight is NaN
+  std::array<uint8_t, 24> reserved;
+};
+
+struct PanelWeight {
+  PanelWeight(const Header& header, Packed packed);
+
+  int64_t step_bytes() const { return kPanelWidth * size_of(fields.storage); }
+  int64_t panel_bytes() const { return inputs * step_bytes(); }
+  // Where the panel that starts at `output` holds input `k`.
+  uint8_t* address(int64_t output, int64_t k) const {
+    return values + output / kPanelWidth * panel_bytes() + k * step_bytes();
+  }
+
+  Properties describe() const;
+  void unpack(float* weight) const;
+
+  PanelFields fields;
+  int64_t outputs;
+  int64_t inputs;
+  uint8_t* values;
+  int64_t size;
+};
+
+PanelWeight open_panels(Packed packed, Kind kind);
+
+void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator);
+
+}  // namespace fakelowp

@@ -1,0 +1,45 @@
+#include <atomic>
+#include <cstdlib>
+#include <string>
+
+#include "base/cpu.h"
+#include "base/error.h"
+#include "kernels/kernel_set.h"
+
+namespace fakelowp {
+
+extern const KernelSet kPortableKernels;
+extern const KernelSet kAvx2Kernels;
+
+std::vector<const KernelSet*> available_kernel_sets() {
+  std::vector<const KernelSet*> sets = {&kPortableKernels};
+#if defined(__x86_64__)
+  if (cpu_has_avx2()) sets.push_back(&kAvx2Kernels);
+#endif
+  return sets;
+}
+
+namespace {
+
+std::atomic<const KernelSet*> chosen = nullptr;
+
+}  // namespace
+
+void use_kernel_set(std::string_view name) {
+  std::string names;
+  for (const KernelSet* set : available_kernel_sets()) {
+    if (set->name == name) return chosen.store(set);
+    names += std::string(names.empty() ? "" : ", ") + set->name;
+  }
+  fail("FAKELOWP_ISA is '", name, "', expected one that this CPU can run: ", names);
+}
+
+const KernelSet& active_kernel_set() {
+  if (chosen.load() == nullptr) {
+    const char* wanted = std::getenv("FAKELOWP_ISA");
+    use_kernel_set(wanted != nullptr && *wanted != '\0' ? wanted : available_kernel_sets().back()->name);
+  }
+  return *chosen.load();
+}
+
+}  // namespace fakelowp

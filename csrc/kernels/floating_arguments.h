@@ -1,0 +1,50 @@
+// Arguments of the kernels that read PanelWeight.
+#pragma once
+
+#include <cstdint>
+
+#include "format/panels.h"
+#include "kernels/tile.h"
+
+namespace fakelowp {
+
+struct HalfRounding {
+  bool clamp = false;  // first, to the finite range
+  bool flush = false;  // last: subnormals, -0 and NaN become +0
+};
+
+// Adds `depth` products onto `totals`, in ascending k. With a `chunk`, they are summed in runs that
+// each start from +0; `partials` carries a run that spans two calls.
+struct PanelBlock {
+  const float* x;
+  int64_t x_stride;
+  const uint8_t* weights;
+  int64_t panel_bytes;
+  int64_t depth;
+  Tile<float> totals;
+  bool fresh;  // `totals` stands for +0 and need not be read
+
+  int64_t chunk;
+  int64_t chunk_position;  // how much of the first run earlier calls have summed
+  bool last;               // the final run ends with this call
+  float* partials;         // laid out like `totals`
+};
+
+using PanelKernel = void (*)(const PanelBlock& block);
+
+struct HalfSumKernels {
+  PanelKernel chunked;
+  PanelKernel unchunked;
+};
+
+// y = alpha * sums + beta * bias
+struct FloatFinish {
+  float alpha;
+  float beta;
+  Tile<float> bias;  // null for none; a stride of 0 repeats one row
+  bool relu;
+  float* y;
+  int64_t y_stride;
+};
+
+}  // namespace fakelowp

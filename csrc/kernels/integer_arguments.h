@@ -1,0 +1,116 @@
+// Arguments of the int8 and sparse kernels. Their 32-bit sums wrap; the drivers pick ranges of k
+// over which the true sum fits.
+#pragma once
+
+#include <cstdint>
+
+#include "format/int8.h"
+#include "format/sparse.h"
+#include "kernels/tile.h"
+
+namespace fakelowp {
+
+// The smallest range that holds a row and 0.
+struct RowExtent {
+  float low;
+  float high;
+  bool finite;
+};
+
+// level = rint(x * normalizer * gain) + zero_point. `normalizer` is a power of two that brings the
+// row near 1, so that `gain` is finite for any row.
+struct RowQuantizer {
+  float normalizer;
+  float gain;
+  int32_t zero_point;
+};
+
+// Few processors multiply uint8 by int8 exactly, so a set's byte kernels take x ^ flip and compute
+//   sum((x - flip) * w) + (adds_negative_weights ? sum(min(w, 0)) : 0).
+// The driver corrects both from the weight's tables, along with the zero point.
+struct ByteEncoding {
+  uint8_t flip;
+  bool adds_negative_weights;
+};
+
+// A row of words holds each quad as k0 k2 k1 k3, the order in which shifts widen int8 weights.
+constexpr int64_t word_position(int64_t k) { return (k & ~3) | (k & 1) << 1 | (k & 2) >> 1; }
+
+// A row in the "group" scheme stands for level * step + offset. It holds all its levels, a 32-bit
+// step for each band, then a 16-bit offset for each band.
+struct BandRow {
+  int64_t bands;
+
+  // Quantizers store whole vectors of steps and offsets.
+  constexpr int64_t padded_bands() const { return round_up(bands, 16); }
+  constexpr int64_t steps() const { return bands * kBandDepth; }
+  constexpr int64_t offsets() const { return steps() + padded_bands() * 4; }
+  constexpr int64_t bytes() const { return offsets() + padded_bands() * 2; }
+};
+
+struct Int8Block {
+  const uint8_t* x;
+  int64_t x_stride;
+  // Of the first panel; the others follow as in Int8Weight.
+  const uint8_t* weights;
+  const uint8_t* band_sums;
+  const uint8_t* pairings;
+  int64_t bands;  // in a whole row
+  Range k;        // whole bands, starting at an even one
+  Tile<uint32_t> sums;
+};
+
+struct SparseTileSource {
+  const uint8_t* x;
+  int64_t stride;  // rows may be read 64 bytes at a time
+  int64_t rows;
+  int64_t quads;
+};
+
+struct SparseBlock {
+  const SparseWeight* weight;
+  int64_t first_output;  // of a window
+  Range steps;
+  // `sparse_rows` takes rows of at least kMinSparseRowBytes; `sparse_tile` takes a tile.
+  const uint8_t* x;
+  int64_t x_stride;
+  // x has room for quad_mask + 1 quads, a power of two: no index can lead outside it.
+  uint32_t quad_mask;
+  const int32_t* shifts;  // flip - zero point, for each row of a whole tile
+  uint32_t* by_output;    // scratch for a window of whole tiles
+  Tile<uint32_t> sums;
+};
+
+// `sparse_rows` takes 1x4 blocks, and blocks of this many outputs.
+constexpr int64_t kRowKernelHeight = 8;
+
+// With room for every 16-bit index, `sparse_rows` need not mask them.
+constexpr int64_t kMinSparseRowBytes = kQuad << 16;
+
+// sums += shifts[m] * weight_sums[n] - negative_sums[n] - row_sums[m] * zero_points[n]
+struct Correction {
+  const int32_t* shifts;
+  const uint8_t* weight_sums;    // null to skip
+  const uint8_t* negative_sums;  // null to skip
+  const int64_t* row_sums;
+  const uint8_t* zero_points;  // null to skip
+};
+
+// y = float(sums) * (row_scales[m] * weight_scales[n]) * row_magnitudes[m] + bias[n]
+struct Rescale {
+  const float* row_scales;
+  const float* row_magnitudes;
+  const uint8_t* weight_scales;
+  const float* bias;
+  bool relu;
+  float* y;
+  int64_t y_stride;
+};
+
+template <typename Sum>
+struct FinishKernels {
+  void (*correct)(Tile<Sum> sums, const Correction& correction);
+  void (*rescale)(Tile<Sum> sums, const Rescale& rescale);
+};
+
+}  // namespace fakelowp

@@ -1,0 +1,57 @@
+// The table of kernels that each instruction set fills in, and their arguments.
+// A kernel never allocates or starts threads, and gives the same bits in every set.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "kernels/floating_arguments.h"
+#include "kernels/integer_arguments.h"
+
+namespace fakelowp {
+
+struct KernelSet {
+  const char* name;
+
+  // Quantizing an input row. `count` is a multiple of kBandDepth.
+  RowExtent (*measure_row)(const float* x, int64_t count);
+  void (*quantize_bytes)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
+  void (*quantize_words)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
+  void (*quantize_bands)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
+  ByteEncoding bytes;
+
+  // Dense integer products, one for each way to quantize.
+  void (*multiply_bytes)(const Int8Block& block);
+  void (*multiply_words)(const Int8Block& block);
+  void (*multiply_bands)(const Int8Block& block);
+
+  // Sparse products: row by row, or on a tile of up to `sparse_tile_rows` transposed rows.
+  void (*sparse_rows)(const SparseBlock& block);
+  void (*sparse_tile)(const SparseBlock& block);
+  void (*make_sparse_tile)(const SparseTileSource& source, uint8_t* tile);
+  int64_t sparse_tile_rows;
+
+  // From integer sums to results.
+  FinishKernels<uint32_t> narrow;
+  FinishKernels<double> wide;
+  void (*add_to_wide)(Tile<uint32_t> sums, Tile<double> totals);
+
+  // Floating-point products.
+  float (*round_to_half)(float* x, int64_t count, HalfRounding rounding);
+  PanelKernel multiply_float16;
+  HalfSumKernels half_sums;
+  HalfSumKernels bounded_half_sums;  // faster, but only where no sum can overflow
+  void (*finish_floats)(Tile<float> sums, const FloatFinish& finish);
+};
+
+// The sets that this processor can run, slowest first.
+std::vector<const KernelSet*> available_kernel_sets();
+
+// The last of them, or the one that FAKELOWP_ISA names.
+const KernelSet& active_kernel_set();
+
+// Lets tests and benchmarks compare sets within one process.
+void use_kernel_set(std::string_view name);
+
+}  // namespace fakelowp

@@ -1,0 +1,89 @@
+// One tile loop for every floating-point product. An `Arithmetic` says how weights are loaded, how
+// a product joins a sum (`add`), and how a finished chunk joins the total (`fold`).
+#pragma once
+
+namespace fakelowp {
+namespace {
+
+template <Dtype kStorage>
+struct FusedArithmetic {
+  static constexpr TileShape kShape = kFloatShape;
+  static constexpr int64_t kWeightBytes = size_of(kStorage);
+  using Weights = F32;
+
+  FLP_INLINE static F32 load_weights(const uint8_t* source) {
+    if constexpr (kStorage == Dtype::kFloat16) return widen_halves(load<Narrow>(source));
+    return load<F32>(source);
+  }
+  FLP_INLINE static F32 add(F32 sum, F32 x, F32 w) { return fma(x, w, sum); }
+  FLP_INLINE static F32 fold(F32 total, F32 sum) { return total + sum; }
+};
+
+template <typename Arithmetic>
+struct PanelTileKernel {
+  static constexpr TileShape kShape = Arithmetic::kShape;
+  static constexpr int64_t kStepBytes = kPanelWidth * Arithmetic::kWeightBytes;
+
+  template <bool kFresh>
+  struct Fold {
+    FLP_INLINE static F32 apply(F32 sum, float* total) {
+      store(total, Arithmetic::fold(kFresh ? F32{} : load<F32>(total), sum));
+      return F32{};
+    }
+  };
+
+  template <int kRows, int kPanels>
+  FLP_INLINE static void add_products(const PanelBlock& block, const float* x, const uint8_t* weights,
+                                      Range depth, Accumulators<F32, kRows, kPanels>& sums) {
+    const int64_t x_stride = block.x_stride;
+    const int64_t panel_bytes = block.panel_bytes;
+    for (int64_t k = depth.begin; k < depth.end; ++k) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        const uint8_t* step = weights + p * panel_bytes + k * kStepBytes;
+        typename Arithmetic::Weights w[kPanelVectors];
+        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          w[v] = Arithmetic::load_weights(step + v * kLanes * Arithmetic::kWeightBytes);
+        }
+        FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+          const F32 a = splat(x[r * x_stride + k]);
+          FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            sums.at[r][p][v] = Arithmetic::add(sums.at[r][p][v], a, w[v]);
+          }
+        }
+      }
+    }
+  }
+
+  template <int kRows, int kPanels>
+  [[gnu::noinline]] static void run(const PanelBlock& block, int64_t row, int64_t panel) {
+    const float* x = block.x + row * block.x_stride;
+    const uint8_t* weights = block.weights + panel * block.panel_bytes;
+    const int64_t stride = block.totals.stride;
+    const int64_t place = row * stride + panel * kPanelWidth;
+    const bool chunked = block.chunk > 0;
+    float* carried = (chunked ? block.partials : block.totals.data) + place;
+
+    Accumulators<F32, kRows, kPanels> sums;
+    if (chunked ? block.chunk_position > 0 : !block.fresh) sums.load_from(carried, stride);
+    bool fresh = block.fresh;
+    int64_t run_end = chunked ? block.chunk - block.chunk_position : block.depth;
+    for (int64_t k = 0; k < block.depth; k = run_end, run_end += block.chunk) {
+      add_products(block, x, weights, {k, std::min(run_end, block.depth)}, sums);
+      if (!chunked || (run_end > block.depth && !block.last)) return sums.move_to(carried, stride);
+      if (fresh) {
+        sums.template exchange_with<Fold<true>>(block.totals.data + place, stride);
+      } else {
+        sums.template exchange_with<Fold<false>>(block.totals.data + place, stride);
+      }
+      fresh = false;
+    }
+  }
+};
+
+template <typename Arithmetic>
+void multiply_panels(const PanelBlock& block) {
+  sweep<PanelTileKernel<Arithmetic>>(block, block.totals.rows, block.totals.columns);
+}
+
+}  // namespace
+}  // namespace fakelowp

@@ -1,0 +1,79 @@
+// Caffe2's fp16 arithmetic. In docs/numerics.md, r() is `to_half` and f() is `flush`.
+#pragma once
+
+namespace fakelowp {
+namespace {
+
+FLP_INLINE F32 to_half(F32 value) { return widen_halves(narrow_to_halves(value)); }
+
+FLP_INLINE F32 keep_if(I32 condition, F32 value) { return as<F32>(as<I32>(value) & condition); }
+
+FLP_INLINE F32 flush(F32 value) { return keep_if(abs(value) >= kHalfMinNormal, value); }
+
+// Works in place on whole vectors. Returns the sum of the magnitudes, which bounds later sums.
+float round_to_half(float* x, int64_t count, HalfRounding rounding) {
+  F32 norms = {};
+  for (int64_t k = 0; k < count; k += kLanes) {
+    F32 value = load<F32>(x + k);
+    if (rounding.clamp) value = max(min(value, splat(kHalfMax)), splat(-kHalfMax));
+    value = to_half(value);
+    if (rounding.flush) value = flush(value);
+    store(x + k, value);
+    norms += abs(value);
+  }
+  float norm = 0;
+  for (int lane = 0; lane < kLanes; ++lane) norm += norms[lane];
+  return norm;
+}
+
+// The definition, by conversions. x arrives rounded and flushed.
+template <bool kFlushSums>
+struct HalfArithmetic {
+  static constexpr TileShape kShape = kHalfShape;
+  static constexpr int64_t kWeightBytes = 2;
+  using Weights = F32;
+
+  FLP_INLINE static F32 load_weights(const uint8_t* source) {
+    return flush(widen_halves(load<Narrow>(source)));
+  }
+  FLP_INLINE static F32 add(F32 sum, F32 x, F32 w) {
+    const F32 rounded = to_half(sum + flush(to_half(x * w)));
+    return kFlushSums ? flush(rounded) : rounded;
+  }
+  // The total is an fp16 value already.
+  FLP_INLINE static F32 fold(F32 total, F32 sum) { return to_half(flush(total) + sum); }
+};
+
+// The same bits without conversions, provided that all is finite and nothing overflows.
+// Both roundings rest on one fact: the last place of 8192 v in float32 is that of v in fp16.
+template <bool kFlushSums>
+struct BoundedHalfArithmetic : HalfArithmetic<kFlushSums> {
+  // 8192 times the least product that rounds up to the smallest normal, and so is not flushed.
+  static constexpr uint32_t kLeastShift = bits_of(8192 * (kHalfMinNormal - 0x1p-25F));
+
+  struct Weights {
+    F32 value;
+    F32 shifted;
+  };
+
+  FLP_INLINE static Weights load_weights(const uint8_t* source) {
+    const F32 value = HalfArithmetic<kFlushSums>::load_weights(source);
+    return {value, value * 8192.0F};
+  }
+
+  FLP_INLINE static F32 add(F32 sum, F32 x, Weights w) {
+    // A product has 22 bits, so `shift` is an even number of last places and ties go to even.
+    // Any shift in [0.5, 1) rounds as for subnormals; 0.75 stays inside with either sign.
+    const I32 magnitude = magnitude_bits(x * w.shifted);
+    const auto shift = as<F32>(max(magnitude, as<I32>(splat(0.75F))));
+    const F32 product = keep_if(magnitude > int32_t{kLeastShift - 1}, fma(x, w.value, shift) - shift);
+    // 8192 v - fl(8191 v) is v rounded to 11 bits. (With 8193, a v just under a power of two would
+    // round at the wrong place.) A subnormal sum is exact, and has fewer bits than that.
+    const F32 exact = sum + product;
+    const F32 rounded = fma(exact, splat(8192.0F), exact * -8191.0F);
+    return kFlushSums ? flush(rounded) : rounded;
+  }
+};
+
+}  // namespace
+}  // namespace fakelowp

@@ -1,0 +1,32 @@
+// Every kernel is written once, in this folder, over a few vector primitives. A set's file
+//   1. includes this header, so that nothing shared is compiled for its instructions;
+//   2. turns on its instructions, defines kLanes and includes vector.h;
+//   3. defines the primitives (portable/set.cpp documents them) and its tile shapes;
+//   4. includes table.h.
+// Steps 2 to 4 stay in an anonymous namespace, so the linker cannot mix two sets.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "base/narrow_float.h"
+#include "base/unaligned.h"
+#include "kernels/kernel_set.h"
+
+// Accumulators stay in registers only if all that touches them is inlined and unrolled.
+#define FLP_INLINE [[gnu::always_inline]] inline
+#define FLP_UNROLL _Pragma("GCC unroll 32")
+
+namespace fakelowp {
+
+// A register tile: rows of x by panels of the weight.
+struct TileShape {
+  int rows;
+  int panels;
+};
+
+}  // namespace fakelowp

@@ -1,0 +1,81 @@
+// Vector types of kLanes 32-bit lanes, and what the compiler can do with them unaided.
+#pragma once
+
+namespace fakelowp {
+namespace {
+
+constexpr int64_t kVectorBytes = 4 * kLanes;
+constexpr int64_t kPanelVectors = kPanelWidth / kLanes;
+constexpr int64_t kBandVectors = kBandDepth / kLanes;
+
+using F32 = float __attribute__((vector_size(kVectorBytes)));
+using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
+using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
+using I8 = int8_t __attribute__((vector_size(kVectorBytes)));
+using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
+// One 16-bit value for each 32-bit lane.
+using Narrow = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+
+template <typename To, typename From>
+FLP_INLINE To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+template <typename Vector>
+FLP_INLINE Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <typename Vector>
+FLP_INLINE void store(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof vector);
+}
+
+// Stores at most `count` lanes.
+FLP_INLINE void store_first(float* target, F32 vector, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return store(target, vector);
+  }
+  float lanes[kLanes];
+  store(lanes, vector);
+  std::memcpy(target, lanes, count * sizeof(float));
+}
+
+FLP_INLINE F32 splat(float value) { return value - F32{}; }  // adding would lose -0
+FLP_INLINE U32 splat(uint32_t value) { return value + U32{}; }
+FLP_INLINE U32 splat_at(const void* source) { return splat(load<uint32_t>(source)); }
+
+// These give `b` when either is NaN.
+template <typename Vector>
+FLP_INLINE Vector min(Vector a, Vector b) {
+  return a < b ? a : b;
+}
+
+template <typename Vector>
+FLP_INLINE Vector max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+FLP_INLINE I32 magnitude_bits(F32 value) { return as<I32>(value) & 0x7FFFFFFF; }
+FLP_INLINE F32 abs(F32 value) { return as<F32>(magnitude_bits(value)); }
+FLP_INLINE F32 relu(F32 value) { return max(F32{}, value); }
+FLP_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+
+// The three roundings take magnitudes under 2^22.
+FLP_INLINE I32 round_nearest(F32 value) {
+  return as<I32>(as<U32>(value + kRoundingShift) - bits_of(kRoundingShift));
+}
+
+FLP_INLINE I32 floor(F32 value) {
+  const I32 nearest = round_nearest(value);
+  return nearest + (to_float(nearest) > value);  // a true comparison is -1
+}
+
+FLP_INLINE I32 ceil(F32 value) { return -floor(-value); }
+
+}  // namespace
+}  // namespace fakelowp

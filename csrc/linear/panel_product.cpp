@@ -1,0 +1,100 @@
+#include "linear/panel_product.h"
+
+namespace fakelowp {
+namespace {
+
+// A panel this deep stays in L1 while the rows of x pass it; x and the sums stay in L2.
+constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kBlockRows = 11 * kRowMultiple;
+constexpr int64_t kBlockColumns = 512;
+// So few rows never reuse a panel for long, and do better streaming it whole.
+constexpr int64_t kFewRows = 6;
+constexpr int64_t kStreamingDepth = 4096;
+
+// No chunk is longer than the longest row, and positions within one then cannot overflow.
+int64_t limit_chunk(int64_t chunk) { return std::min(chunk, kMaxFeatures); }
+
+}  // namespace
+
+PanelProduct::PanelProduct(Range rows, Range columns, int64_t chunk, Scratch& scratch)
+    : row_blocks_(even_pieces(rows, kBlockRows, kRowMultiple)),
+      column_blocks_(even_pieces(columns, kBlockColumns, 4 * kPanelWidth)),
+      chunk_(limit_chunk(chunk)),
+      depth_(rows.size() <= kFewRows ? kStreamingDepth : kBlockDepth) {
+  const int64_t most_rows = std::min(rows.size(), kBlockRows);
+  // The extra cache line keeps a tile's rows out of each other's cache sets.
+  x_.stride = depth_ + kPanelWidth;
+  sums_.stride = round_up(std::min(columns.size(), kBlockColumns), kPanelWidth) | kPanelWidth;
+  x_.data = scratch.take<float>(most_rows * x_.stride);
+  sums_.data = scratch.take<float>(most_rows * sums_.stride);
+  spare_ = scratch.take<float>(most_rows * sums_.stride);
+}
+
+void PanelProduct::start(Range rows, Range columns) {
+  rows_ = rows;
+  columns_ = columns;
+  x_.rows = sums_.rows = rows.size();
+  sums_.columns = columns.size();
+  fresh_ = true;
+}
+
+void PanelProduct::add(const Input& x, const uint8_t* panels, int64_t step_bytes,
+                       PanelScheme& scheme) {
+  for (const Range k : Pieces{{0, x.columns}, depth_}) {
+    x_.columns = k.size();
+    read_block(x, rows_, k, x_.data, x_.stride);
+    for (int64_t row = 0; row < x_.rows; ++row) {
+      std::fill(x_.row(row) + k.size(), x_.row(row) + round_up(k.size(), kPanelWidth), 0.0F);
+    }
+    const PanelKernel kernel = scheme.prepare(x_, k);
+    kernel({.x = x_.data,
+            .x_stride = x_.stride,
+            .weights = panels + k.begin * step_bytes,
+            .panel_bytes = x.columns * step_bytes,
+            .depth = k.size(),
+            .totals = sums_,
+            .fresh = fresh_,
+            .chunk = chunk_,
+            .chunk_position = chunk_ > 0 ? k.begin % chunk_ : 0,
+            .last = k.end == x.columns,
+            .partials = spare_});
+    // Until a chunk ends, nothing has reached the sums.
+    if (k.end >= chunk_ || k.end == x.columns) fresh_ = false;
+  }
+}
+
+Tile<float> PanelProduct::sums() {
+  if (fresh_) std::fill_n(sums_.data, sums_.rows * sums_.stride, 0.0F);
+  fresh_ = false;
+  return sums_;
+}
+
+void PanelProduct::finish(const KernelSet& kernels, const Finish& finish, const Output& y) {
+  const Tile<float> totals = sums();
+  FloatFinish terms{finish.alpha, finish.beta, {}, finish.relu, totals.data, totals.stride};
+  if (finish.bias.present() && finish.beta != 0) {
+    const bool one_row = finish.bias.row_stride == 0;
+    terms.bias = {.data = spare_, .stride = one_row ? 0 : totals.stride};
+    read_block(finish.bias, one_row ? Range{0, 1} : rows_, columns_, spare_, totals.stride);
+  }
+  if (y.dtype == Dtype::kFloat32) {
+    terms.y = static_cast<float*>(y.address(rows_.begin, columns_.begin));
+    terms.y_stride = y.columns;
+    return kernels.finish_floats(totals, terms);
+  }
+  kernels.finish_floats(totals, terms);
+  write_block(totals.data, totals.stride, rows_, columns_, y);
+}
+
+Work panel_work(int64_t rows, const PanelWeight& weight, double cost) {
+  const auto depth = static_cast<double>(weight.inputs);
+  return {.rows = rows,
+          .columns = weight.outputs,
+          .row_multiple = 6,
+          .column_multiple = kPanelWidth,
+          .element_cost = cost * (depth + 8) / 16,
+          .row_cost = depth / 2,
+          .column_cost = depth * static_cast<double>(size_of(weight.fields.storage)) / 24};
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,59 @@
+#include "ops/integer_glue.h"
+
+namespace fakelowp::ops {
+namespace {
+
+Tensor sparse_pack(const Tensor& weight, const OptionalTensor& scale, const OptionalTensor& zero_point,
+                   at::IntArrayRef block, std::optional<int64_t> index_bits) {
+  return named("sparse_pack", [&] {
+    require(block.size() == 2, "block is ", block, ", expected [outputs, inputs]");
+    const WeightArguments arguments(weight, scale, zero_point);
+    return pack_into_tensor([&](const Allocator& allocator) {
+      pack_sparse(arguments.source(), {block[0], block[1], index_bits}, allocator);
+    });
+  });
+}
+
+Tensor sparse_linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, bool relu) {
+  return named("sparse_linear", [&] {
+    const SparseWeight weight = open_sparse(view_packed(packed));
+    const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
+    sparse_linear(runtime(), weight,
+                  {.x = tensors.x,
+                   .activations = Activations::kRow,
+                   .bias = view_bias(bias, weight.outputs),
+                   .relu = relu,
+                   .y = tensors.y});
+    return tensors.result;
+  });
+}
+
+Tensor sparse_linear_quantized(const Tensor& x, double x_scale, int64_t x_zero_point, const Tensor& packed,
+                               const OptionalTensor& bias, bool relu) {
+  return named("sparse_linear_quantized", [&] {
+    const SparseWeight weight = open_sparse(view_packed(packed));
+    const auto tensors = LinearTensors::quantized(x, weight.inputs, weight.outputs, at::kFloat);
+    sparse_linear(runtime(), weight,
+                  {.x = tensors.x,
+                   .activations = Activations::kQuantized,
+                   .x_quantization = checked_quantization("x", x_scale, x_zero_point),
+                   .bias = view_bias(bias, weight.outputs),
+                   .relu = relu,
+                   .y = tensors.y});
+    return tensors.result;
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
+  define<sparse_pack>(library,
+         "sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
+         "int[2] block=[1, 4], int? index_bits=None) -> Tensor");
+  define<sparse_linear_op>(library, "sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor");
+  define<sparse_linear_quantized>(library,
+         "sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, "
+         "Tensor? bias=None, *, bool relu=False) -> Tensor");
+}
+
+}  // namespace fakelowp::ops

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets up, then runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh models test
+PATH="$PWD/.venv/bin:$PATH" exec python -m pytest "$@"

@@ -1,0 +1,118 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import torch_fakelowp as flp
+from torch_fakelowp import reference
+
+ops = torch.ops.fakelowp
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+
+CONFIGS = [
+    flp.Int8Config(),
+    flp.Int8Config(activations="row"),
+    flp.Int8Config(activations="int16"),
+    flp.SparseConfig(),
+    flp.SparseConfig(block=(8, 1)),
+    flp.Fp16Config(),
+    flp.Fp16Config(accumulate="fp32", chunk=0, bias_first=True),
+]
+
+
+def config_id(config):
+    return "-".join(str(value) for value in config.to_dict().values())
+
+
+every_config = pytest.mark.parametrize("config", CONFIGS, ids=config_id)
+
+
+def assert_same_bits(actual, expected):
+    """Zeros must agree in sign; NaN payloads may differ."""
+    actual, expected = (torch.as_tensor(value).detach() for value in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    if actual.is_floating_point():
+        assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def error_of(call, *args, **kwargs):
+    with pytest.raises((RuntimeError, ValueError, TypeError)) as caught:
+        call(*args, **kwargs)
+    return str(caught.value)
+
+
+def run_python(code, *args, **options):
+    command = [sys.executable, "-c", code, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300, **options)
+
+
+def quantized_weight(values, scale=None, zero_point=None):
+    """The reference's form of what int8_pack and sparse_pack are given."""
+    if values.is_floating_point():
+        return reference.quantize_weight(values.double().numpy())
+    rows = len(values)
+    shift = 128 if values.dtype == torch.uint8 else 0
+    return reference.QuantizedWeight(
+        values.long().numpy() - shift,
+        np.ones(rows, np.float32) if scale is None else scale.expand(rows).numpy(),
+        (np.zeros(rows, np.int64) if zero_point is None else zero_point.expand(rows).long().numpy())
+        - shift,
+    )
+
+
+def keep_blocks(weight, block, density, fill=0):
+    """Sets a random share of the blocks to ``fill``, which may be a column of zero points."""
+    rows, columns = weight.shape
+    kept = torch.rand(-(-rows // block[0]), -(-columns // block[1])) < density
+    mask = kept.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows, :columns]
+    return torch.where(mask, weight, fill)
+
+
+# Sizes on both sides of the edges of register tiles, panels, bands and cache blocks.
+row_counts = st.integers(0, 14) | st.sampled_from([17, 25, 33, 67, 135])
+input_counts = st.integers(0, 70) | st.sampled_from([127, 129, 256, 257, 520, 1100])
+output_counts = st.integers(0, 35) | st.sampled_from([63, 65, 129, 200])
+seeds = st.integers(0, 2**31)
+layouts = st.sampled_from(["contiguous", "transposed", "stepped", "offset"])
+float_dtypes = st.sampled_from([torch.float32] * 3 + [torch.float16, torch.bfloat16, torch.float64])
+value_kinds = st.sampled_from(["normal", "normal", "positive", "wide", "tiny", "special"])
+
+
+def laid_out(matrix, layout):
+    """The same values with other strides."""
+    if layout == "transposed":
+        return matrix.t().contiguous().t()
+    if layout == "stepped":
+        return matrix.repeat_interleave(2, 0).repeat_interleave(3, 1)[::2, ::3]
+    if layout == "offset":
+        return torch.nn.functional.pad(matrix, (1, 2))[:, 1:-2]
+    return matrix
+
+
+def random_values(kind, *shape):
+    values = torch.randn(shape)
+    if kind == "positive":
+        return values.relu()
+    if kind == "wide":
+        return values * torch.exp2(torch.randint(-20, 12, shape).float())
+    if kind == "tiny":
+        return values * 2.0**-8
+    if kind == "special":
+        nan, inf = float("nan"), float("inf")
+        special = torch.tensor([0.0, -0.0, nan, inf, -inf, 65504, -65520, 3e38, 1e-40, 6e-8])
+        chosen = special[torch.randint(len(special), shape)]
+        return torch.where(torch.rand(shape) < 1 / (shape[-1] + 1), chosen, values)
+    return values
+
+
+def to_numpy(tensor):
+    return None if tensor is None else tensor.detach().double().numpy()

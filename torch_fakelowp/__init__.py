@@ -1,0 +1,23 @@
+"""Exact, fast low-precision linear layers for PyTorch on the CPU."""
+
+from .configs import Fp16Config, Int8Config, SparseConfig
+from .conversion import convert
+from .description import describe
+from .library import available_isas, isa, library_path
+from .modules import Fp16Linear, Int8Linear, SparseLinear
+from .pruning import prune
+
+__all__ = [
+    "Fp16Config",
+    "Fp16Linear",
+    "Int8Config",
+    "Int8Linear",
+    "SparseConfig",
+    "SparseLinear",
+    "available_isas",
+    "convert",
+    "describe",
+    "isa",
+    "library_path",
+    "prune",
+]

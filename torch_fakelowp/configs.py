@@ -1,0 +1,108 @@
+"""The options of each kind of layer."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+
+def _check_choice(config: object, name: str, choices: tuple[object, ...]) -> None:
+    value = getattr(config, name)
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        expected = ", ".join(map(repr, choices))
+        raise ValueError(f"{type(config).__name__}: {name} is {value!r}, expected one of {expected}")
+
+
+def _check_integer(config: object, name: str, least: int, most: int = 2**63 - 1) -> None:
+    value = getattr(config, name)
+    if type(value) is not int or not least <= value <= most:
+        expected = f"from {least} to {most}" if most < 2**63 - 1 else f"of at least {least}"
+        raise ValueError(
+            f"{type(config).__name__}: {name} is {value!r}, expected an integer {expected}"
+        )
+
+
+def checked_block(owner: str, block: Any) -> tuple[int, int]:
+    """``block`` as a pair of positive integers."""
+    pair = tuple(block) if isinstance(block, (tuple, list)) else ()
+    if len(pair) != 2 or not all(type(size) is int and size >= 1 for size in pair):
+        raise ValueError(f"{owner}: block is {block!r}, expected positive (outputs, inputs)")
+    return pair
+
+
+@dataclass(frozen=True)
+class Config:
+    """The base of all configs."""
+
+    scheme: ClassVar[str]
+    # int8 weights cost a language model's head more accuracy than all its other layers together.
+    converts_heads: ClassVar[bool] = True
+
+    def to_dict(self) -> dict[str, Any]:
+        """The scheme and its options, as JSON values."""
+        return {"scheme": self.scheme, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class Fp16Config(Config):
+    """fp16 inputs and weights, summed as an accelerator would.
+
+    Args:
+        accumulate: the type of the running sum, ``"fp16"`` or ``"fp32"``.
+        chunk: sum runs of this many inputs separately, then add the runs; 0 for a single run.
+        bias_first: start from the bias instead of adding it last.
+        clamp: limit inputs to the finite fp16 range instead of letting them become infinite.
+    """
+
+    scheme = "fp16"
+
+    accumulate: str = "fp16"
+    chunk: int = 128
+    bias_first: bool = False
+    clamp: bool = True
+
+    def __post_init__(self) -> None:
+        _check_choice(self, "accumulate", ("fp16", "fp32"))
+        _check_integer(self, "chunk", 0)
+        _check_choice(self, "bias_first", (False, True))
+        _check_choice(self, "clamp", (False, True))
+
+
+@dataclass(frozen=True)
+class Int8Config(Config):
+    """int8 weights with one scale per output, and inputs quantized on each call.
+
+    Args:
+        activations: ``"group"`` (a step for each 32 inputs), ``"row"`` or ``"int16"``.
+    """
+
+    scheme = "int8"
+    converts_heads = False
+
+    activations: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice(self, "activations", (None, "group", "row", "int16"))
+
+    @property
+    def effective_activations(self) -> str:
+        """``activations``, with the default filled in."""
+        return self.activations or "group"
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"activations": self.effective_activations}
+
+
+@dataclass(frozen=True)
+class SparseConfig(Config):
+    """int8 weights of which only the blocks that are not zero are stored. It does not prune.
+
+    Args:
+        block: (outputs, inputs) of a block. 1x4 and 8x1 are the fast ones.
+    """
+
+    scheme = "sparse"
+    converts_heads = False
+
+    block: tuple[int, int] = (1, 4)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block", checked_block("SparseConfig", self.block))

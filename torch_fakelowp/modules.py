@@ -1,0 +1,74 @@
+"""One drop-in ``nn.Linear`` for each scheme."""
+
+import torch
+from torch import Tensor
+
+from .configs import Config, Fp16Config, Int8Config, SparseConfig
+from .library import ops
+from .packed_linear import PackedLinear
+from .sources import Source
+
+
+class Fp16Linear(PackedLinear):
+    """A linear layer that computes what an fp16 accelerator would; see `Fp16Config`."""
+
+    config_type = Fp16Config
+
+    def _read_config(self, config: Fp16Config) -> None:
+        self.accumulate = config.accumulate
+        self.chunk = config.chunk
+        self.bias_first = config.bias_first
+
+    def _pack(self, source: Source) -> Tensor:
+        return ops.fp16_pack(source.weight, clamp=self.config.clamp)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.fakelowp.fp16_linear(
+            input,
+            self.packed,
+            self.bias,
+            accumulate=self.accumulate,
+            chunk=self.chunk,
+            bias_first=self.bias_first,
+            relu=self.relu,
+        )
+
+
+class Int8Linear(PackedLinear):
+    """A linear layer with int8 weights; see `Int8Config`."""
+
+    config_type = Int8Config
+
+    def _read_config(self, config: Int8Config) -> None:
+        self.activations = config.effective_activations
+
+    def _pack(self, source: Source) -> Tensor:
+        return ops.int8_pack(source.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.fakelowp.int8_linear(
+            input, self.packed, self.bias, activations=self.activations, relu=self.relu
+        )
+
+
+class SparseLinear(PackedLinear):
+    """A linear layer with block-sparse int8 weights; see `SparseConfig`."""
+
+    config_type = SparseConfig
+
+    def _pack(self, source: Source) -> Tensor:
+        return ops.sparse_pack(source.weight, block=self.config.block)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.fakelowp.sparse_linear(input, self.packed, self.bias, relu=self.relu)
+
+
+LAYER_TYPES = (Fp16Linear, Int8Linear, SparseLinear)
+
+
+def layer_type_for(config: Config) -> type[PackedLinear]:
+    for layer_type in LAYER_TYPES:
+        if isinstance(config, layer_type.config_type):
+            return layer_type
+    names = ", ".join(layer_type.config_type.__name__ + "()" for layer_type in LAYER_TYPES)
+    raise TypeError(f"config is {config!r}, expected one of {names}")

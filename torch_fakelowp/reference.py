@@ -1,0 +1,214 @@
+"""The arithmetic of every operator in plain NumPy. The kernels give these bits.
+
+``x`` is M by K and ``w`` is N by K. Each float32 operation here is one rounding; integers are
+exact.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
+
+# Overflow, NaN and subnormals are part of the arithmetic.
+_quiet = np.errstate(all="ignore")
+
+
+def _float32(values: Any) -> Floats:
+    return np.asarray(values).astype(np.float32)
+
+
+def _relu_if(relu: bool, y: Floats) -> Floats:
+    return np.where(y < 0, np.float32(0), y) if relu else y
+
+
+def _runs(size: int, length: int) -> list[range]:
+    """0 to ``size`` in runs of ``length``, or in one run if that is 0."""
+    length = length or size or 1
+    return [range(start, min(start + length, size)) for start in range(0, size, length)]
+
+
+# fp16
+
+HALF_MAX = np.float32(65504)
+
+
+def _round_half(v: Floats) -> Floats:
+    return v.astype(np.float16).astype(np.float32)
+
+
+def _flush(v: Floats) -> Floats:
+    """Subnormals, -0 and NaN become +0."""
+    return np.where(np.abs(v) >= 2.0**-14, v, np.float32(0))
+
+
+def _half_input(values: Any, clamp: bool) -> Floats:
+    v = _float32(values)
+    return _round_half(np.fmax(np.fmin(v, HALF_MAX), -HALF_MAX) if clamp else v)
+
+
+def _half_pass(c: Floats, a: Floats, b: Floats, accumulate: str, chunk: int) -> Floats:
+    """Adds a @ b.T onto c."""
+
+    def add_product(total: Floats, k: int) -> Floats:
+        if accumulate == "fp32":
+            return total + np.outer(a[:, k], b[:, k])
+        product = _flush(_round_half(np.outer(_flush(a[:, k]), _flush(b[:, k]))))
+        return _round_half(total + product) if chunk else _flush(_round_half(total + product))
+
+    for run in _runs(a.shape[1], chunk):
+        t = np.zeros_like(c) if chunk else c
+        for k in run:
+            t = add_product(t, k)
+        if not chunk:
+            c = t
+        elif accumulate == "fp32":
+            c = c + t
+        else:
+            c = _round_half(_round_half(_flush(c)) + t)
+    return _round_half(c)
+
+
+@_quiet
+def fp16_linear(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    accumulate: str = "fp16",
+    chunk: int = 128,
+    bias_first: bool = False,
+    clamp: bool = True,
+    relu: bool = False,
+) -> Floats:
+    """Caffe2's fakelowp layer: one pass for x @ w.T, and one for 1 times the bias."""
+    passes = [(_half_input(x, clamp), _half_input(w, clamp))]
+    if bias is not None:
+        bias_pass = (np.ones((len(x), 1), np.float32), _half_input(bias, clamp)[:, None])
+        passes.insert(0 if bias_first else 1, bias_pass)
+    c = np.zeros((len(x), len(w)), np.float32)
+    for a, b in passes:
+        c = _half_pass(c, a, b, accumulate, chunk)
+    return _relu_if(relu, c)
+
+
+# int8. A block-sparse weight gives the same results as the dense one, with "row" activations.
+
+GROUP_SIZE = 32
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """Stands for (values - zero_point) * scale, with a scale and zero point for each output."""
+
+    values: Integers
+    scale: Floats
+    zero_point: Integers
+
+
+@dataclass(frozen=True)
+class QuantizedRows:
+    """Stands for (values - zero_point) * scale * magnitude. All but values are columns."""
+
+    values: Integers
+    zero_point: Integers
+    scale: Floats
+    magnitude: Floats
+
+
+@_quiet
+def quantize_weight(w: Any) -> QuantizedWeight:
+    """Symmetric, with each row's largest magnitude at 127."""
+    w = _float32(w)
+    largest = np.abs(w).max(axis=1, initial=0)
+    scale = np.maximum(largest / np.float32(127), np.finfo(np.float32).smallest_subnormal)
+    scale = np.where(largest == 0, np.float32(1), scale)
+    values = np.clip(np.rint(w / scale[:, None]), -127, 127).astype(np.int64)
+    return QuantizedWeight(values, scale, np.zeros(len(w), np.int64))
+
+
+def _round_in_groups(v: Floats) -> Floats:
+    """Rounds each 32 values to 128 levels, with an integer step and offset."""
+    result = np.empty_like(v)
+    for run in _runs(v.shape[1], GROUP_SIZE):
+        group = np.pad(v[:, run], ((0, 0), (0, GROUP_SIZE - len(run))))
+        offset = np.floor(group.min(axis=1, keepdims=True))
+        step = np.maximum(np.ceil((group.max(axis=1, keepdims=True) - offset) / 127), 1)
+        level = np.rint((v[:, run] - offset) * (1 / step))
+        result[:, run] = level * step + offset
+    return result
+
+
+@_quiet
+def quantize_rows(x: Any, activations: str, groups: int = 1) -> QuantizedRows:
+    """Quantizes each row by itself. A row with NaN or inf gets a magnitude of NaN."""
+    x = _float32(x)
+    finite = np.isfinite(x).all(axis=1, keepdims=True)
+    x = np.where(finite, x, np.float32(0))
+
+    # Dividing by a power of two brings any row near 1, so no later step overflows or underflows.
+    exponent = np.frexp(np.abs(x).max(axis=1, keepdims=True, initial=0))[1] - 1
+    magnitude = np.ldexp(np.float32(1), np.clip(exponent, -126, 126))
+    x = x / magnitude
+    low = x.min(axis=1, keepdims=True, initial=0)
+    high = x.max(axis=1, keepdims=True, initial=0)
+
+    peak = np.float32({"row": 255, "int16": 32767, "group": 32000}[activations])
+    span = high - low if activations == "row" else np.maximum(high, -low)
+    gain = np.where(span == 0, np.float32(0), peak / span)
+    zero_point = np.zeros_like(gain)
+    if activations == "row":
+        zero_point = np.rint(-low * gain)
+        values = np.minimum(np.rint(x * gain) + zero_point, 255)
+    elif activations == "int16":
+        values = np.rint(x * gain)
+    else:
+        values = np.hstack([_round_in_groups(part) for part in np.hsplit(x * gain, groups)])
+    return QuantizedRows(
+        values.astype(np.int64),
+        zero_point.astype(np.int64),
+        np.abs(span) / peak,
+        np.where(finite, magnitude, np.float32(np.nan)),
+    )
+
+
+def int8_matmul(x: Any, weight: QuantizedWeight, *, x_zero_point: Any = 0) -> Integers:
+    """The exact sums of (x - x_zero_point) * (w - w_zero_point)."""
+    return (np.asarray(x, np.int64) - x_zero_point) @ (weight.values - weight.zero_point[:, None]).T
+
+
+def _rescale(x: QuantizedRows, weight: QuantizedWeight, bias: Any, **options: Any) -> Floats:
+    sums = int8_matmul(x.values, weight, x_zero_point=x.zero_point, **options)
+    y = _float32(sums) * (x.scale * weight.scale) * x.magnitude
+    return y if bias is None else y + _float32(bias)
+
+
+@_quiet
+def int8_linear(
+    x: Any,
+    weight: QuantizedWeight,
+    bias: Any = None,
+    *,
+    activations: str = "group",
+    relu: bool = False,
+) -> Floats:
+    """Float input, quantized on the fly."""
+    return _relu_if(relu, _rescale(quantize_rows(x, activations), weight, bias))
+
+
+@_quiet
+def int8_linear_quantized(
+    x: Any,
+    x_scale: float,
+    x_zero_point: int,
+    weight: QuantizedWeight,
+    bias: Any = None,
+    *,
+    relu: bool = False,
+) -> Floats:
+    """uint8 input."""
+    rows = QuantizedRows(x, np.array(x_zero_point), _float32(x_scale), _float32(1))
+    return _relu_if(relu, _rescale(rows, weight, bias))

@@ -1,0 +1,20 @@
+"""Plain-text tables."""
+
+from collections.abc import Sequence
+
+
+def format_table(rows: Sequence[Sequence[str]], alignment: str) -> str:
+    """``alignment`` has a ``<`` or ``>`` for each column."""
+    widths = [max(len(row[column]) for row in rows) for column in range(len(alignment))]
+    lines = (
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
