@@ -1,7 +1,8 @@
 """Measures how far conversion moves three pretrained models from float32.
 
 MiniLM: cosine between mean-pooled embeddings of the first 100 SST-2 dev sentences. Language models:
-mean KL(float32 || converted) of the next-token distribution over 768 tokens of prose, head in float.
+mean KL(float32 || converted) of the next-token distribution over 768 tokens of prose, read in windows
+of --context tokens, with the head in float.
 """
 
 import argparse
@@ -25,7 +26,9 @@ CONFIGS = {
 
 @torch.no_grad()
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--context", type=int, default=256, choices=[128, 256, 384, 768])
+    context = parser.parse_args().context
     sentences = read_sst2()[0][:100]
     rows = {name: [name] for name in CONFIGS}
 
@@ -38,7 +41,7 @@ def main() -> None:
 
     for model_name in LANGUAGE_MODELS:
         model, tokenizer = load_text_model(model_name)
-        tokens = prose_tokens(tokenizer)
+        tokens = prose_tokens(tokenizer, context)
         expected = model(tokens).logits
         for name, config in CONFIGS.items():
             logits = flp.convert(model, config)(tokens).logits
