@@ -1,8 +1,8 @@
 """Measures how far conversion moves three pretrained models from float32.
 
 MiniLM: cosine between mean-pooled embeddings of the first 100 SST-2 dev sentences. Language models:
-mean KL(float32 || converted) of the next-token distribution over 768 tokens of prose, read in windows
-of --context tokens, with the head in float.
+mean KL(float32 || converted) of the next-token distribution over 768 tokens of prose, read in
+windows of --context tokens, with the head in float.
 """
 
 import argparse

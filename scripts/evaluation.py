@@ -29,5 +29,7 @@ def prose_tokens(tokenizer: Any, context: int) -> Tensor:
 
 def kl_divergence(expected_logits: Tensor, logits: Tensor) -> float:
     """KL(expected || actual) in nats, averaged over tokens."""
-    expected, actual = (t.flatten(0, -2).double().log_softmax(-1) for t in (expected_logits, logits))
+    expected, actual = (
+        t.flatten(0, -2).double().log_softmax(-1) for t in (expected_logits, logits)
+    )
     return F.kl_div(actual, expected, log_target=True, reduction="batchmean").item()

@@ -18,10 +18,13 @@ CONFIGS = [
     flp.Int8Config(),
     flp.Int8Config(activations="row"),
     flp.Int8Config(activations="int16"),
+    flp.Int8Config(accumulate="int16", spill=4, outlier_bits=6),
     flp.SparseConfig(),
     flp.SparseConfig(block=(8, 1)),
     flp.Fp16Config(),
     flp.Fp16Config(accumulate="fp32", chunk=0, bias_first=True),
+    flp.FloatConfig(),
+    flp.FloatConfig(torch.float16),
 ]
 
 

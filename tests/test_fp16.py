@@ -39,6 +39,7 @@ def test_matches_caffe2(isa, case):
     x, w, bias = (torch.from_numpy(GOLDEN[f"{case}/{name}"]) for name in "xwb")
     for options, clamp, y in golden_variants(case):
         assert_same_bits(ops.fp16_linear(x, ops.fp16_pack(w, clamp=clamp), bias, **options), y)
+        assert_same_bits(ops.fp16_fc(x, w, bias, clamp=clamp, **options), y)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -77,14 +77,18 @@ def test_matmul_never_wraps(isa):
     with_bias=st.booleans(),
     relu=st.booleans(),
 )
-def test_linear_matches_reference(isa, activations, seed, shape, kinds, layout, dtype, with_bias, relu):
+def test_linear_matches_reference(
+    isa, activations, seed, shape, kinds, layout, dtype, with_bias, relu
+):
     torch.manual_seed(seed)
     m, k, n = shape
     x = laid_out(random_values(kinds[0], m, k).to(dtype), layout)
     weight = random_weight(kinds[1], n, k)
     bias = torch.randn(n).to(dtype) if with_bias else None
     options = {"activations": activations, "relu": relu}
-    expected = reference.int8_linear(to_numpy(x), quantized_weight(*weight), to_numpy(bias), **options)
+    expected = reference.int8_linear(
+        to_numpy(x), quantized_weight(*weight), to_numpy(bias), **options
+    )
     y = ops.int8_linear(x, ops.int8_pack(*weight), bias, **options)
     assert_same_bits(y, torch.from_numpy(expected).to(dtype))
 
@@ -115,7 +119,9 @@ def test_paired_int16_sums_stop_at_their_bound(isa, sign, total):
 def test_relative_error_does_not_depend_on_scale(isa, activations, scale):
     x, w = torch.randn(4, 96), torch.randn(40, 96) / 10
     y = ops.int8_linear(x * scale, ops.int8_pack(w), activations=activations)
-    assert_same_bits(y, reference.int8_linear(x * scale, quantized_weight(w), activations=activations))
+    assert_same_bits(
+        y, reference.int8_linear(x * scale, quantized_weight(w), activations=activations)
+    )
     assert relative_error(y.double() / scale, x @ w.t()) < 0.015
 
 
@@ -137,5 +143,20 @@ def test_packing_quantizes_like_the_reference(seed, n, k, scale, layout):
 def test_uint8_weights_are_stored_as_int8():
     w = torch.tensor([[0, 255, 7]], dtype=torch.uint8)
     packed = ops.int8_pack(w, torch.tensor(0.5), torch.tensor(7, dtype=torch.uint8))
-    assert [t.tolist() for t in ops.unpack_quantized(packed)] == [[[-128, 127, -121]], [0.5], [-121]]
+    assert [t.tolist() for t in ops.unpack_quantized(packed)] == [
+        [[-128, 127, -121]],
+        [0.5],
+        [-121],
+    ]
     assert ops.unpack(packed).tolist() == [[-3.5, 124, 0]]
+
+
+@pytest.mark.parametrize("spill", [2, 6, 50_000, 2**62])
+def test_long_int16_sums_match_reference(isa, spill):
+    x = torch.randint(256, (2, 70_001), dtype=torch.uint8)
+    weight = random_weight("int8", 3, 70_001)
+    options = {"accumulate": "int16", "spill": spill}
+    y = ops.int8_linear_quantized(x, 1.0, 3, ops.int8_pack(*weight), **options)
+    assert_same_bits(
+        y, reference.int8_linear_quantized(x, 1.0, 3, quantized_weight(*weight), **options)
+    )

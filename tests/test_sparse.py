@@ -31,7 +31,11 @@ densities = st.sampled_from([0, 0.05, 0.3, 1])
 def sparse_weight(n, k, block, density, asymmetric):
     zero_point = torch.randint(-128, 128, (n,), dtype=torch.int8) * asymmetric
     values = torch.randint(-128, 128, (n, k), dtype=torch.int8)
-    return keep_blocks(values, block, density, zero_point[:, None]), torch.rand(n) + 0.01, zero_point
+    return (
+        keep_blocks(values, block, density, zero_point[:, None]),
+        torch.rand(n) + 0.01,
+        zero_point,
+    )
 
 
 @pytest.mark.parametrize("blocks", [*map(st.just, BLOCKS), other_blocks], ids=["1x4", "8x1", "any"])
@@ -56,7 +60,9 @@ def test_quantized_input_matches_reference(
     x, bias = laid_out(torch.randint(256, (m, k), dtype=torch.uint8), layout), torch.randn(n)
     expected = reference.int8_linear_quantized(x, 0.1, zero_point, quantized_weight(*weight), bias)
     assert_same_bits(ops.sparse_linear_quantized(x, 0.1, zero_point, packed, bias), expected)
-    assert_same_bits(ops.sparse_linear_quantized(x[:1], 0.1, zero_point, packed, bias), expected[:1])
+    assert_same_bits(
+        ops.sparse_linear_quantized(x[:1], 0.1, zero_point, packed, bias), expected[:1]
+    )
 
 
 @given(seeds, shapes, st.sampled_from(BLOCKS), densities, value_kinds, float_dtypes, st.booleans())
@@ -65,7 +71,9 @@ def test_float_input_matches_reference(isa, seed, shape, block, density, kind, d
     m, k, n = shape
     x, bias = random_values(kind, m, k).to(dtype), torch.randn(n)
     w = keep_blocks(torch.randn(n, k), block, density)
-    expected = reference.int8_linear(to_numpy(x), quantized_weight(w), bias, activations="row", relu=relu)
+    expected = reference.int8_linear(
+        to_numpy(x), quantized_weight(w), bias, activations="row", relu=relu
+    )
     y = ops.sparse_linear(x, ops.sparse_pack(w, block=block), bias, relu=relu)
     assert_same_bits(y, torch.from_numpy(expected).to(dtype))
 
@@ -89,7 +97,9 @@ def test_indices_are_the_narrowest_that_fit(inputs, bits):
     assert torch.equal(ops.unpack(packed), w)
 
 
-@pytest.mark.skipif("qnnpack" not in torch.backends.quantized.supported_engines, reason="no QNNPACK")
+@pytest.mark.skipif(
+    "qnnpack" not in torch.backends.quantized.supported_engines, reason="no QNNPACK"
+)
 @pytest.mark.parametrize("shape", [(1, 32, 16), (9, 100, 37), (40, 768, 130)])
 def test_equals_qnnpack(isa, shape, monkeypatch):
     monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")

@@ -1,13 +1,15 @@
 """Exact, fast low-precision linear layers for PyTorch on the CPU."""
 
-from .configs import Fp16Config, Int8Config, SparseConfig
+from .configs import FloatConfig, Fp16Config, Int8Config, SparseConfig
 from .conversion import convert
 from .description import describe
 from .library import available_isas, isa, library_path
-from .modules import Fp16Linear, Int8Linear, SparseLinear
+from .modules import FloatLinear, Fp16Linear, Int8Linear, SparseLinear
 from .pruning import prune
 
 __all__ = [
+    "FloatConfig",
+    "FloatLinear",
     "Fp16Config",
     "Fp16Linear",
     "Int8Config",

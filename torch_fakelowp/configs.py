@@ -3,12 +3,16 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
+import torch
+
 
 def _check_choice(config: object, name: str, choices: tuple[object, ...]) -> None:
     value = getattr(config, name)
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         expected = ", ".join(map(repr, choices))
-        raise ValueError(f"{type(config).__name__}: {name} is {value!r}, expected one of {expected}")
+        raise ValueError(
+            f"{type(config).__name__}: {name} is {value!r}, expected one of {expected}"
+        )
 
 
 def _check_integer(config: object, name: str, least: int, most: int = 2**63 - 1) -> None:
@@ -65,6 +69,19 @@ class Fp16Config(Config):
         _check_choice(self, "bias_first", (False, True))
         _check_choice(self, "clamp", (False, True))
 
+    @classmethod
+    def caffe2(cls, op_name: str) -> "Fp16Config":
+        """The config that reproduces one of Caffe2's four fakelowp FC operators."""
+        configs = {
+            "Fp16FCAcc16": cls("fp16"),
+            "Fp16FCAcc32": cls("fp32"),
+            "Fp16FCAcc16NNPI": cls("fp16", chunk=0, bias_first=True),
+            "Fp16FCAcc32NNPI": cls("fp32", chunk=0, bias_first=True),
+        }
+        if op_name not in configs:
+            raise ValueError(f"op_name is {op_name!r}, expected one of {', '.join(configs)}")
+        return configs[op_name]
+
 
 @dataclass(frozen=True)
 class Int8Config(Config):
@@ -72,20 +89,37 @@ class Int8Config(Config):
 
     Args:
         activations: ``"group"`` (a step for each 32 inputs), ``"row"`` or ``"int16"``.
+            ``None`` means ``"group"``, or ``"row"`` with int16 sums.
+        accumulate: ``"int32"`` is exact. ``"int16"`` saturates as FBGEMM's acc16 does.
+        spill: int16 sums are moved to a wide total after this many inputs.
+        outlier_bits: weights that need more bits than this are summed apart, exactly.
     """
 
     scheme = "int8"
     converts_heads = False
 
     activations: str | None = None
+    accumulate: str = "int32"
+    spill: int = 256
+    outlier_bits: int | None = None
 
     def __post_init__(self) -> None:
         _check_choice(self, "activations", (None, "group", "row", "int16"))
+        _check_choice(self, "accumulate", ("int32", "int16"))
+        _check_integer(self, "spill", 2)
+        if self.spill % 2:
+            raise ValueError(f"Int8Config: spill is {self.spill}, expected an even number")
+        if self.outlier_bits is not None:
+            _check_integer(self, "outlier_bits", 1, 8)
+        if self.accumulate == "int16" and self.effective_activations != "row":
+            raise ValueError(
+                f"Int8Config: activations is {self.activations!r}, but int16 sums take only 'row'"
+            )
 
     @property
     def effective_activations(self) -> str:
         """``activations``, with the default filled in."""
-        return self.activations or "group"
+        return self.activations or ("row" if self.accumulate == "int16" else "group")
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"activations": self.effective_activations}
@@ -106,3 +140,25 @@ class SparseConfig(Config):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block", checked_block("SparseConfig", self.block))
+
+
+@dataclass(frozen=True)
+class FloatConfig(Config):
+    """Float weights, packed once, with float32 sums in a fixed order.
+
+    Args:
+        weight_dtype: how the weight is stored: float32, float16 or bfloat16.
+    """
+
+    scheme = "float"
+
+    weight_dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        _check_choice(self, "weight_dtype", (torch.float32, torch.float16, torch.bfloat16))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "scheme": self.scheme,
+            "weight_dtype": str(self.weight_dtype).removeprefix("torch."),
+        }

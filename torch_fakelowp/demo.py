@@ -67,7 +67,10 @@ def _load_subject(name: str | None) -> Subject:
 
 def _weight_bytes(model: nn.Module) -> int:
     layers = filter(is_linear_like, model.modules())
-    return sum((m.packed if isinstance(m, PackedLinear) else m.get_parameter("weight")).nbytes for m in layers)
+    return sum(
+        (m.packed if isinstance(m, PackedLinear) else m.get_parameter("weight")).nbytes
+        for m in layers
+    )
 
 
 def _best_times(subject: Subject, versions: dict[str, nn.Module]) -> dict[str, float]:

@@ -15,7 +15,9 @@ def cpu_name() -> str:
     if "model name" not in fields:
         return platform.processor() or platform.machine()
     # Virtual machines often give no more than the brand.
-    return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    return (
+        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    )
 
 
 def machine_summary() -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .configs import Config, Fp16Config, Int8Config, SparseConfig
+from .configs import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig
 from .library import ops
 from .packed_linear import PackedLinear
 from .sources import Source
@@ -19,8 +19,9 @@ class Fp16Linear(PackedLinear):
         self.chunk = config.chunk
         self.bias_first = config.bias_first
 
-    def _pack(self, source: Source) -> Tensor:
-        return ops.fp16_pack(source.weight, clamp=self.config.clamp)
+    @staticmethod
+    def _pack(source: Source, config: Fp16Config) -> Tensor:
+        return ops.fp16_pack(source.float_weight(), clamp=config.clamp)
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.fp16_linear(
@@ -41,13 +42,24 @@ class Int8Linear(PackedLinear):
 
     def _read_config(self, config: Int8Config) -> None:
         self.activations = config.effective_activations
+        self.accumulate = config.accumulate
+        self.spill = config.spill
 
-    def _pack(self, source: Source) -> Tensor:
-        return ops.int8_pack(source.weight)
+    @staticmethod
+    def _pack(source: Source, config: Int8Config) -> Tensor:
+        return ops.int8_pack(
+            source.weight, source.scale, source.zero_point, outlier_bits=config.outlier_bits
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.int8_linear(
-            input, self.packed, self.bias, activations=self.activations, relu=self.relu
+            input,
+            self.packed,
+            self.bias,
+            activations=self.activations,
+            accumulate=self.accumulate,
+            spill=self.spill,
+            relu=self.relu,
         )
 
 
@@ -56,14 +68,28 @@ class SparseLinear(PackedLinear):
 
     config_type = SparseConfig
 
-    def _pack(self, source: Source) -> Tensor:
-        return ops.sparse_pack(source.weight, block=self.config.block)
+    @staticmethod
+    def _pack(source: Source, config: SparseConfig) -> Tensor:
+        return ops.sparse_pack(source.weight, source.scale, source.zero_point, block=config.block)
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.sparse_linear(input, self.packed, self.bias, relu=self.relu)
 
 
-LAYER_TYPES = (Fp16Linear, Int8Linear, SparseLinear)
+class FloatLinear(PackedLinear):
+    """A linear layer with packed float weights; see `FloatConfig`."""
+
+    config_type = FloatConfig
+
+    @staticmethod
+    def _pack(source: Source, config: FloatConfig) -> Tensor:
+        return ops.float_pack(source.float_weight(), dtype=config.weight_dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.fakelowp.float_linear(input, self.packed, self.bias, relu=self.relu)
+
+
+LAYER_TYPES = (Fp16Linear, Int8Linear, SparseLinear, FloatLinear)
 
 
 def layer_type_for(config: Config) -> type[PackedLinear]:

@@ -60,21 +60,23 @@ class PackedLinear(nn.Linear):
                 f"{type(self).__name__}: config is {config!r}, expected {self.config_type.__name__}"
             )
         self.config = config
-        self.relu = bool(relu)
+        self.relu = bool(relu) or source.relu
         self.out_features, self.in_features = source.weight.shape
         self._read_config(config)
         bias = source.bias
         self.register_parameter(
-            "bias", None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
+            "bias",
+            None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad),
         )
-        self.register_buffer("packed", self._pack(source))
+        self.register_buffer("packed", self._pack(source, config))
         options = list(encode_options(config, self.relu))
         self.register_buffer("options", torch.tensor(options, dtype=torch.uint8, device="cpu"))
 
     def _read_config(self, config: Any) -> None:
         """Copies what `forward` needs into attributes, where TorchScript can see it."""
 
-    def _pack(self, source: Source) -> Tensor:
+    @staticmethod
+    def _pack(source: Source, config: Any) -> Tensor:
         raise NotImplementedError
 
     def to_float(self) -> nn.Linear:
@@ -89,7 +91,7 @@ class PackedLinear(nn.Linear):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if prefix + "weight" in state_dict:
             weight = state_dict.pop(prefix + "weight")
-            state_dict[prefix + "packed"] = self._pack(Source(weight.detach(), None))
+            state_dict[prefix + "packed"] = self._pack(Source(weight.detach()), self.config)
             state_dict[prefix + "options"] = self.options
         if (packed := state_dict.get(prefix + "packed")) is not None:
             header = describe(packed, verify=True)

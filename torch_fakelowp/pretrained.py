@@ -24,8 +24,12 @@ def load_text_model(name: str) -> tuple[nn.Module, Any]:
 
 def tokenize(model: Any, tokenizer: Any, texts: list[str], limit: int = 512) -> dict[str, Tensor]:
     """The model's keyword arguments for a batch of texts, each cut to ``limit`` tokens."""
-    limit = min(limit, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", limit))
-    inputs = dict(tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt"))
+    limit = min(
+        limit, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", limit)
+    )
+    inputs = dict(
+        tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+    )
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     return inputs

@@ -18,7 +18,11 @@ def keep_best_blocks(scores: Tensor, sparsity: float, block: tuple[int, int]) ->
     totals = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
     kept = torch.ones(totals.numel(), dtype=torch.bool)
     kept[totals.flatten().argsort(stable=True)[: round(sparsity * len(kept))]] = False
-    return kept.view_as(totals).repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
+    return (
+        kept.view_as(totals)
+        .repeat_interleave(height, 0)
+        .repeat_interleave(width, 1)[:rows, :columns]
+    )
 
 
 def prune(

@@ -95,6 +95,14 @@ def fp16_linear(
     return _relu_if(relu, c)
 
 
+def fp16_matmul(
+    a: Any, b: Any, *, accumulate: str = "fp16", chunk: int = 0, clamp: bool = True
+) -> Floats:
+    """One pass for a @ b, of two matrices. ``clamp`` also applies to the result."""
+    y = fp16_linear(a, np.asarray(b).T, accumulate=accumulate, chunk=chunk, clamp=clamp)
+    return _half_input(y, clamp)
+
+
 # int8. A block-sparse weight gives the same results as the dense one, with "row" activations.
 
 GROUP_SIZE = 32
@@ -107,6 +115,8 @@ class QuantizedWeight:
     values: Integers
     scale: Floats
     zero_point: Integers
+    groups: int = 1
+    outlier_bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -175,13 +185,50 @@ def quantize_rows(x: Any, activations: str, groups: int = 1) -> QuantizedRows:
     )
 
 
-def int8_matmul(x: Any, weight: QuantizedWeight, *, x_zero_point: Any = 0) -> Integers:
-    """The exact sums of (x - x_zero_point) * (w - w_zero_point)."""
-    return (np.asarray(x, np.int64) - x_zero_point) @ (weight.values - weight.zero_point[:, None]).T
+def _saturate(v: Integers) -> Integers:
+    return np.clip(v, -(2**15), 2**15 - 1)
 
 
-def _rescale(x: QuantizedRows, weight: QuantizedWeight, bias: Any, **options: Any) -> Floats:
-    sums = int8_matmul(x.values, weight, x_zero_point=x.zero_point, **options)
+def _int16_sums(x: Integers, w: Integers, spill: int) -> Integers:
+    """FBGEMM's acc16 of x @ w.T."""
+    total = np.zeros((len(x), len(w)), np.int64)
+    for run in _runs(x.shape[1], spill):
+        s = np.zeros_like(total)
+        for k in run[::2]:
+            s = _saturate(s + _saturate(x[:, k : k + 2] @ w[:, k : k + 2].T))
+        total += s
+    return total
+
+
+def int8_matmul(
+    x: Any,
+    weight: QuantizedWeight,
+    *,
+    x_zero_point: Any = 0,
+    accumulate: str = "int32",
+    spill: int = 256,
+) -> Integers:
+    """The sums of (x - x_zero_point) * (w - w_zero_point), exact unless int16 sums saturate."""
+    parts = zip(
+        np.hsplit(np.asarray(x, np.int64), weight.groups),
+        np.split(weight.values, weight.groups),
+        np.split(weight.zero_point, weight.groups),
+        strict=True,
+    )
+    results = []
+    for a, w, w_zero_point in parts:
+        sums = (a - x_zero_point) @ (w - w_zero_point[:, None]).T
+        if accumulate == "int16":
+            # Only the product of the raw bytes, outliers aside, passes through int16.
+            limit = 2 ** ((weight.outlier_bits or 8) - 1)
+            tiles = np.where((-limit <= w) & (w < limit), w, 0)
+            sums += _int16_sums(a, tiles, spill) - a @ tiles.T
+        results.append(sums)
+    return np.hstack(results)
+
+
+def _rescale(x: QuantizedRows, weight: QuantizedWeight, bias: Any, **summing: Any) -> Floats:
+    sums = int8_matmul(x.values, weight, x_zero_point=x.zero_point, **summing)
     y = _float32(sums) * (x.scale * weight.scale) * x.magnitude
     return y if bias is None else y + _float32(bias)
 
@@ -194,9 +241,11 @@ def int8_linear(
     *,
     activations: str = "group",
     relu: bool = False,
+    **summing: Any,
 ) -> Floats:
-    """Float input, quantized on the fly."""
-    return _relu_if(relu, _rescale(quantize_rows(x, activations), weight, bias))
+    """Float input, quantized on the fly. ``summing`` is as for `int8_matmul`."""
+    rows = quantize_rows(x, activations, weight.groups)
+    return _relu_if(relu, _rescale(rows, weight, bias, **summing))
 
 
 @_quiet
@@ -207,8 +256,43 @@ def int8_linear_quantized(
     weight: QuantizedWeight,
     bias: Any = None,
     *,
+    y_scale: float | None = None,
+    y_zero_point: int = 0,
     relu: bool = False,
-) -> Floats:
-    """uint8 input."""
+    **summing: Any,
+) -> NDArray[Any]:
+    """uint8 input, and float32 output or uint8 with ``y_scale``."""
     rows = QuantizedRows(x, np.array(x_zero_point), _float32(x_scale), _float32(1))
-    return _relu_if(relu, _rescale(rows, weight, bias))
+    y = _relu_if(relu, _rescale(rows, weight, bias, **summing))
+    if y_scale is None:
+        return y
+    levels = np.rint(y / _float32(y_scale)) + y_zero_point
+    return np.minimum(np.fmax(levels, 0), 255).astype(np.uint8)
+
+
+# float
+
+
+def _fused_multiply_add(a: Floats, b: Floats, c: Floats) -> Floats:
+    """a * b + c with one rounding. Rounding to odd in float64 first makes two roundings safe."""
+    product = a.astype(np.float64) * b
+    total = product + c
+    part = total - product
+    error = (product - (total - part)) + (c - part)
+    inexact_and_even = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    return _float32(np.where(inexact_and_even, np.nextafter(total, error * np.inf), total))
+
+
+@_quiet
+def float_linear(
+    x: Any, w: Any, bias: Any = None, *, alpha: float = 1.0, beta: float = 1.0, relu: bool = False
+) -> Floats:
+    """One chain of fused multiply-adds for each output. ``w`` holds the values as stored."""
+    x, w = _float32(x), _float32(w)
+    sums = np.zeros((len(x), len(w)), np.float32)
+    for k in range(x.shape[1]):
+        sums = _fused_multiply_add(x[:, k, None], w[:, k], sums)
+    y = _float32(alpha) * sums
+    if bias is not None and _float32(beta) != 0:
+        y = y + _float32(beta) * _float32(bias)
+    return _relu_if(relu, y)

@@ -74,7 +74,9 @@ class Selection:
         self.names = names_by_module(model)
         every_name = [name for names in self.names.values() for name in names]
         self._config = config
-        self._include = None if include is None else _checked_patterns("include", include, every_name)
+        self._include = (
+            None if include is None else _checked_patterns("include", include, every_name)
+        )
         self._exclude = _checked_patterns("exclude", exclude, every_name)
         self._overrides = dict(overrides or {})
         _checked_patterns("overrides", self._overrides, every_name)

@@ -1,16 +1,30 @@
-"""Reads the float layers that can be converted."""
+"""Reads the layers that can be converted."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
 class Source:
-    """A layer's weight as an (out_features, in_features) view, and its bias."""
+    """A layer's weight as an (out_features, in_features) view. With a scale, it holds integers."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    relu: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype if self.scale is None else torch.float32
+
+    def float_weight(self) -> Tensor:
+        if self.scale is None or self.zero_point is None:
+            return self.weight
+        return (self.weight.float() - self.zero_point[:, None]) * self.scale[:, None].float()
 
 
 def _inherits(module: nn.Module, package: str, name: str) -> bool:
@@ -26,13 +40,33 @@ def is_conv1d(module: nn.Module) -> bool:
     return _inherits(module, "transformers.", "Conv1D")
 
 
+def is_dynamically_quantized(module: nn.Module) -> bool:
+    return _inherits(module, "torch.ao.nn.quantized.dynamic.", "Linear")
+
+
 def is_linear_like(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    return isinstance(module, nn.Linear) or is_conv1d(module) or is_dynamically_quantized(module)
 
 
-def read_source(layer: nn.Module) -> Source:
+def _read_quantized(layer: Any) -> Source:
+    weight, bias = layer.weight().detach(), layer.bias()
+    relu = _inherits(layer, "torch.ao.", "LinearReLU")
+    if not weight.is_quantized:
+        return Source(weight, bias, relu=relu)  # float16 weights
+    if weight.qscheme() == torch.per_tensor_affine:
+        scale, zero_point = torch.tensor([weight.q_scale()]), torch.tensor([weight.q_zero_point()])
+    else:
+        scale, zero_point = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
+    return Source(weight.int_repr(), bias, scale, zero_point, relu)
+
+
+def read_source(layer: Any) -> Source:
     if not is_linear_like(layer):
-        raise TypeError(f"layer is a {type(layer).__name__}, expected nn.Linear or Conv1D")
-    weight, bias = layer.weight, layer.bias
-    assert isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))
-    return Source(weight.detach().t() if is_conv1d(layer) else weight.detach(), bias)
+        raise TypeError(
+            f"layer is a {type(layer).__name__}, expected nn.Linear, Hugging Face's Conv1D "
+            "or a dynamically quantized Linear"
+        )
+    if is_dynamically_quantized(layer):
+        return _read_quantized(layer)
+    weight = layer.weight.detach()
+    return Source(weight.t() if is_conv1d(layer) else weight, layer.bias)

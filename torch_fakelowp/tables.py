@@ -7,7 +7,10 @@ def format_table(rows: Sequence[Sequence[str]], alignment: str) -> str:
     """``alignment`` has a ``<`` or ``>`` for each column."""
     widths = [max(len(row[column]) for row in rows) for column in range(len(alignment))]
     lines = (
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
+        "  ".join(
+            f"{cell:{side}{width}}"
+            for cell, side, width in zip(row, alignment, widths, strict=True)
+        )
         for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)

@@ -13,6 +13,9 @@ constexpr float kHalfMinNormal = 0x1p-14F;
 constexpr uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 constexpr float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 
+// By its bits, so that a subnormal counts whatever the flush-to-zero setting.
+constexpr bool is_positive_and_finite(float value) { return bits_of(value) - 1 < 0x7F7FFFFFU; }
+
 constexpr uint32_t select_bits(bool condition, uint32_t if_true, uint32_t if_false) {
   const uint32_t mask = condition ? ~0U : 0U;
   return (if_true & mask) | (if_false & ~mask);

@@ -20,7 +20,8 @@ auto with_weight(Packed packed, const Visit& visit) {
   switch (kind) {
     case Kind::kInt8: return visit(open_int8(packed));
     case Kind::kSparse: return visit(open_sparse(packed));
-    case Kind::kFp16: return visit(open_panels(packed, kind));
+    case Kind::kFp16:
+    case Kind::kFloat: return visit(open_panels(packed, kind));
   }
   fail("packed holds a weight of kind ", name_of(kind));
 }
@@ -62,9 +63,10 @@ std::string describe(Packed packed) {
   add("version", std::to_string(header.version));
   add("out_features", std::to_string(header.outputs));
   add("in_features", std::to_string(header.inputs));
-  for (const Property& property : with_weight(packed, [](const auto& w) { return w.describe(); })) {
-    add(property.name, property.value);
-  }
+  with_weight(packed, [&](const auto& weight) {
+    for (const Property& property : weight.describe()) add(property.name, property.value);
+    add("values_offset", std::to_string(weight.values.bytes - packed.data));
+  });
   add("nbytes", std::to_string(packed.size()));
   return json + '}';
 }

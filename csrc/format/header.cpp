@@ -31,6 +31,7 @@ const char* name_of(Kind kind) {
     case Kind::kFp16: return "fp16";
     case Kind::kInt8: return "int8";
     case Kind::kSparse: return "sparse";
+    case Kind::kFloat: return "float";
   }
   fail("packed holds an unknown kind of weight (", static_cast<uint32_t>(kind),
        "): it is damaged, or from a newer torch_fakelowp");
@@ -49,8 +50,13 @@ uint8_t* Sections::take_bytes(int64_t bytes, std::initializer_list<int64_t> coun
 Header make_header(Kind kind, int64_t outputs, int64_t inputs) {
   require(outputs <= kMaxFeatures && inputs <= kMaxFeatures, "weight has ", outputs,
           " outputs and ", inputs, " inputs; the limit for each is ", kMaxFeatures);
-  return {kMagic, 0, kFormatVersion, kind, static_cast<uint32_t>(outputs),
-          static_cast<uint32_t>(inputs), {}};
+  return {kMagic,
+          0,
+          kFormatVersion,
+          kind,
+          static_cast<uint32_t>(outputs),
+          static_cast<uint32_t>(inputs),
+          {}};
 }
 
 Header read_header(Packed packed) {
@@ -62,8 +68,9 @@ Header read_header(Packed packed) {
           ", newer than this build's version ", kFormatVersion, "; upgrade torch_fakelowp");
   check_field(header.version > 0, "version");
   check_field(header.outputs <= kMaxFeatures && header.inputs <= kMaxFeatures, "shape");
-  require(packed.rows == header.outputs + 1, "packed has ", packed.rows, " rows, but a weight with ",
-          header.outputs, " outputs has ", header.outputs + 1, "; was it cut or reshaped?");
+  require(packed.rows == header.outputs + 1, "packed has ", packed.rows,
+          " rows, but a weight with ", header.outputs, " outputs has ", header.outputs + 1,
+          "; was it cut or reshaped?");
   return header;
 }
 

@@ -22,8 +22,8 @@ int64_t panel_offset(int64_t k, int64_t n) {
   return (k / kQuad * kPanelWidth + n) * kQuad + k % kQuad;
 }
 
-// Calls `visit(offset in the panel, offset in the tiles, count)` for the runs of values that a panel
-// and the tiles both keep contiguous.
+// Calls `visit(offset in the panel, offset in the tiles, count)` for the runs of values that a
+// panel and the tiles both keep contiguous.
 template <typename Visit>
 void for_each_run(const Int8Weight& weight, int64_t panel, const Visit& visit) {
   const int64_t group = panel / weight.group_panels;
@@ -129,12 +129,13 @@ void split_outliers(QuantizedWeight& source, const Int8Weight& weight) {
 }
 
 Int8Fields checked_fields(const Input& weight, const Int8PackOptions& options) {
-  require(options.groups >= 1 && options.groups <= kMaxFeatures && weight.rows % options.groups == 0,
-          "groups is ", options.groups, ", expected a positive divisor of the weight's ", weight.rows,
-          " rows");
+  require(
+      options.groups >= 1 && options.groups <= kMaxFeatures && weight.rows % options.groups == 0,
+      "groups is ", options.groups, ", expected a positive divisor of the weight's ", weight.rows,
+      " rows");
   const Blocking blocking = options.blocking.value_or(native_blocking(weight.columns));
-  require(weight.columns > kMaxFeatures || is_valid(blocking), "blocking is [", blocking.depth, ", ",
-          blocking.width, ", ", blocking.interleave,
+  require(weight.columns > kMaxFeatures || is_valid(blocking), "blocking is [", blocking.depth,
+          ", ", blocking.width, ", ", blocking.interleave,
           "], expected positive [KCB, NCB, interleave] with KCB a multiple of interleave");
   const int64_t outlier_bits = options.outlier_bits.value_or(0);
   require(!options.outlier_bits || (outlier_bits >= 1 && outlier_bits <= 8), "outlier_bits is ",
@@ -155,8 +156,9 @@ Int8Weight::Int8Weight(const Header& header, Packed packed)
       outputs(header.outputs),
       inputs(header.inputs),
       groups(fields.groups) {
-  check_field(groups >= 1 && groups <= kMaxFeatures && outputs % groups == 0 && inputs % groups == 0,
-              "groups");
+  check_field(
+      groups >= 1 && groups <= kMaxFeatures && outputs % groups == 0 && inputs % groups == 0,
+      "groups");
   check_field(is_valid({fields.tile_depth, fields.tile_width, fields.interleave}), "blocking");
   check_field(fields.outlier_bits <= 8 && (fields.outlier_bits > 0 || fields.outlier_count == 0),
               "outliers");
@@ -252,7 +254,8 @@ Int8Weight open_int8(Packed packed) {
 void pack_int8(const WeightSource& source, const Int8PackOptions& options,
                const Allocator& allocator) {
   Int8Fields fields = checked_fields(source.values, options);
-  Header header = make_header(Kind::kInt8, source.values.rows, source.values.columns * fields.groups);
+  Header header =
+      make_header(Kind::kInt8, source.values.rows, source.values.columns * fields.groups);
   QuantizedWeight quantized = quantize(source);
   fields.largest_row_norm = quantized.largest_row_norm();
   fields.asymmetric = quantized.asymmetric() ? 1 : 0;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstddef>
+#include <span>
 
 #include "base/error.h"
 #include "base/float_environment.h"
@@ -13,12 +14,24 @@ namespace {
 constexpr int64_t kStripDepth = 256;
 using Strip = std::array<float, kStripDepth * kPanelWidth>;
 
+float as_stored(float value, Dtype storage) {
+  if (storage == Dtype::kFloat16) return half_to_float(float_to_half(value));
+  return storage == Dtype::kBFloat16 ? bfloat_to_float(float_to_bfloat(value)) : value;
+}
+
 uint32_t largest_magnitude_bits(const float* values, int64_t count) {
   int32_t largest = 0;
   for (int64_t i = 0; i < count; ++i) {
     largest = std::max(largest, static_cast<int32_t>(bits_of(values[i]) & 0x7FFFFFFFU));
   }
   return largest;
+}
+
+void refuse_overflow(std::span<const float> values, Dtype storage) {
+  for (const float value : values) {
+    require(!std::isfinite(value) || std::isfinite(as_stored(value, storage)), "weight holds ",
+            value, ", which overflows ", name_of(storage));
+  }
 }
 
 // Rounds `source` into the panels, a strip at a time, and returns its largest magnitude.
@@ -33,7 +46,11 @@ float fill_panels(const Input& source, const PanelWeight& weight) {
       if (weight.fields.clamp != 0) {
         for (int64_t i = 0; i < count; ++i) strip[i] = clamp_to_half_range(strip[i]);
       }
-      largest = std::max(largest, largest_magnitude_bits(strip.data(), count));
+      const uint32_t strip_largest = largest_magnitude_bits(strip.data(), count);
+      if (weight.kind == Kind::kFloat && strip_largest > bits_of(kHalfMax)) {
+        refuse_overflow(std::span(strip).first(count), weight.fields.storage);
+      }
+      largest = std::max(largest, strip_largest);
       write_block(strip.data(), count, {0, 1}, {0, count},
                   {weight.address(outputs.begin, inputs.begin), weight.fields.storage, count});
     }
@@ -46,10 +63,7 @@ void pack_panels(Kind kind, const Input& source, PanelFields fields, const Alloc
   Header header = make_header(kind, source.rows, source.columns);
   write(header.fields.data(), fields);
   const Packed packed = allocate(allocator, header, PanelWeight(header, {}).size);
-  fields.largest = fill_panels(source, PanelWeight(header, packed));
-  if (fields.storage == Dtype::kFloat16) {
-    fields.largest = half_to_float(float_to_half(fields.largest));
-  }
+  fields.largest = as_stored(fill_panels(source, PanelWeight(header, packed)), fields.storage);
   write(packed.data + offsetof(Header, fields), fields);
   write_checksum(packed);
 }
@@ -57,22 +71,29 @@ void pack_panels(Kind kind, const Input& source, PanelFields fields, const Alloc
 }  // namespace
 
 PanelWeight::PanelWeight(const Header& header, Packed packed)
-    : fields(header.fields_as<PanelFields>()), outputs(header.outputs), inputs(header.inputs) {
-  check_field(fields.storage == Dtype::kFloat16, "storage type");
+    : kind(header.kind),
+      fields(header.fields_as<PanelFields>()),
+      outputs(header.outputs),
+      inputs(header.inputs) {
+  check_field(
+      kind == Kind::kFp16 ? fields.storage == Dtype::kFloat16 : fields.storage <= Dtype::kBFloat16,
+      "storage type");
   Sections sections(packed);
-  values = sections.take<uint8_t>({ceil_div(outputs, kPanelWidth), panel_bytes()}).bytes;
+  values = sections.take<uint8_t>({ceil_div(outputs, kPanelWidth), panel_bytes()});
   size = sections.size();
 }
 
 Properties PanelWeight::describe() const {
-  return {{"storage", json_string(name_of(fields.storage))},
-          {"blocking", json_list({inputs, kPanelWidth, 1})},
-          {"clamp", fields.clamp != 0 ? "true" : "false"}};
+  Properties properties = {{"storage", json_string(name_of(fields.storage))},
+                           {"blocking", json_list({std::max<int64_t>(inputs, 1), kPanelWidth, 1})}};
+  if (kind == Kind::kFp16) properties.push_back({"clamp", fields.clamp != 0 ? "true" : "false"});
+  return properties;
 }
 
 void PanelWeight::unpack(float* weight) const {
   for (const Range panel : Pieces{{0, outputs}, kPanelWidth}) {
-    const Input source{address(panel.begin, 0), fields.storage, kPanelWidth, inputs, 1, kPanelWidth};
+    const Input source{
+        address(panel.begin, 0), fields.storage, kPanelWidth, inputs, 1, kPanelWidth};
     read_block(source, {0, panel.size()}, {0, inputs}, weight + panel.begin * inputs, inputs);
   }
 }
@@ -86,6 +107,12 @@ void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator) {
   fields.storage = Dtype::kFloat16;
   fields.clamp = clamp ? 1 : 0;
   pack_panels(Kind::kFp16, weight, fields, allocator);
+}
+
+void pack_float(const Input& weight, Dtype storage, const Allocator& allocator) {
+  PanelFields fields{};
+  fields.storage = storage;
+  pack_panels(Kind::kFloat, weight, fields, allocator);
 }
 
 }  // namespace fakelowp

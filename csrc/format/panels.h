@@ -21,21 +21,23 @@ struct PanelWeight {
   int64_t panel_bytes() const { return inputs * step_bytes(); }
   // Where the panel that starts at `output` holds input `k`.
   uint8_t* address(int64_t output, int64_t k) const {
-    return values + output / kPanelWidth * panel_bytes() + k * step_bytes();
+    return values.address(output / kPanelWidth * panel_bytes() + k * step_bytes());
   }
 
   Properties describe() const;
   void unpack(float* weight) const;
 
+  Kind kind;
   PanelFields fields;
   int64_t outputs;
   int64_t inputs;
-  uint8_t* values;
+  UnalignedArray<uint8_t> values;
   int64_t size;
 };
 
 PanelWeight open_panels(Packed packed, Kind kind);
 
 void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator);
+void pack_float(const Input& weight, Dtype storage, const Allocator& allocator);
 
 }  // namespace fakelowp

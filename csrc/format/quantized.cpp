@@ -53,7 +53,8 @@ T value_for(int64_t output, const std::optional<std::span<const T>>& values, T f
 }
 
 template <typename T>
-void check_count(const char* name, const std::optional<std::span<const T>>& values, int64_t outputs) {
+void check_count(const char* name, const std::optional<std::span<const T>>& values,
+                 int64_t outputs) {
   if (!values) return;
   require(values->size() == 1 || std::ssize(*values) == outputs, name, " has ", values->size(),
           " values, expected 1 or one per output (", outputs, ")");
@@ -66,7 +67,7 @@ void adopt_integers(const WeightSource& source, QuantizedWeight& weight) {
   for_each_row(source.values, [&](int64_t output, std::span<const float> row) {
     const float scale = value_for(output, source.scales, 1.0F);
     const int64_t zero_point = value_for(output, source.zero_points, int64_t{0});
-    require(std::isfinite(scale) && scale > 0, "scale is ", scale, " for output ", output,
+    require(is_positive_and_finite(scale), "scale is ", scale, " for output ", output,
             ", expected a positive finite number");
     require(zero_point >= shift - 128 && zero_point <= shift + 127, "zero_point is ", zero_point,
             " for output ", output, ", expected ", shift - 128, " to ", shift + 127, " for ",
@@ -88,7 +89,8 @@ QuantizedWeight::QuantizedWeight(int64_t outputs, int64_t inputs)
       zero_points(outputs) {}
 
 bool QuantizedWeight::asymmetric() const {
-  return std::any_of(zero_points.begin(), zero_points.end(), [](int32_t zero) { return zero != 0; });
+  return std::any_of(zero_points.begin(), zero_points.end(),
+                     [](int32_t zero) { return zero != 0; });
 }
 
 uint32_t QuantizedWeight::largest_row_norm() const {

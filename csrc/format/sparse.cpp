@@ -39,7 +39,8 @@ std::vector<BlockColumns> find_kept_blocks(const QuantizedWeight& weight, int64_
     for (int64_t output = outputs.begin; output < outputs.end; ++output) {
       const auto zero = static_cast<int8_t>(weight.zero_points[output]);
       uint8_t* flag = used.data();
-      for (const int8_t value : std::span(weight.row(output), weight.inputs)) *flag++ |= value ^ zero;
+      for (const int8_t value : std::span(weight.row(output), weight.inputs))
+        *flag++ |= value ^ zero;
     }
     BlockColumns& columns = kept.emplace_back();
     uint32_t column = 0;
@@ -74,9 +75,9 @@ Plan make_plan(const QuantizedWeight& source, const SparseWeight& shape) {
     }
   }
   for (int64_t slice = 0; slice < shape.slices; ++slice) {
-    const int64_t blocks = shape.is_sliced()
-                               ? std::ssize(plan.kept[plan.order[slice * kSliceWidth]]) * kSliceWidth
-                               : round_up(std::ssize(plan.kept[slice]), shape.block_multiple);
+    const int64_t blocks =
+        shape.is_sliced() ? std::ssize(plan.kept[plan.order[slice * kSliceWidth]]) * kSliceWidth
+                          : round_up(std::ssize(plan.kept[slice]), shape.block_multiple);
     require(shape.steps_in({0, blocks}) * kQuad <= kMaxFeatures, "block pads a row past ",
             kMaxFeatures, " inputs; use a narrower one");
     plan.slice_starts.push_back(plan.slice_starts.back() + blocks);
@@ -117,8 +118,8 @@ SparseFields checked_fields(int64_t inputs, const SparsePackOptions& options) {
   while (block_columns > int64_t{1} << needed) needed *= 2;
   const int64_t bits = options.index_bits.value_or(needed);
   require(is_index_width(bits), "index_bits is ", bits, ", expected 8, 16 or 32");
-  require(bits >= needed, "index_bits is ", bits, ", but ", block_columns, " columns of blocks need ",
-          needed);
+  require(bits >= needed, "index_bits is ", bits, ", but ", block_columns,
+          " columns of blocks need ", needed);
   SparseFields fields{};
   fields.block_outputs = options.block_outputs;
   fields.block_inputs = options.block_inputs;
@@ -134,7 +135,7 @@ SparseWeight::SparseWeight(const Header& header, Packed packed)
   check_field(is_index_width(fields.index_bits), "index width");
   block_size = int64_t{fields.block_outputs} * fields.block_inputs;
   block_multiple =
- is_sliced() ? kSliceWidth : 2 * kQuad / std::gcd(2 * kQuad, int64_t{fields.block_inputs});
+      is_sliced() ? kSliceWidth : 2 * kQuad / std::gcd(2 * kQuad, int64_t{fields.block_inputs});
   slices = ceil_div(outputs, slice_width());
 
   Sections sections(packed);
@@ -212,7 +213,8 @@ void pack_sparse(const WeightSource& source, const SparsePackOptions& options,
     for (int64_t i = 0; i < std::ssize(plan.order); ++i) {
       weight.order.set(i, plan.order[i] % kWindowWidth);
     }
-    for (int64_t slice = 0; slice < weight.slices; ++slice) store_slice(quantized, plan, weight, slice);
+    for (int64_t slice = 0; slice < weight.slices; ++slice)
+      store_slice(quantized, plan, weight, slice);
   });
 }
 

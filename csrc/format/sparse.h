@@ -2,11 +2,12 @@
 //
 // Both cut the outputs into slices and store a slice as steps, with one quad per output in each.
 //
-// Sliced (1x4 blocks). A slice is 16 outputs and a step holds one block of each, with its own index.
-// The outputs of a window are sorted by their number of blocks first, so little padding is needed.
+// Sliced (1x4 blocks). A slice is 16 outputs and a step holds one block of each, with its own
+// index. The outputs of a window are sorted by their number of blocks first, so little padding is
+// needed.
 //
-// Shared (any other block). A slice is one row of blocks. Its outputs share one list of indices, and
-// the inputs that those cover are cut into quads as if they were adjacent.
+// Shared (any other block). A slice is one row of blocks. Its outputs share one list of indices,
+// and the inputs that those cover are cut into quads as if they were adjacent.
 #pragma once
 
 #include <optional>
@@ -38,7 +39,8 @@ struct SparseWeight {
   Range blocks_of(int64_t slice) const {
     const Range blocks{slice_starts[slice], slice_starts[slice + 1]};
     check_field(0 <= blocks.begin && blocks.begin <= blocks.end &&
-                    blocks.end <= fields.stored_blocks && (blocks.size() & (block_multiple - 1)) == 0,
+                    blocks.end <= fields.stored_blocks &&
+                    (blocks.size() & (block_multiple - 1)) == 0,
                 "row pointer");
     return blocks;
   }

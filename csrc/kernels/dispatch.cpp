@@ -37,7 +37,8 @@ void use_kernel_set(std::string_view name) {
 const KernelSet& active_kernel_set() {
   if (chosen.load() == nullptr) {
     const char* wanted = std::getenv("FAKELOWP_ISA");
-    use_kernel_set(wanted != nullptr && *wanted != '\0' ? wanted : available_kernel_sets().back()->name);
+    use_kernel_set(wanted != nullptr && *wanted != '\0' ? wanted
+                                                        : available_kernel_sets().back()->name);
   }
   return *chosen.load();
 }

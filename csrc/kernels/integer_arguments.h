@@ -56,7 +56,19 @@ struct Int8Block {
   const uint8_t* band_sums;
   const uint8_t* pairings;
   int64_t bands;  // in a whole row
-  Range k;        // whole bands, starting at an even one
+  Range k;        // whole bands, starting at an even one; for int16 sums, whole spills
+  int64_t spill;
+  Tile<uint32_t> sums;
+};
+
+constexpr int64_t kOutlierTileRows = 32;
+
+struct OutlierBlock {
+  const Int8Weight* weight;
+  int64_t first_output;
+  Range entries;     // of each output's outliers
+  const int16_t* x;  // [k][kOutlierTileRows], with one spare k
+  bool add;          // to `sums`, rather than replacing them
   Tile<uint32_t> sums;
 };
 

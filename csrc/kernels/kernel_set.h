@@ -2,6 +2,7 @@
 // A kernel never allocates or starts threads, and gives the same bits in every set.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,8 @@ struct KernelSet {
   void (*multiply_bytes)(const Int8Block& block);
   void (*multiply_words)(const Int8Block& block);
   void (*multiply_bands)(const Int8Block& block);
+  void (*multiply_pairs)(const Int8Block& block);  // with FBGEMM's saturating int16 sums
+  void (*multiply_outliers)(const OutlierBlock& block);
 
   // Sparse products: row by row, or on a tile of up to `sparse_tile_rows` transposed rows.
   void (*sparse_rows)(const SparseBlock& block);
@@ -39,7 +42,8 @@ struct KernelSet {
 
   // Floating-point products.
   float (*round_to_half)(float* x, int64_t count, HalfRounding rounding);
-  PanelKernel multiply_float16;
+  float (*store_halves)(const float* x, int64_t count, uint16_t* halves);
+  std::array<PanelKernel, 3> multiply_floats;  // by the weight's Dtype
   HalfSumKernels half_sums;
   HalfSumKernels bounded_half_sums;  // faster, but only where no sum can overflow
   void (*finish_floats)(Tile<float> sums, const FloatFinish& finish);

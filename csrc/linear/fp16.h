@@ -1,8 +1,6 @@
 #pragma once
 
-#include "base/matrix.h"
-#include "format/panels.h"
-#include "linear/runtime.h"
+#include "linear/panel_product.h"
 
 namespace fakelowp {
 
@@ -10,10 +8,12 @@ struct Fp16Options {
   bool half_sums = true;
   int64_t chunk = 128;
   bool bias_first = false;
+  bool clamp = true;  // a packed weight's own must be passed on
+  bool clamp_result = false;
   bool relu = false;
 };
 
-void fp16_linear(const Runtime& runtime, const PanelWeight& weight, const Input& x, const Input& bias,
-                 const Fp16Options& options, const Output& y);
+void fp16_linear(const Runtime& runtime, const PanelSource& weight, const Input& x,
+                 const Input& bias, const Fp16Options& options, const Output& y);
 
 }  // namespace fakelowp

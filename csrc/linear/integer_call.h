@@ -24,9 +24,11 @@ struct IntegerCall {
   Input x;
   Activations activations = Activations::kGroup;
   Quantization x_quantization = {};  // for kQuantized
+  int64_t spill = 0;                 // if not 0, sum in saturating int16 for this many k at a time
   Input bias = {};
   bool relu = false;
-  Output y;  // floats, or int32 for the sums themselves
+  Output y;                          // floats, uint8, or int32 for the sums themselves
+  Quantization y_quantization = {};  // for uint8
 };
 
 void int8_linear(const Runtime& runtime, const Int8Weight& weight, const IntegerCall& call);

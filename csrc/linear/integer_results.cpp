@@ -1,6 +1,7 @@
 #include "linear/integer_results.h"
 
 #include "base/error.h"
+#include "base/narrow_float.h"
 
 namespace fakelowp {
 namespace {
@@ -21,10 +22,29 @@ void write_sums(Tile<Sum> sums, Range rows, Range outputs, const Output& y) {
   }
 }
 
+// ReLU has been applied, which is the same as raising the lower bound to the zero point.
+void requantize(Tile<float> results, Range rows, Range outputs, const IntegerCall& call) {
+  const float scale = call.y_quantization.scale;
+  const int32_t zero_point = call.y_quantization.zero_point;
+  const auto low = static_cast<float>(-zero_point);
+  const auto high = static_cast<float>(UINT8_MAX - zero_point);
+  for (int64_t row = 0; row < results.rows; ++row) {
+    auto* target = static_cast<uint8_t*>(call.y.address(rows.begin + row, outputs.begin));
+    const float* source = results.row(row);
+    for (int64_t n = 0; n < results.columns; ++n) {
+      const float level = std::min(high, std::max(low, source[n] / scale));  // NaN gives `low`
+      target[n] = static_cast<int32_t>(round_to_integer(level)) + zero_point;
+    }
+  }
+}
+
 }  // namespace
 
-bool sums_fit_32_bits(Activations activations, uint32_t largest_row_norm) {
-  return QuantizedRows::largest_input(activations) * largest_row_norm <= INT32_MAX;
+bool sums_fit_32_bits(const IntegerCall& call, uint32_t largest_row_norm) {
+  const int64_t largest_input = is_8_bit(row_form(call)) ? UINT8_MAX : INT16_MAX;
+  // Saturation can lose as much as the products of the raw bytes.
+  const int64_t lost = call.spill > 0 ? call.x.columns * UINT8_MAX * 128 : 0;
+  return largest_input * largest_row_norm + lost <= INT32_MAX;
 }
 
 IntegerResults::IntegerResults(const KernelSet& kernels, const IntegerCall& call,
@@ -33,7 +53,8 @@ IntegerResults::IntegerResults(const KernelSet& kernels, const IntegerCall& call
       call_(call),
       tables_(tables),
       options_(options),
-      sums_{.data = scratch.take<uint32_t>(options.rows * options.columns), .stride = options.columns},
+      sums_{.data = scratch.take<uint32_t>(options.rows * options.columns),
+            .stride = options.columns},
       totals_{.data = scratch.take<double>(options.wide ? options.rows * options.columns : 0),
               .stride = options.columns},
       bias_(scratch.take<float>(options.columns)),
@@ -65,8 +86,9 @@ void IntegerResults::finish(const QuantizedRows& x, int64_t first, Range rows,
   };
   const Correction correction{
       .shifts = x.shifts() + first,
-      .weight_sums = table_if(x.holds_bytes(), tables_.sums),
-      .negative_sums = table_if(options_.negative_sums, tables_.negative_sums),
+      .weight_sums = table_if(is_8_bit(x.form()), tables_.sums),
+      .negative_sums = table_if(x.form() == RowForm::kBytes && kernels_.bytes.adds_negative_weights,
+                                tables_.negative_sums),
       .row_sums = row_sums,
       .zero_points = table_if(row_sums != nullptr, tables_.zero_points),
   };
@@ -97,6 +119,9 @@ void IntegerResults::finish(const FinishKernels<Sum>& kernels, Tile<Sum> sums,
     return kernels.rescale(sums, rescale);
   }
   kernels.rescale(sums, rescale);
+  if (y.dtype == Dtype::kUInt8) {
+    return requantize({staging_, sums.rows, sums.columns, options_.columns}, rows, outputs_, call_);
+  }
   write_block(staging_, options_.columns, rows, outputs_, y);
 }
 

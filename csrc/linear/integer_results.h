@@ -10,7 +10,7 @@ constexpr int64_t kSafeByteDepth = 32768;
 constexpr int64_t kSafeWordDepth = 512;
 
 // Whether every finished sum fits 32 bits. Partial sums may then wrap, and K needs no cutting.
-bool sums_fit_32_bits(Activations activations, uint32_t largest_row_norm);
+bool sums_fit_32_bits(const IntegerCall& call, uint32_t largest_row_norm);
 
 class IntegerResults {
  public:
@@ -18,7 +18,6 @@ class IntegerResults {
     int64_t rows;     // of the largest tile
     int64_t columns;  // likewise
     bool wide;        // sums come in runs of k, and are added up in doubles, which is exact
-    bool negative_sums;
   };
 
   IntegerResults(const KernelSet& kernels, const IntegerCall& call, const OutputTables& tables,

@@ -38,19 +38,50 @@ void PanelProduct::start(Range rows, Range columns) {
   fresh_ = true;
 }
 
-void PanelProduct::add(const Input& x, const uint8_t* panels, int64_t step_bytes,
-                       PanelScheme& scheme) {
-  for (const Range k : Pieces{{0, x.columns}, depth_}) {
-    x_.columns = k.size();
-    read_block(x, rows_, k, x_.data, x_.stride);
-    for (int64_t row = 0; row < x_.rows; ++row) {
-      std::fill(x_.row(row) + k.size(), x_.row(row) + round_up(k.size(), kPanelWidth), 0.0F);
-    }
-    const PanelKernel kernel = scheme.prepare(x_, k);
-    kernel({.x = x_.data,
-            .x_stride = x_.stride,
-            .weights = panels + k.begin * step_bytes,
-            .panel_bytes = x.columns * step_bytes,
+Tile<float> PanelProduct::rows_of(const Input& x, Range k, bool copy) {
+  x_.columns = k.size();
+  // A few rows, or short ones, cannot crowd each other out of the cache.
+  if (!copy && x.has_float_rows() && (x_.rows <= kFewRows || x.row_stride <= kBlockDepth / 2)) {
+    auto* first = static_cast<float*>(const_cast<void*>(x.address(rows_.begin, k.begin)));
+    return {first, x_.rows, x_.columns, x.row_stride};
+  }
+  read_block(x, rows_, k, x_.data, x_.stride);
+  for (int64_t row = 0; row < x_.rows; ++row) {
+    std::fill(x_.row(row) + k.size(), x_.row(row) + round_up(k.size(), kPanelWidth), 0.0F);
+  }
+  return x_;
+}
+
+Dtype PanelProduct::pack_block(const Input& weight, Range k, PanelScheme& scheme,
+                               float* panels) const {
+  const int64_t panel_size = k.size() * kPanelWidth;
+  float* panel = panels;
+  for (const Range outputs : Pieces{columns_, kPanelWidth}) {
+    if (outputs.size() < kPanelWidth) std::fill_n(panel, panel_size, 0.0F);
+    read_block(weight.transposed(), k, outputs, panel, kPanelWidth);
+    panel += panel_size;
+  }
+  return scheme.convert_panels(panels, panel - panels);
+}
+
+void PanelProduct::add(const Input& x, const PanelSource& weight, PanelScheme& scheme) {
+  const PanelWeight* packed = weight.packed;
+  const int64_t depth = packed != nullptr ? depth_ : kBlockDepth;
+  Scratch scratch;
+  auto* panels =
+      scratch.take<float>(packed != nullptr ? 0 : std::min(depth, x.columns) * sums_.stride);
+  for (const Range k : Pieces{{0, x.columns}, depth}) {
+    const int64_t panel_bytes =
+        packed != nullptr
+            ? packed->panel_bytes()
+            : k.size() * kPanelWidth * size_of(pack_block(weight.unpacked, k, scheme, panels));
+    const Tile<float> rows = rows_of(x, k, scheme.rounds_inputs());
+    const PanelKernel kernel = scheme.prepare(rows, k);
+    kernel({.x = rows.data,
+            .x_stride = rows.stride,
+            .weights = packed != nullptr ? packed->address(columns_.begin, k.begin)
+                                         : reinterpret_cast<uint8_t*>(panels),
+            .panel_bytes = panel_bytes,
             .depth = k.size(),
             .totals = sums_,
             .fresh = fresh_,
@@ -86,15 +117,17 @@ void PanelProduct::finish(const KernelSet& kernels, const Finish& finish, const 
   write_block(totals.data, totals.stride, rows_, columns_, y);
 }
 
-Work panel_work(int64_t rows, const PanelWeight& weight, double cost) {
-  const auto depth = static_cast<double>(weight.inputs);
-  return {.rows = rows,
+Work panel_work(const Input& x, const PanelSource& weight, double cost) {
+  const auto depth = static_cast<double>(x.columns);
+  return {.rows = x.rows,
           .columns = weight.outputs,
           .row_multiple = 6,
           .column_multiple = kPanelWidth,
           .element_cost = cost * (depth + 8) / 16,
           .row_cost = depth / 2,
-          .column_cost = depth * static_cast<double>(size_of(weight.fields.storage)) / 24};
+          .column_cost =
+              depth *
+              (weight.packed != nullptr ? static_cast<double>(size_of(weight.storage)) / 24 : 1)};
 }
 
 }  // namespace fakelowp

@@ -7,12 +7,28 @@
 
 namespace fakelowp {
 
+// A packed weight, or an unpacked one of N by K, which each task packs as it goes.
+struct PanelSource {
+  PanelSource(const PanelWeight& weight)
+      : packed(&weight), outputs(weight.outputs), storage(weight.fields.storage) {}
+  PanelSource(const Input& weight) : unpacked(weight), outputs(weight.rows) {}
+
+  const PanelWeight* packed = nullptr;
+  Input unpacked;
+  int64_t outputs;
+  Dtype storage = Dtype::kFloat32;
+};
+
 // What a floating-point scheme adds to the blocking.
 class PanelScheme {
  public:
   virtual ~PanelScheme() = default;
-  // Rounds a copy of x in place, and returns the kernel for it. Its rows are padded with zeros to
-  // whole vectors. `k` says which inputs it holds; they come in ascending order.
+  // Whether `prepare` writes to x, which must then be a copy.
+  virtual bool rounds_inputs() const = 0;
+  // Converts float32 panels of an unpacked weight in place, and returns their new type.
+  virtual Dtype convert_panels(float* panels, int64_t count) = 0;
+  // Returns the kernel for a block of x. A copy's rows are padded with zeros to whole vectors.
+  // `k` says which inputs it holds; they come in ascending order.
   virtual PanelKernel prepare(Tile<float> x, Range k) = 0;
 };
 
@@ -33,11 +49,8 @@ class PanelProduct {
     }
   }
 
-  // Adds the block's rows of `x` times `panels`, which start at the block's first column.
-  void add(const Input& x, const uint8_t* panels, int64_t step_bytes, PanelScheme& scheme);
-  void add(const Input& x, const PanelWeight& weight, PanelScheme& scheme) {
-    add(x, weight.address(columns_.begin, 0), weight.step_bytes(), scheme);
-  }
+  // Adds the block's part of x times the weight.
+  void add(const Input& x, const PanelSource& weight, PanelScheme& scheme);
 
   // Writes alpha * sums + beta * bias. `bias` has one row, or the output's shape.
   struct Finish {
@@ -49,12 +62,11 @@ class PanelProduct {
   void finish(const KernelSet& kernels, const Finish& finish, const Output& y);
 
   Tile<float> sums();
-  Range rows() const { return rows_; }
-  Range columns() const { return columns_; }
-  int64_t most_columns() const { return sums_.stride; }
 
  private:
   void start(Range rows, Range columns);
+  Tile<float> rows_of(const Input& x, Range k, bool copy);
+  Dtype pack_block(const Input& weight, Range k, PanelScheme& scheme, float* panels) const;
 
   Pieces row_blocks_;
   Pieces column_blocks_;
@@ -69,6 +81,6 @@ class PanelProduct {
 };
 
 // `cost` is in units of a fused multiply-add.
-Work panel_work(int64_t rows, const PanelWeight& weight, double cost);
+Work panel_work(const Input& x, const PanelSource& weight, double cost);
 
 }  // namespace fakelowp

@@ -35,14 +35,21 @@ RowScale scale_for(RowExtent extent, Activations activations) {
 
 }  // namespace
 
+RowForm row_form(const IntegerCall& call) {
+  if (call.activations == Activations::kGroup) return RowForm::kBands;
+  if (call.activations == Activations::kInt16) return RowForm::kWords;
+  return call.spill > 0 ? RowForm::kPairs : RowForm::kBytes;
+}
+
 QuantizedRows::QuantizedRows(const KernelSet& kernels, const IntegerCall& call, Shape shape,
                              Scratch& scratch)
     : kernels_(kernels),
       call_(call),
+      form_(row_form(call)),
       shape_(shape),
       slice_inputs_(call.x.columns / shape.groups),
       padded_inputs_(round_up(slice_inputs_, kBandDepth)),
-      slice_bytes_(slice_bytes(call.activations, slice_inputs_)),
+      slice_bytes_(slice_bytes(form_, slice_inputs_)),
       // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
       stride_(round_up(std::max(shape.groups * slice_bytes_, shape.min_stride), 64) | 64),
       data_(scratch.take<uint8_t>(shape.capacity * stride_)),
@@ -52,15 +59,10 @@ QuantizedRows::QuantizedRows(const KernelSet& kernels, const IntegerCall& call, 
       magnitudes_(scratch.take<float>(shape.capacity)),
       sums_(scratch.take<int64_t>(shape.groups * shape.capacity)) {}
 
-int64_t QuantizedRows::slice_bytes(Activations activations, int64_t inputs) {
+int64_t QuantizedRows::slice_bytes(RowForm form, int64_t inputs) {
   const int64_t bands = ceil_div(inputs, kBandDepth);
-  if (activations == Activations::kGroup) return BandRow{bands}.bytes();
-  return bands * kBandDepth * (activations == Activations::kInt16 ? 2 : 1);
-}
-
-int64_t QuantizedRows::largest_input(Activations activations) {
-  const bool words = activations == Activations::kGroup || activations == Activations::kInt16;
-  return words ? INT16_MAX : UINT8_MAX;
+  if (form == RowForm::kBands) return BandRow{bands}.bytes();
+  return bands * kBandDepth * (form == RowForm::kBytes ? 1 : 2);
 }
 
 void QuantizedRows::load(Range rows) {
@@ -70,13 +72,15 @@ void QuantizedRows::load(Range rows) {
     } else {
       quantize_row(rows.begin + index, index);
     }
+    if (form_ == RowForm::kPairs) spread_pairs(index);
     if (shape_.with_sums) sum_row(index);
   }
 }
 
 int32_t QuantizedRows::value(const uint8_t* slice, int64_t k) const {
-  if (holds_bytes()) return (slice[k] ^ kernels_.bytes.flip) - kernels_.bytes.flip;
-  if (call_.activations == Activations::kInt16) return read<int16_t>(slice + 2 * word_position(k));
+  if (form_ == RowForm::kBytes) return (slice[k] ^ kernels_.bytes.flip) - kernels_.bytes.flip;
+  if (form_ == RowForm::kPairs) return slice[k / 2 * 4 + k % 2];
+  if (form_ == RowForm::kWords) return read<int16_t>(slice + 2 * word_position(k));
   const BandRow layout{padded_inputs_ / kBandDepth};
   const int64_t band = k / kBandDepth;
   return slice[k] * read<int16_t>(slice + layout.steps() + 4 * band) +
@@ -90,7 +94,8 @@ const float* QuantizedRows::float_row(int64_t row) {
   }
   for (int64_t group = 0; group < shape_.groups; ++group) {
     float* slice = staging_ + group * padded_inputs_;
-    read_block(call_.x, {row, row + 1}, {group * slice_inputs_, (group + 1) * slice_inputs_}, slice, 0);
+    read_block(call_.x, {row, row + 1}, {group * slice_inputs_, (group + 1) * slice_inputs_}, slice,
+               0);
     std::fill(slice + slice_inputs_, slice + padded_inputs_, 0.0F);
   }
   return staging_;
@@ -100,19 +105,21 @@ void QuantizedRows::quantize_row(int64_t row, int64_t index) {
   const float* x = float_row(row);
   uint8_t* target = data_ + index * stride_;
   const RowExtent extent = kernels_.measure_row(x, shape_.groups * padded_inputs_);
-  const RowScale scale = extent.finite ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
+  const RowScale scale =
+      extent.finite ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
   scales_[index] = scale.scale;
   magnitudes_[index] = scale.magnitude;
-  shifts_[index] = holds_bytes() ? kernels_.bytes.flip - scale.quantizer.zero_point : 0;
+  shifts_[index] = is_8_bit(form_) ? kernels_.bytes.flip - scale.quantizer.zero_point : 0;
   if (!extent.finite) {
     std::fill_n(target, shape_.groups * slice_bytes_, 0);
     return;
   }
-  const auto quantize = holds_bytes()                              ? kernels_.quantize_bytes
-                        : call_.activations == Activations::kInt16 ? kernels_.quantize_words
-                                                                   : kernels_.quantize_bands;
+  const auto quantize = is_8_bit(form_)            ? kernels_.quantize_bytes
+                        : form_ == RowForm::kWords ? kernels_.quantize_words
+                                                   : kernels_.quantize_bands;
   for (int64_t group = 0; group < shape_.groups; ++group) {
-    quantize(x + group * padded_inputs_, padded_inputs_, scale.quantizer, target + group * slice_bytes_);
+    quantize(x + group * padded_inputs_, padded_inputs_, scale.quantizer,
+             target + group * slice_bytes_);
   }
 }
 
@@ -129,6 +136,22 @@ void QuantizedRows::copy_row(int64_t row, int64_t index) {
   scales_[index] = call_.x_quantization.scale;
   magnitudes_[index] = 1;
   shifts_[index] = flip - call_.x_quantization.zero_point;
+}
+
+// Turns a row of kBytes into kPairs.
+void QuantizedRows::spread_pairs(int64_t index) {
+  const uint32_t flips = kernels_.bytes.flip * 0x0101U;
+  const int64_t pairs = padded_inputs_ / 2;
+  auto* bytes = reinterpret_cast<uint8_t*>(staging_);
+  for (int64_t group = 0; group < shape_.groups; ++group) {
+    uint8_t* slice = data_ + index * stride_ + group * slice_bytes_;
+    std::copy_n(slice, padded_inputs_, bytes);
+    for (int64_t i = 0; i < pairs; ++i) {
+      const uint32_t pair = read<uint16_t>(bytes + 2 * i) ^ flips;
+      write(slice + 4 * i, pair | pair << 16);
+    }
+  }
+  shifts_[index] -= kernels_.bytes.flip;
 }
 
 void QuantizedRows::sum_row(int64_t index) {

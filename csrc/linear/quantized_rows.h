@@ -5,6 +5,19 @@
 
 namespace fakelowp {
 
+// How a row is laid out for the kernel that reads it.
+enum class RowForm : uint8_t {
+  kBytes,  // in the set's ByteEncoding
+  kPairs,  // each two raw bytes twice over, to fill a 32-bit lane
+  kWords,
+  kBands,
+};
+
+RowForm row_form(const IntegerCall& call);
+
+// Whether the values are 8 bits wide, and so have a zero point.
+constexpr bool is_8_bit(RowForm form) { return form == RowForm::kBytes || form == RowForm::kPairs; }
+
 class QuantizedRows {
  public:
   struct Shape {
@@ -16,9 +29,7 @@ class QuantizedRows {
 
   QuantizedRows(const KernelSet& kernels, const IntegerCall& call, Shape shape, Scratch& scratch);
 
-  static int64_t slice_bytes(Activations activations, int64_t inputs);
-  // The largest magnitude of an input once its zero point is taken off.
-  static int64_t largest_input(Activations activations);
+  static int64_t slice_bytes(RowForm form, int64_t inputs);
 
   void load(Range rows);
 
@@ -26,7 +37,7 @@ class QuantizedRows {
     return data_ + row * stride_ + group * slice_bytes_;
   }
   int64_t stride() const { return stride_; }
-  bool holds_bytes() const { return largest_input(call_.activations) == UINT8_MAX; }
+  RowForm form() const { return form_; }
   // The integer by which the kernels multiply weight k of a slice.
   int32_t value(const uint8_t* slice, int64_t k) const;
 
@@ -41,10 +52,12 @@ class QuantizedRows {
   const float* float_row(int64_t row);
   void quantize_row(int64_t row, int64_t index);
   void copy_row(int64_t row, int64_t index);
+  void spread_pairs(int64_t index);
   void sum_row(int64_t index);
 
   const KernelSet& kernels_;
   const IntegerCall& call_;
+  RowForm form_;
   Shape shape_;
   int64_t slice_inputs_;
   int64_t padded_inputs_;

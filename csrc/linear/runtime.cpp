@@ -104,4 +104,15 @@ void run_tasks(const Runtime& runtime, const Work& work, const Task& task) {
   runtime.parallel_for(tasks, std::cref(run));
 }
 
+void run_batch(const Runtime& runtime, int64_t count, double cycles_each,
+               const std::function<void(int64_t, const Runtime&)>& product) {
+  if (count < 2 * runtime.threads) {
+    for (int64_t index = 0; index < count; ++index) product(index, runtime);
+    return;
+  }
+  run_tasks(runtime, {count, 1, 1, 1, cycles_each, 0, 0}, [&](Range batch, Range /*columns*/) {
+    for (int64_t index = batch.begin; index < batch.end; ++index) product(index, runtime.serial());
+  });
+}
+
 }  // namespace fakelowp

@@ -65,6 +65,11 @@ using Task = std::function<void(Range rows, Range columns)>;
 // cannot change a bit.
 void run_tasks(const Runtime& runtime, const Work& work, const Task& task);
 
+// Runs `product(index, runtime)` for each matrix of a batch: side by side if there are enough of
+// them, and otherwise one after another, each on all threads.
+void run_batch(const Runtime& runtime, int64_t count, double cycles_each,
+               const std::function<void(int64_t, const Runtime&)>& product);
+
 // Every set's tile height divides this.
 constexpr int64_t kRowMultiple = 12;
 

@@ -11,31 +11,31 @@ constexpr int64_t kMostGatheredRows = 2;
 
 class SparseTask {
  public:
-  SparseTask(const KernelSet& kernels, const SparseWeight& weight, const IntegerCall& call, int64_t rows)
+  SparseTask(const KernelSet& kernels, const SparseWeight& weight, const IntegerCall& call,
+             int64_t rows)
       : kernels_(kernels),
         weight_(weight),
         by_rows_(rows <= kMostGatheredRows &&
                  (weight.is_sliced() || weight.fields.block_outputs == kRowKernelHeight)),
-        wide_(!sums_fit_32_bits(call.activations, weight.fields.largest_row_norm)),
+        wide_(!sums_fit_32_bits(call, weight.fields.largest_row_norm)),
         quads_(ceil_div(weight.inputs, kQuad)),
         quad_room_(static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(quads_, kSliceWidth)))),
         x_(kernels, call,
            by_rows_ ? QuantizedRows::Shape{.capacity = rows,
-                                           .min_stride = std::max(kMinSparseRowBytes, quad_room_ * kQuad)}
+                                           .min_stride =
+                                               std::max(kMinSparseRowBytes, quad_room_ * kQuad)}
                     : QuantizedRows::Shape{.capacity = kernels.sparse_tile_rows},
            scratch_),
         results_(kernels, call, weight.tables,
-                 {.rows = kernels.sparse_tile_rows,
-                  .columns = kWindowWidth,
-                  .wide = wide_,
-                  .negative_sums = kernels.bytes.adds_negative_weights},
+                 {.rows = kernels.sparse_tile_rows, .columns = kWindowWidth, .wide = wide_},
                  scratch_),
         tile_(scratch_.take<uint8_t>(by_rows_ ? 0 : quad_room_ * kQuad * kernels.sparse_tile_rows)),
         by_output_(scratch_.take<uint32_t>(kWindowWidth * kernels.sparse_tile_rows)) {}
 
   void run(Range rows, Range outputs) {
     x_.load(rows);
-    if (!by_rows_) kernels_.make_sparse_tile({x_.slice(0, 0), x_.stride(), rows.size(), quads_}, tile_);
+    if (!by_rows_)
+      kernels_.make_sparse_tile({x_.slice(0, 0), x_.stride(), rows.size(), quads_}, tile_);
     SparseBlock block{};
     block.weight = &weight_;
     block.x = by_rows_ ? x_.slice(0, 0) : tile_;

@@ -8,12 +8,15 @@
 
 #include <atomic>
 
+#include "base/float_environment.h"
+
 namespace fakelowp::ops {
 namespace {
 
 // OpenMP hangs in a child that was forked after its threads had started.
 std::atomic<bool> in_forked_child = false;
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
@@ -32,7 +35,8 @@ void refuse_device(const c10::OperatorHandle& op, c10::Stack* stack) {
     TORCH_CHECK(tensor.is_cpu(), op.schema().name(), ": ", arguments[i].name(), " is on ",
                 tensor.device(), ", but these are CPU layers; move it with .cpu()");
     TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_quantized(), op.schema().name(), ": ",
-                arguments[i].name(), " is a ", tensor.toString(), " tensor, expected a plain dense one");
+                arguments[i].name(), " is a ", tensor.toString(),
+                " tensor, expected a plain dense one");
   }
   TORCH_CHECK(false, op.schema().name(), ": expected plain CPU tensors");
 }
@@ -69,8 +73,9 @@ void define_operator(torch::Library& library, const char* schema, torch::CppFunc
   const std::string name(schema, std::string_view(schema).find('('));
   library.def(schema, {at::Tag::pt2_compliant_tag});
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CPU, std::move(kernel)));
-  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
-                                             torch::CppFunction::makeFromBoxedFunction<refuse_device>()));
+  library.impl(name.c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
+                               torch::CppFunction::makeFromBoxedFunction<refuse_device>()));
 }
 
 Runtime runtime() {
@@ -78,10 +83,19 @@ Runtime runtime() {
   return {active_kernel_set(), serial ? 1 : at::get_num_threads(), parallel_for};
 }
 
-size_t choose(const char* name, std::string_view value, std::initializer_list<std::string_view> choices) {
+size_t choose(const char* name, std::string_view value,
+              std::initializer_list<std::string_view> choices) {
   const auto* found = std::find(choices.begin(), choices.end(), value);
   if (found != choices.end()) return found - choices.begin();
   fail(name, " is '", value, "', expected one of '", c10::Join("', '", choices), "'");
+}
+
+float to_float32(double value) {
+  const IeeeArithmetic ieee;
+  // Volatile, or the compiler may round it outside the guard.
+  const volatile double exact = value;
+  const volatile auto rounded = static_cast<float>(exact);
+  return rounded;
 }
 
 std::string dtype_name(const Tensor& tensor) {
@@ -94,7 +108,9 @@ Dtype floating_dtype(const Tensor& tensor, const char* name) {
   fail(name, " is ", dtype_name(tensor), ", expected float32, float16, bfloat16 or float64");
 }
 
-Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) { return at::detail::empty_cpu(shape, dtype); }
+Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {
+  return at::detail::empty_cpu(shape, dtype);
+}
 
 Packed view_packed(const Tensor& packed) {
   if (packed.scalar_type() != at::kByte || packed.dim() != 2) {
@@ -108,7 +124,8 @@ Packed view_packed(const Tensor& packed) {
 }
 
 Input view_matrix(const Tensor& tensor, Dtype dtype) {
-  return {tensor.const_data_ptr(), dtype, tensor.size(0), tensor.size(1), tensor.stride(0), tensor.stride(1)};
+  return {tensor.const_data_ptr(), dtype,           tensor.size(0), tensor.size(1),
+          tensor.stride(0),        tensor.stride(1)};
 }
 
 Input view_weight(const Tensor& weight, Dtype dtype) {

@@ -23,7 +23,10 @@ void define_operator(torch::Library& library, const char* schema, torch::CppFunc
 // Declares an operator and its CPU kernel. On any other device it raises.
 template <auto kKernel>
 void define(torch::Library& library, const char* schema) {
-  define_operator(library, schema, torch::CppFunction(c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kKernel)>, kKernel>()));
+  define_operator(
+      library, schema,
+      torch::CppFunction(
+          c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kKernel)>, kKernel>()));
 }
 
 // Runs an operator's body, and puts the operator's name in front of its errors.
@@ -41,7 +44,11 @@ auto named(const char* name, const Body& body) {
 Runtime runtime();
 
 // The position of `value` among `choices`.
-size_t choose(const char* name, std::string_view value, std::initializer_list<std::string_view> choices);
+size_t choose(const char* name, std::string_view value,
+              std::initializer_list<std::string_view> choices);
+
+// Rounds to nearest and keeps subnormals, whatever the caller has set.
+float to_float32(double value);
 
 std::string dtype_name(const Tensor& tensor);
 Dtype floating_dtype(const Tensor& tensor, const char* name);
@@ -60,14 +67,16 @@ Tensor pack_into_tensor(const std::function<void(const Allocator&)>& pack);
 class LinearTensors {
  public:
   static LinearTensors floating(const Tensor& x, int64_t inputs, int64_t outputs);
-  static LinearTensors quantized(const Tensor& x, int64_t inputs, int64_t outputs, at::ScalarType y_dtype);
+  static LinearTensors quantized(const Tensor& x, int64_t inputs, int64_t outputs,
+                                 at::ScalarType y_dtype);
 
   Input x;
   Output y;
   Tensor result;
 
  private:
-  LinearTensors(const Tensor& input, Dtype dtype, int64_t inputs, int64_t outputs, at::ScalarType y_dtype);
+  LinearTensors(const Tensor& input, Dtype dtype, int64_t inputs, int64_t outputs,
+                at::ScalarType y_dtype);
 
   Tensor copy_;  // of an x whose leading dimensions have no common stride
 };

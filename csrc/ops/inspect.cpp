@@ -56,7 +56,9 @@ std::vector<std::string> available_isas() {
 
 TORCH_LIBRARY(fakelowp, library) {
   define<unpack_op>(library, "unpack(Tensor packed) -> Tensor");
-  define<unpack_quantized_op>(library, "unpack_quantized(Tensor packed) -> (Tensor values, Tensor scale, Tensor zero_point)");
+  define<unpack_quantized_op>(
+      library,
+      "unpack_quantized(Tensor packed) -> (Tensor values, Tensor scale, Tensor zero_point)");
   define<describe_op>(library, "_describe(Tensor packed, bool verify) -> str");
   library.def("_isa() -> str", isa);
   library.def("_use_isa(str name) -> ()", use_isa);

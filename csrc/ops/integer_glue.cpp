@@ -1,8 +1,7 @@
 #include "ops/integer_glue.h"
 
-#include <cmath>
-
 #include "base/float_environment.h"
+#include "base/narrow_float.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -37,11 +36,8 @@ WeightArguments::WeightArguments(const Tensor& weight, const OptionalTensor& sca
 }
 
 Quantization checked_quantization(const char* name, double scale, int64_t zero_point) {
-  const IeeeArithmetic ieee;
-  // Volatile, or the compiler may round it outside the guard.
-  const volatile double exact = scale;
-  const volatile auto rounded = static_cast<float>(exact);
-  require(std::isfinite(rounded) && rounded > 0, name, "_scale is ", scale,
+  const float rounded = to_float32(scale);
+  require(is_positive_and_finite(rounded), name, "_scale is ", scale,
           ", expected a positive finite float32");
   require(zero_point >= 0 && zero_point <= UINT8_MAX, name, "_zero_point is ", zero_point,
           ", expected 0 to 255");

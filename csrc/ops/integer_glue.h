@@ -11,7 +11,8 @@ namespace fakelowp::ops {
 
 class WeightArguments {
  public:
-  WeightArguments(const Tensor& weight, const OptionalTensor& scale, const OptionalTensor& zero_point);
+  WeightArguments(const Tensor& weight, const OptionalTensor& scale,
+                  const OptionalTensor& zero_point);
 
   const WeightSource& source() const { return source_; }
 

@@ -3,8 +3,9 @@
 namespace fakelowp::ops {
 namespace {
 
-Tensor sparse_pack(const Tensor& weight, const OptionalTensor& scale, const OptionalTensor& zero_point,
-                   at::IntArrayRef block, std::optional<int64_t> index_bits) {
+Tensor sparse_pack(const Tensor& weight, const OptionalTensor& scale,
+                   const OptionalTensor& zero_point, at::IntArrayRef block,
+                   std::optional<int64_t> index_bits) {
   return named("sparse_pack", [&] {
     require(block.size() == 2, "block is ", block, ", expected [outputs, inputs]");
     const WeightArguments arguments(weight, scale, zero_point);
@@ -14,7 +15,8 @@ Tensor sparse_pack(const Tensor& weight, const OptionalTensor& scale, const Opti
   });
 }
 
-Tensor sparse_linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, bool relu) {
+Tensor sparse_linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
+                        bool relu) {
   return named("sparse_linear", [&] {
     const SparseWeight weight = open_sparse(view_packed(packed));
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
@@ -28,8 +30,8 @@ Tensor sparse_linear_op(const Tensor& x, const Tensor& packed, const OptionalTen
   });
 }
 
-Tensor sparse_linear_quantized(const Tensor& x, double x_scale, int64_t x_zero_point, const Tensor& packed,
-                               const OptionalTensor& bias, bool relu) {
+Tensor sparse_linear_quantized(const Tensor& x, double x_scale, int64_t x_zero_point,
+                               const Tensor& packed, const OptionalTensor& bias, bool relu) {
   return named("sparse_linear_quantized", [&] {
     const SparseWeight weight = open_sparse(view_packed(packed));
     const auto tensors = LinearTensors::quantized(x, weight.inputs, weight.outputs, at::kFloat);
@@ -48,12 +50,15 @@ Tensor sparse_linear_quantized(const Tensor& x, double x_scale, int64_t x_zero_p
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<sparse_pack>(library,
-         "sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
-         "int[2] block=[1, 4], int? index_bits=None) -> Tensor");
-  define<sparse_linear_op>(library, "sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor");
-  define<sparse_linear_quantized>(library,
-         "sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, "
-         "Tensor? bias=None, *, bool relu=False) -> Tensor");
+                      "sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
+                      "int[2] block=[1, 4], int? index_bits=None) -> Tensor");
+  define<sparse_linear_op>(
+      library,
+      "sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor");
+  define<sparse_linear_quantized>(
+      library,
+      "sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, "
+      "Tensor? bias=None, *, bool relu=False) -> Tensor");
 }
 
 }  // namespace fakelowp::ops

@@ -26,6 +26,7 @@ namespace {
 constexpr TileShape kByteShape = {4, 1};
 constexpr TileShape kWordShape = {4, 1};
 constexpr TileShape kBandShape = {4, 1};
+constexpr TileShape kSaturatingShape = {4, 2};
 constexpr TileShape kFloatShape = {6, 1};
 constexpr TileShape kHalfShape = {3, 1};
 constexpr int kSparseAccumulators = 8;
@@ -48,6 +49,14 @@ FLP_INLINE F32 widen_halves(Narrow halves) { return _mm256_cvtph_ps(as<__m128i>(
 
 FLP_INLINE Narrow narrow_to_halves(F32 floats) {
   return as<Narrow>(_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FLP_INLINE U32 widen_words(Narrow words) {
+  return as<U32>(_mm256_cvtepu16_epi32(as<__m128i>(words)));
+}
+
+FLP_INLINE U32 blend_words(U32 low, U32 high) {
+  return as<U32>(_mm256_blend_epi16(raw(low), raw(high), 0xAA));
 }
 
 FLP_INLINE U32 dot_words(U32 sums, U32 a, U32 b) {
@@ -105,8 +114,10 @@ FLP_INLINE void transpose(U32 (&square)[kLanes]) {
 template <typename Index>
 FLP_INLINE U32 gather_quads(const uint8_t* x, UnalignedArray<Index> indices, uint32_t mask) {
   __m256i quads[kLanes];
-  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] = raw(splat_at(x + (indices[i] & mask) * kQuad));
-  FLP_UNROLL for (int i = 0; i < kLanes; i += 2) quads[i] = _mm256_blend_epi32(quads[i], quads[i + 1], 0xAA);
+  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] =
+      raw(splat_at(x + (indices[i] & mask) * kQuad));
+  FLP_UNROLL for (int i = 0; i < kLanes; i += 2) quads[i] =
+      _mm256_blend_epi32(quads[i], quads[i + 1], 0xAA);
   return as<U32>(_mm256_blend_epi32(_mm256_blend_epi32(quads[0], quads[2], 0xCC),
                                     _mm256_blend_epi32(quads[4], quads[6], 0xCC), 0xF0));
 }

@@ -15,6 +15,7 @@ namespace {
 constexpr TileShape kByteShape = {2, 1};
 constexpr TileShape kWordShape = {2, 1};
 constexpr TileShape kBandShape = {1, 1};
+constexpr TileShape kSaturatingShape = {2, 1};
 constexpr TileShape kFloatShape = {2, 1};
 constexpr TileShape kHalfShape = {1, 1};
 constexpr int kSparseAccumulators = 8;
@@ -44,8 +45,10 @@ Narrow narrow_to_halves(F32 floats) {
   return halves;
 }
 
-FLP_INLINE I32 low_words(U32 lanes) { return as<I32>(lanes << 16) >> 16; }
-FLP_INLINE I32 high_words(U32 lanes) { return as<I32>(lanes) >> 16; }
+FLP_INLINE U32 widen_words(Narrow words) { return __builtin_convertvector(words, U32); }
+
+// The low word of each lane from one vector, and the high word from another.
+FLP_INLINE U32 blend_words(U32 low, U32 high) { return (low & 0xFFFFU) | (high & 0xFFFF0000U); }
 
 // Adds the two int16 products of each lane onto `sums`.
 FLP_INLINE U32 dot_words(U32 sums, U32 a, U32 b) {
@@ -99,7 +102,8 @@ FLP_INLINE void transpose(U32 (&square)[kLanes]) {
 template <typename Index>
 FLP_INLINE U32 gather_quads(const uint8_t* x, UnalignedArray<Index> indices, uint32_t mask) {
   U32 quads = {};
-  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] = load<uint32_t>(x + (indices[i] & mask) * kQuad);
+  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] =
+      load<uint32_t>(x + (indices[i] & mask) * kQuad);
   return quads;
 }
 
@@ -110,7 +114,9 @@ struct ByteMove {
 };
 
 FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to) { return {8 * from, 8 * to}; }
-FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) { return (lanes >> move.from & 0xFF) << move.to; }
+FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) {
+  return (lanes >> move.from & 0xFF) << move.to;
+}
 
 }  // namespace
 }  // namespace fakelowp

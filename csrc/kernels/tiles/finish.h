@@ -15,7 +15,8 @@ void add_to_wide(Tile<uint32_t> sums, Tile<double> totals) {
 
 // sums += factor * table
 template <typename Sum>
-FLP_INLINE void add_multiple(Sum* __restrict sums, int64_t count, int64_t factor, const uint8_t* table) {
+FLP_INLINE void add_multiple(Sum* __restrict sums, int64_t count, int64_t factor,
+                             const uint8_t* table) {
   for (int64_t first = 0; first < count; first += kPanelWidth) {
     for (int64_t n = first; n < first + kPanelWidth; ++n) {
       sums[n] += static_cast<Sum>(factor) * static_cast<Sum>(load<int32_t>(table + 4 * n));
@@ -29,7 +30,8 @@ void correct(Tile<Sum> sums, const Correction& terms) {
     Sum* line = sums.row(row);
     if (terms.weight_sums) add_multiple(line, sums.columns, terms.shifts[row], terms.weight_sums);
     if (terms.negative_sums) add_multiple(line, sums.columns, -1, terms.negative_sums);
-    if (terms.zero_points) add_multiple(line, sums.columns, -terms.row_sums[row], terms.zero_points);
+    if (terms.zero_points)
+      add_multiple(line, sums.columns, -terms.row_sums[row], terms.zero_points);
   }
 }
 
@@ -50,7 +52,8 @@ void rescale(Tile<Sum> sums, const Rescale& arguments) {
     const float row_magnitude = terms.row_magnitudes[row];
     for (int64_t n = 0; n < sums.columns; n += kLanes) {
       const F32 scale = row_scale * load<F32>(terms.weight_scales + 4 * n);
-      const F32 y = load_as_floats(sums.row(row) + n) * scale * row_magnitude + load<F32>(terms.bias + n);
+      const F32 y =
+          load_as_floats(sums.row(row) + n) * scale * row_magnitude + load<F32>(terms.bias + n);
       store_first(terms.y + row * terms.y_stride + n, terms.relu ? relu(y) : y, sums.columns - n);
     }
   }

@@ -13,6 +13,8 @@ struct FusedArithmetic {
 
   FLP_INLINE static F32 load_weights(const uint8_t* source) {
     if constexpr (kStorage == Dtype::kFloat16) return widen_halves(load<Narrow>(source));
+    if constexpr (kStorage == Dtype::kBFloat16)
+      return as<F32>(widen_words(load<Narrow>(source)) << 16);
     return load<F32>(source);
   }
   FLP_INLINE static F32 add(F32 sum, F32 x, F32 w) { return fma(x, w, sum); }
@@ -33,8 +35,9 @@ struct PanelTileKernel {
   };
 
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_products(const PanelBlock& block, const float* x, const uint8_t* weights,
-                                      Range depth, Accumulators<F32, kRows, kPanels>& sums) {
+  FLP_INLINE static void add_products(const PanelBlock& block, const float* x,
+                                      const uint8_t* weights, Range depth,
+                                      Accumulators<F32, kRows, kPanels>& sums) {
     const int64_t x_stride = block.x_stride;
     const int64_t panel_bytes = block.panel_bytes;
     for (int64_t k = depth.begin; k < depth.end; ++k) {

@@ -26,6 +26,19 @@ float round_to_half(float* x, int64_t count, HalfRounding rounding) {
   return norm;
 }
 
+// `halves` may start where `x` does. Returns the largest magnitude, or NaN if there is one.
+float store_halves(const float* x, int64_t count, uint16_t* halves) {
+  I32 magnitudes = {};
+  for (int64_t k = 0; k < count; k += kLanes) {
+    const auto value = load<F32>(x + k);
+    magnitudes = max(magnitudes, magnitude_bits(value));
+    store(halves + k, narrow_to_halves(value));
+  }
+  int32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = std::max<int32_t>(largest, magnitudes[lane]);
+  return float_of(largest);
+}
+
 // The definition, by conversions. x arrives rounded and flushed.
 template <bool kFlushSums>
 struct HalfArithmetic {
@@ -66,7 +79,8 @@ struct BoundedHalfArithmetic : HalfArithmetic<kFlushSums> {
     // Any shift in [0.5, 1) rounds as for subnormals; 0.75 stays inside with either sign.
     const I32 magnitude = magnitude_bits(x * w.shifted);
     const auto shift = as<F32>(max(magnitude, as<I32>(splat(0.75F))));
-    const F32 product = keep_if(magnitude > int32_t{kLeastShift - 1}, fma(x, w.value, shift) - shift);
+    const F32 product =
+        keep_if(magnitude > int32_t{kLeastShift - 1}, fma(x, w.value, shift) - shift);
     // 8192 v - fl(8191 v) is v rounded to 11 bits. (With 8193, a v just under a power of two would
     // round at the wrong place.) A subnormal sum is exact, and has fewer bits than that.
     const F32 exact = sum + product;

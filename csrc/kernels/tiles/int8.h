@@ -16,7 +16,9 @@ struct Int8Tile {
         weights(block.weights + panel * panel_bytes),
         target(block.sums.row(row) + panel * kPanelWidth) {}
 
-  FLP_INLINE U32 x_at(int row, int64_t offset) const { return splat_at(x + row * x_stride + offset); }
+  FLP_INLINE U32 x_at(int row, int64_t offset) const {
+    return splat_at(x + row * x_stride + offset);
+  }
   FLP_INLINE U32 weights_at(int panel, int64_t quad, int vector) const {
     return load<U32>(weights + panel * panel_bytes + quad * kQuadBytes + vector * kVectorBytes);
   }
@@ -33,7 +35,8 @@ template <int kRows, int kPanels>
 FLP_INLINE void add_byte_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
                               Accumulators<U32, kRows, kPanels>& sums) {
   ByteWeights w[kPanelVectors];
-  FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = prepare_bytes(tile.weights_at(p, quad, v));
+  FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] =
+      prepare_bytes(tile.weights_at(p, quad, v));
   FLP_UNROLL for (int r = 0; r < kRows; ++r) {
     const U32 x = tile.x_at(r, quad * kQuad);
     FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -100,7 +103,8 @@ struct BandKernel {
       const int64_t step = layout.steps() + 4 * band;
       if constexpr (kSumsPairsInInt16) {
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          add_band_in_int16(tile, p, band * kBandQuads, step, pairings[p * layout.bands + band], sums);
+          add_band_in_int16(tile, p, band * kBandQuads, step, pairings[p * layout.bands + band],
+                            sums);
         }
       } else {
         add_band(tile, band * kBandQuads, step, sums);
@@ -122,7 +126,8 @@ struct BandKernel {
         const U32 offset = tile.x_at(r, offsets + 4 * pair);
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
           FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const auto w = load<U32>(band_sums + p * panel_bytes + pair * kQuadBytes + v * kVectorBytes);
+            const auto w =
+                load<U32>(band_sums + p * panel_bytes + pair * kQuadBytes + v * kVectorBytes);
             sums.at[r][p][v] = dot_words(sums.at[r][p][v], offset, w);
           }
         }
@@ -150,8 +155,8 @@ struct BandKernel {
   // Without a dot-product instruction, int16 pair sums must be widened by a multiply, which
   // applies the step for free. Where the packer found a pairing, two quads share that multiply.
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_band_in_int16(const Int8Tile<kRows, kPanels>& tile, int p, int64_t first,
-                                           int64_t step, int64_t pairing,
+  FLP_INLINE static void add_band_in_int16(const Int8Tile<kRows, kPanels>& tile, int p,
+                                           int64_t first, int64_t step, int64_t pairing,
                                            Accumulators<U32, kRows, kPanels>& sums) {
     if (pairing != 0) [[likely]] {
       FLP_UNROLL for (int quad = 0; quad < kBandQuads / 2; ++quad) {

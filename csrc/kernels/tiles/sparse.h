@@ -30,7 +30,8 @@ FLP_INLINE uint32_t zero_point_of(const SparseWeight& weight, int64_t output) {
 }
 
 template <typename Index>
-FLP_INLINE void list_inputs_as(const SparseBlock& block, Range blocks, Range steps, uint32_t* inputs) {
+FLP_INLINE void list_inputs_as(const SparseBlock& block, Range blocks, Range steps,
+                               uint32_t* inputs) {
   const UnalignedArray<Index> indices{block.weight->indices.address(blocks.begin * sizeof(Index))};
   const uint32_t width = block.weight->fields.block_inputs;
   const uint32_t mask = block.quad_mask * kQuad + kQuad - 1;

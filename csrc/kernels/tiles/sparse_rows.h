@@ -33,7 +33,8 @@ struct SparseRowKernel {
       FLP_UNROLL for (int v = 0; v < kVectors; ++v, order += kLanes) {
         uint32_t lanes[kLanes];
         for (int i = 0; i < kLanes; ++i) {
-          lanes[i] = zero_point_of<kZeroPoints>(weight, block.first_output + order[i] % kWindowWidth);
+          lanes[i] =
+              zero_point_of<kZeroPoints>(weight, block.first_output + order[i] % kWindowWidth);
         }
         store(lanes, sums[v].total(load<U32>(lanes), splat_at(block.shifts + row), steps.size()));
         for (int i = 0; i < kLanes; ++i) target[order[i] % kWindowWidth] = lanes[i];
@@ -76,8 +77,9 @@ struct SparseRowKernel {
         lanes[i] = zero_point_of<kZeroPoints>(weight, output + i % kRowKernelHeight);
       }
       FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(lanes + v * kLanes, sums[v].total(load<U32>(lanes + v * kLanes),
-                                                splat_at(block.shifts + row), all_steps.size() / 2));
+        store(lanes + v * kLanes,
+              sums[v].total(load<U32>(lanes + v * kLanes), splat_at(block.shifts + row),
+                            all_steps.size() / 2));
       }
       for (int i = 0; i < kRowKernelHeight; ++i) {
         block.sums.row(row)[column + i] = lanes[i] + lanes[i + kRowKernelHeight];

@@ -80,9 +80,11 @@ struct SparseTileKernel {
         const uint8_t* values = weight.values.bytes;
         Sum sums[kOutputs][kVectors];
         const int64_t end = blocks.begin + steps.end * kSliceWidth;
-        for (int64_t at = blocks.begin + steps.begin * kSliceWidth + lane; at < end; at += kSliceWidth) {
+        for (int64_t at = blocks.begin + steps.begin * kSliceWidth + lane; at < end;
+             at += kSliceWidth) {
           FLP_UNROLL for (int i = 0; i < kOutputs; ++i) {
-            add_block(sums[i], x + (indices[at + i] & mask) * kQuadStride, values + (at + i) * kQuad);
+            add_block(sums[i], x + (indices[at + i] & mask) * kQuadStride,
+                      values + (at + i) * kQuad);
           }
         }
         FLP_UNROLL for (int i = 0; i < kOutputs; ++i) {
@@ -131,11 +133,13 @@ struct SparseTileKernel {
     for (int64_t slice = window.begin / height; slice * height < window.end; ++slice) {
       const Range blocks = weight.blocks_of(slice);
       const Range outputs = window.clipped_to({slice * height, (slice + 1) * height});
-      for (const Range steps : Pieces{block.steps.clipped_to({0, weight.steps_in(blocks)}), kGatheredSteps}) {
+      for (const Range steps :
+           Pieces{block.steps.clipped_to({0, weight.steps_in(blocks)}), kGatheredSteps}) {
         list_inputs(block, blocks, steps, inputs);
         gather_quads(block.x, inputs, steps.size(), gathered);
-        const uint8_t* values = weight.values.address(
-            blocks.begin * weight.block_size + (steps.begin * height + outputs.begin % height) * kQuad);
+        const uint8_t* values =
+            weight.values.address(blocks.begin * weight.block_size +
+                                  (steps.begin * height + outputs.begin % height) * kQuad);
         int64_t i = 0;
         const int64_t column = outputs.begin - window.begin;
         for (; i + kOutputs <= outputs.size(); i += kOutputs) {

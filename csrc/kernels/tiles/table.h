@@ -5,6 +5,8 @@
 #include "kernels/tiles/sweep.h"
 #include "kernels/tiles/quantize.h"
 #include "kernels/tiles/int8.h"
+#include "kernels/tiles/int16_sums.h"
+#include "kernels/tiles/outliers.h"
 #include "kernels/tiles/sparse.h"
 #include "kernels/tiles/sparse_rows.h"
 #include "kernels/tiles/sparse_tile.h"
@@ -27,6 +29,8 @@ consteval KernelSet make_kernel_set(const char* name) {
       .multiply_bytes = multiply_int8<ByteKernel>,
       .multiply_words = multiply_int8<WordKernel>,
       .multiply_bands = multiply_int8<BandKernel>,
+      .multiply_pairs = multiply_int8<SaturatingKernel>,
+      .multiply_outliers = multiply_outliers,
       .sparse_rows = sparse_rows,
       .sparse_tile = sparse_tile,
       .make_sparse_tile = make_sparse_tile,
@@ -35,7 +39,10 @@ consteval KernelSet make_kernel_set(const char* name) {
       .wide = {correct<double>, rescale<double>},
       .add_to_wide = add_to_wide,
       .round_to_half = round_to_half,
-      .multiply_float16 = multiply_panels<FusedArithmetic<Dtype::kFloat16>>,
+      .store_halves = store_halves,
+      .multiply_floats = {multiply_panels<FusedArithmetic<Dtype::kFloat32>>,
+                          multiply_panels<FusedArithmetic<Dtype::kFloat16>>,
+                          multiply_panels<FusedArithmetic<Dtype::kBFloat16>>},
       .half_sums = {multiply_panels<HalfArithmetic<false>>, multiply_panels<HalfArithmetic<true>>},
       .bounded_half_sums = {multiply_panels<BoundedHalfArithmetic<false>>,
                             multiply_panels<BoundedHalfArithmetic<true>>},

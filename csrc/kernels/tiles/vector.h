@@ -60,6 +60,9 @@ FLP_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+FLP_INLINE I32 low_words(U32 lanes) { return as<I32>(lanes << 16) >> 16; }
+FLP_INLINE I32 high_words(U32 lanes) { return as<I32>(lanes) >> 16; }
+
 FLP_INLINE I32 magnitude_bits(F32 value) { return as<I32>(value) & 0x7FFFFFFF; }
 FLP_INLINE F32 abs(F32 value) { return as<F32>(magnitude_bits(value)); }
 FLP_INLINE F32 relu(F32 value) { return max(F32{}, value); }
