@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch import nn
 
 import torch_fakelowp as flp
 from torch_fakelowp import reference
@@ -28,11 +29,29 @@ CONFIGS = [
 ]
 
 
-def config_id(config):
-    return "-".join(str(value) for value in config.to_dict().values())
+every_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.label())
 
 
-every_config = pytest.mark.parametrize("config", CONFIGS, ids=config_id)
+SCHEMES = [flp.Int8Config(), flp.SparseConfig(), flp.Fp16Config(), flp.FloatConfig()]
+every_scheme = pytest.mark.parametrize("config", SCHEMES, ids=lambda config: config.scheme)
+
+
+def make_layer(config, inputs=32, outputs=16, **options):
+    return type(flp.convert(nn.Linear(1, 1), config))(inputs, outputs, config=config, **options)
+
+
+def layer_with(config, weight, bias=None):
+    layer = make_layer(config, *reversed(weight.shape), bias=bias is not None, dtype=weight.dtype)
+    layer.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+    return layer
+
+
+def count_our_calls(run):
+    with torch.profiler.profile() as profile:
+        run()
+    return sum(
+        event.count for event in profile.key_averages() if event.key.startswith("fakelowp::")
+    )
 
 
 def assert_same_bits(actual, expected):

@@ -41,7 +41,7 @@ def test_bad_inputs():
 fakelowp::int8_linear: x has shape [2, 31], expected a last dimension of 32, the weight's in_features
 fakelowp::int8_linear: x has shape [], expected a last dimension of 32, the weight's in_features
 fakelowp::int8_linear: x is int64, expected float32, float16, bfloat16 or float64
-fakelowp::int8_linear: x is a torch.sparse.FloatTensor tensor, expected a plain dense one
+fakelowp::int8_linear: x is sparse, quantized or opaque, expected a plain dense tensor
 fakelowp::int8_linear: bias has shape [15], expected [16]
 fakelowp::int8_linear: bias is int32, expected float32, float16, bfloat16 or float64
 fakelowp::int8_linear: activations is 'tensor', expected one of 'group', 'row', 'int16'

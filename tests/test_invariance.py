@@ -10,7 +10,7 @@ from torch import nn
 import torch_fakelowp as flp
 
 
-def make_layer(config, inputs=333, outputs=530):
+def half_empty_layer(config, inputs=333, outputs=530):
     layer = nn.Linear(inputs, outputs)
     layer.weight.data = keep_blocks(torch.randn(outputs, inputs), (8, 4), 0.5)
     return flp.convert(layer, config).requires_grad_(False)
@@ -18,7 +18,7 @@ def make_layer(config, inputs=333, outputs=530):
 
 @every_config
 def test_batch_threads_and_kernel_set_change_no_bit(config):
-    layer, x = make_layer(config), torch.randn(150, 333)
+    layer, x = half_empty_layer(config), torch.randn(150, 333)
     x[1] *= 1000
     expected = layer(x)
     for isa in flp.available_isas():
@@ -55,7 +55,7 @@ def test_flush_to_zero_changes_no_bit_and_stays_set(isa, config):
 
 @every_config
 def test_a_packed_weight_works_at_any_address(isa, config):
-    layer, x = make_layer(config, 70, 37), torch.randn(9, 70)
+    layer, x = half_empty_layer(config, 70, 37), torch.randn(9, 70)
     expected = layer(x)
     shifted = torch.empty(layer.packed.numel() + 3, dtype=torch.uint8)[3:].view_as(layer.packed)
     layer.packed = shifted.copy_(layer.packed)

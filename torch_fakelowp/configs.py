@@ -32,9 +32,9 @@ def checked_block(owner: str, block: Any) -> tuple[int, int]:
     return pair
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Config:
-    """The base of all configs."""
+    """The base of all configs. Two that mean the same are equal."""
 
     scheme: ClassVar[str]
     # int8 weights cost a language model's head more accuracy than all its other layers together.
@@ -44,8 +44,22 @@ class Config:
         """The scheme and its options, as JSON values."""
         return {"scheme": self.scheme, **asdict(self)}
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self.to_dict() == other.to_dict()
 
-@dataclass(frozen=True)
+    def __hash__(self) -> int:
+        return hash(tuple(self.to_dict().items()))
+
+    def label(self) -> str:
+        """The scheme, and the options that differ from its defaults."""
+        defaults = type(self)().to_dict()
+        changed = [
+            f"{name}={value}" for name, value in self.to_dict().items() if value != defaults[name]
+        ]
+        return " ".join([self.scheme, *changed])
+
+
+@dataclass(frozen=True, eq=False)
 class Fp16Config(Config):
     """fp16 inputs and weights, summed as an accelerator would.
 
@@ -83,7 +97,7 @@ class Fp16Config(Config):
         return configs[op_name]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Int8Config(Config):
     """int8 weights with one scale per output, and inputs quantized on each call.
 
@@ -125,7 +139,7 @@ class Int8Config(Config):
         return super().to_dict() | {"activations": self.effective_activations}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SparseConfig(Config):
     """int8 weights of which only the blocks that are not zero are stored. It does not prune.
 
@@ -142,7 +156,7 @@ class SparseConfig(Config):
         object.__setattr__(self, "block", checked_block("SparseConfig", self.block))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FloatConfig(Config):
     """Float weights, packed once, with float32 sums in a fixed order.
 
@@ -162,3 +176,15 @@ class FloatConfig(Config):
             "scheme": self.scheme,
             "weight_dtype": str(self.weight_dtype).removeprefix("torch."),
         }
+
+
+def config_from_dict(options: dict[str, Any]) -> Config:
+    """The inverse of `Config.to_dict`."""
+    options = dict(options)
+    scheme = options.pop("scheme")
+    if "weight_dtype" in options:
+        options["weight_dtype"] = getattr(torch, options["weight_dtype"])
+    for config_type in Config.__subclasses__():
+        if config_type.scheme == scheme:
+            return config_type(**options)
+    raise ValueError(f"the scheme {scheme!r} is unknown; it may be from a newer torch_fakelowp")

@@ -1,14 +1,95 @@
-"""Replaces a model's linear layers by ours."""
+"""Converts a whole model."""
 
-import copy
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
 
 from .configs import Config, Int8Config
 from .modules import layer_type_for
-from .packed_linear import PackedLinear
+from .replacement import (
+    Replacement,
+    build_layer,
+    copy_model,
+    memory_key,
+    progress,
+    record_reasons,
+    replace_layers,
+)
 from .selection import Patterns, Selection
-from .sources import is_linear_like
+from .sites import Site, find_sites
+from .sources import is_dynamically_quantized, read_source
+
+
+@dataclass
+class _Plan:
+    """Holds names, not layers, so that replacing a layer frees it."""
+
+    replacements: list[Replacement] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    blocked: list[str] = field(default_factory=list)
+
+
+def _weight_key(site: Site) -> object:
+    if is_dynamically_quantized(site.layer):
+        return None
+    weight = site.layer.get_parameter("weight")
+    return memory_key(weight), read_source(site.layer).weight.stride()
+
+
+def _make_plan(model: nn.Module, selection: Selection) -> _Plan:
+    plan = _Plan()
+    for site in find_sites(model):
+        if site.converted:
+            continue
+        choice = selection.choose(site.names)
+        if choice.config is None:
+            plan.reasons[site.name] = str(choice.reason)
+        elif obstacle := site.obstacle():
+            plan.reasons[site.name] = obstacle
+            plan.blocked.append(site.name)
+        else:
+            plan.replacements.append(
+                Replacement(site.names, choice.config, weight_key=_weight_key(site))
+            )
+    return plan
+
+
+def _listed(plan: _Plan, names: list[str]) -> str:
+    lines = [f"\n  {name or 'the model'}: {plan.reasons[name]}" for name in names[:5]]
+    return "".join(lines) + (f"\n  and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _planned_sites(model: nn.Module, plan: _Plan) -> list[tuple[Site, Replacement]]:
+    sites = {site.name: site for site in find_sites(model)}
+    return [(sites[replacement.names[0]], replacement) for replacement in plan.replacements]
+
+
+def _rehearse(model: nn.Module, plan: _Plan) -> None:
+    """Packs each weight and drops the result, so that a bad one fails before any is replaced."""
+    for site, replacement in progress(_planned_sites(model, plan), "Checking"):
+        build_layer(site.layer, replacement)
+
+
+def _weights_to_drop(model: nn.Module, plan: _Plan) -> list[Tensor]:
+    """The float weights that nothing will hold once the plan has been carried out."""
+    holders = Counter(
+        tensor
+        for module in model.modules()
+        for tensor in chain(module._parameters.values(), module._buffers.values())
+    )
+    dropped: set[tuple[nn.Module, Tensor]] = set()
+    for site, _ in _planned_sites(model, plan):
+        weight = site.layer._parameters.get("weight")
+        if site.attention is not None and weight not in holders:  # a third of the fused weight
+            dropped.add((site.attention, site.attention.in_proj_weight))
+        elif weight is not None:
+            dropped.add((site.layer, weight))
+    holders.subtract(weight for _, weight in dropped)
+    return [weight for _, weight in dropped if holders[weight] == 0]
 
 
 def convert(
@@ -17,17 +98,35 @@ def convert(
     *,
     include: Patterns = None,
     exclude: Patterns = None,
+    overrides: Mapping[str, Config | None] | None = None,
+    inplace: bool = False,
 ) -> nn.Module:
-    """A copy of ``model`` whose linear layers run on our operators."""
-    layer_type = layer_type_for(config)
-    selection = Selection(model, config, include, exclude)
-    replacements = {
-        id(layer): layer_type.from_float(layer, config)
-        for layer in selection.names
-        if is_linear_like(layer)
-        and not isinstance(layer, PackedLinear)
-        and selection.choose(layer).config
-    }
-    if not replacements:
-        raise ValueError("convert found no layer to convert")
-    return copy.deepcopy(model, replacements)
+    """Returns ``model`` with its linear layers replaced by ours.
+
+    Patterns are ``fnmatchcase`` over qualified module names, and a matched parent selects its
+    children. Under int8 and sparse configs a language model's head stays float, unless ``include``
+    or ``overrides`` spells out its name.
+
+    Args:
+        config: the scheme, and its options.
+        include: patterns; if given, only these layers and overridden ones are converted.
+        exclude: patterns of layers to leave. It beats the other two.
+        overrides: a config for each pattern, or ``None`` to leave it. The last match wins.
+        inplace: change ``model`` itself, freeing each float weight on the way. Otherwise the
+            result shares no tensor with it.
+    """
+    for chosen in (config, *(c for c in (overrides or {}).values() if c is not None)):
+        layer_type_for(chosen)
+    plan = _make_plan(model, Selection(model, config, include, exclude, overrides))
+    if not plan.replacements:
+        raise ValueError("convert found no layer to convert" + _listed(plan, list(plan.reasons)))
+    if plan.blocked:
+        message = f"convert left {len(plan.blocked)} layer(s) in float; summary() lists all"
+        warnings.warn(message + _listed(plan, plan.blocked), stacklevel=2)
+    if inplace:
+        _rehearse(model, plan)
+    else:
+        model = copy_model(model, {id(weight): weight for weight in _weights_to_drop(model, plan)})
+    model = replace_layers(model, plan.replacements)
+    record_reasons(model, plan.reasons)
+    return model

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from .configs import Fp16Config, SparseConfig
 from .conversion import convert
 from .machine import machine_summary
-from .packed_linear import PackedLinear
+from .model_summary import summary
 from .pretrained import embed, load_text_model, tokenize
 from .pruning import prune
-from .sources import is_linear_like
 from .tables import format_bytes, format_table
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -65,14 +64,6 @@ def _load_subject(name: str | None) -> Subject:
         return _built_in()
 
 
-def _weight_bytes(model: nn.Module) -> int:
-    layers = filter(is_linear_like, model.modules())
-    return sum(
-        (m.packed if isinstance(m, PackedLinear) else m.get_parameter("weight")).nbytes
-        for m in layers
-    )
-
-
 def _best_times(subject: Subject, versions: dict[str, nn.Module]) -> dict[str, float]:
     """The versions take turns, so that a noisy moment hits them alike."""
     best = dict.fromkeys(versions, float("inf"))
@@ -101,5 +92,5 @@ def run_demo(model_name: str | None = None) -> None:
     for name, version in versions.items():
         cosine = F.cosine_similarity(subject.run(version), expected, dim=-1).mean()
         speed = [f"{times[name] * 1e3:.1f} ms", f"{times['float32'] / times[name]:.2f}x"]
-        rows.append([name, *speed, format_bytes(_weight_bytes(version)), f"{cosine:.5f}"])
+        rows.append([name, *speed, format_bytes(summary(version).nbytes), f"{cosine:.5f}"])
     print(f"Model: {subject.label}\n{machine_summary()}\n\n{format_table(rows, '<>>>>')}")

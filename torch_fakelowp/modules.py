@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import fake_kernels  # noqa: F401  (registers them)
 from .configs import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig
 from .library import ops
 from .packed_linear import PackedLinear

@@ -1,22 +1,23 @@
-"""What all our layers share: packing once, and loading state."""
+"""What all our layers share: ``nn.Linear``'s contract, around a weight that is packed once."""
 
-import json
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from . import layer_state
 from .configs import Config
-from .description import describe
 from .library import ops
-from .sources import Source, read_source
+from .opaque_weight import ADVICE, opaque_weight
+from .sources import Source, linear_from, read_source
 
 Layer = TypeVar("Layer", bound="PackedLinear")
 
 
-def encode_options(config: Config, relu: bool) -> bytes:
-    options = config.to_dict() | {"relu": relu}
-    return json.dumps(options, sort_keys=True, separators=(",", ":")).encode()
+def _copy_of(bias: Tensor | None) -> nn.Parameter | None:
+    return None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
 
 
 class PackedLinear(nn.Linear):
@@ -47,12 +48,32 @@ class PackedLinear(nn.Linear):
     def from_float(
         cls: type[Layer], layer: nn.Module, config: Config | None = None, *, relu: bool = False
     ) -> Layer:
-        """Packs a float layer. The result shares no tensor with it."""
-        self = cls.__new__(cls)
-        self._set_up(read_source(layer), config, relu)
-        return self.train(layer.training)
+        """Packs an ``nn.Linear``, a Hugging Face ``Conv1D`` or a dynamically quantized ``Linear``.
 
-    def _set_up(self, source: Source, config: Any, relu: bool) -> None:
+        The result shares no tensor with ``layer``.
+        """
+        if isinstance(layer, PackedLinear):
+            raise TypeError(f"layer is already a {type(layer).__name__}; call its to_float() first")
+        source = read_source(layer)
+        source = replace(source, bias=_copy_of(source.bias))
+        return cls._from_source(source, config, relu).train(layer.training)
+
+    @classmethod
+    def _from_source(
+        cls: type[Layer],
+        source: Source,
+        config: Config | None,
+        relu: bool,
+        packed: Tensor | None = None,
+    ) -> Layer:
+        """Adopts the source's bias, and ``packed`` if the weight has been packed already."""
+        self = cls.__new__(cls)
+        self._set_up(source, config, relu, packed)
+        return self
+
+    def _set_up(
+        self, source: Source, config: Any, relu: bool, packed: Tensor | None = None
+    ) -> None:
         nn.Module.__init__(self)
         config = self.config_type() if config is None else config
         if not isinstance(config, self.config_type):
@@ -64,13 +85,10 @@ class PackedLinear(nn.Linear):
         self.out_features, self.in_features = source.weight.shape
         self._read_config(config)
         bias = source.bias
-        self.register_parameter(
-            "bias",
-            None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad),
-        )
-        self.register_buffer("packed", self._pack(source, config))
-        options = list(encode_options(config, self.relu))
-        self.register_buffer("options", torch.tensor(options, dtype=torch.uint8, device="cpu"))
+        self.register_parameter("bias", bias if isinstance(bias, nn.Parameter) else _copy_of(bias))
+        self.register_buffer("packed", self._pack_on_device(source) if packed is None else packed)
+        self.register_buffer("options", layer_state.encode_options(config, self.relu))
+        self._describe_weight(source.dtype)
 
     def _read_config(self, config: Any) -> None:
         """Copies what `forward` needs into attributes, where TorchScript can see it."""
@@ -79,27 +97,130 @@ class PackedLinear(nn.Linear):
     def _pack(source: Source, config: Any) -> Tensor:
         raise NotImplementedError
 
-    def to_float(self) -> nn.Linear:
-        """An ``nn.Linear`` with the weight that this layer stands for."""
-        layer = nn.Linear(1, 1, bias=False, device="meta")
-        layer.out_features, layer.in_features = self.out_features, self.in_features
-        layer.weight = nn.Parameter(ops.unpack(self.packed))
-        if self.bias is not None:
-            layer.bias = nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
-        return layer.train(self.training)
+    def _pack_on_device(self, source: Source) -> Tensor:
+        if source.weight.is_meta:
+            return torch.empty(self.out_features + 1, 0, dtype=torch.uint8, device="meta")
+        return self._pack(source, self.config)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if prefix + "weight" in state_dict:
-            weight = state_dict.pop(prefix + "weight")
-            state_dict[prefix + "packed"] = self._pack(Source(weight.detach()), self.config)
-            state_dict[prefix + "options"] = self.options
-        if (packed := state_dict.get(prefix + "packed")) is not None:
-            header = describe(packed, verify=True)
-            shape = (header.out_features, header.in_features)
-            if shape != (self.out_features, self.in_features):
-                raise RuntimeError(f"{prefix}packed has shape {shape}, which is not this layer's")
-            self.packed = torch.empty_like(packed)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _describe_weight(self, dtype: torch.dtype) -> None:
+        shape = (self.out_features, self.in_features)
+        self.__dict__["weight"] = opaque_weight(shape, dtype, self.packed.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError(f"cannot assign to this weight: {ADVICE}")
+        super().__setattr__(name, value)
+
+    def to_float(self) -> nn.Linear:
+        """An ``nn.Linear`` with the weight that this layer stands for, and without any ReLU."""
+        weight = (
+            self.weight.new_empty(self.weight.shape)
+            if self.packed.is_meta
+            else ops.unpack(self.packed)
+        )
+        return linear_from(nn.Parameter(weight.to(self.weight.dtype)), _copy_of(self.bias)).train(
+            self.training
+        )
+
+    def reset_parameters(self) -> None:
+        """Initializes the layer as a new ``nn.Linear`` would be."""
+        if not self.packed.is_meta:
+            fresh = nn.Linear(self.in_features, self.out_features, self.bias is not None, "cpu")
+            self.load_state_dict(fresh.state_dict())
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, config={self.config}" + (", relu=True" * self.relu)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        packed = self.packed
+        super()._apply(fn, recurse)
+        if self.packed.dtype != torch.uint8:  # Module.type casts integer buffers too
+            self.packed = packed.to(self.packed.device)
+        self.options = layer_state.encode_options(self.config, self.relu)  # to_empty wipes them
+        if self.packed.device.type == "cpu" and self.packed.is_shared():
+            self.options.share_memory_()
+        self._describe_weight(fn(self.weight.new_empty(0)).dtype)
+        return self
+
+    def _checked_packed(self, entries: dict[str, Tensor]) -> Tensor | None:
+        """The packed weight that ``entries`` hold or imply, once all of them have been checked."""
+        shape = (self.out_features, self.in_features)
+        for name, value in entries.items():
+            if not isinstance(value, Tensor):
+                raise ValueError(
+                    f"the checkpoint's {name} is a {type(value).__name__}, not a tensor"
+                )
+        if "bias" in entries:
+            layer_state.check_shape("bias", entries["bias"].shape, shape[:1])
+        if "options" in entries or "packed" in entries:
+            expected = layer_state.encode_options(self.config, self.relu)
+            layer_state.check_options(entries.get("options"), expected)
+        if "packed" in entries:
+            sample = self._pack(Source(torch.zeros(0, 0, device="cpu")), self.config)
+            layer_state.check_packed(entries["packed"], shape, sample)
+            return entries["packed"]
+        if "weight" not in entries:
+            return None
+        layer_state.check_shape("weight", entries["weight"].shape, shape)
+        if not entries["weight"].is_floating_point():
+            raise ValueError(
+                f"the checkpoint's weight is {entries['weight'].dtype}, expected floats"
+            )
+        return self._pack_on_device(Source(entries["weight"].detach()))
+
+    @torch.no_grad()
+    def _adopt(self, packed: Tensor | None, bias: Tensor | None, assign: bool) -> None:
+        if bias is not None and assign:
+            self.bias = nn.Parameter(bias, self.bias.requires_grad)
+        elif bias is not None:
+            self.bias.copy_(bias)
+        if packed is None:
+            return
+        if assign:
+            self.packed = packed
+        elif packed.shape == self.packed.shape and not self.packed.is_inference():
+            self.packed.copy_(packed)
+        else:
+            self.packed.data = packed.clone()  # the same tensor still, for layers that share it
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(
+                state_dict,
+                prefix,
+                local_metadata,
+                strict,
+                missing_keys,
+                unexpected_keys,
+                error_msgs,
+            )
+        given = {
+            key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        is_float = "weight" in given and "packed" not in given
+        names = (["weight"] if is_float else ["packed", "options"]) + ["bias"] * (
+            self.bias is not None
+        )
+        missing_keys += [prefix + name for name in names if name not in given]
+        unexpected_keys += [prefix + name for name in given if name not in names]
+        entries = {name: given[name] for name in names if name in given}
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        try:
+            if entries and self.packed.is_meta and not assign:
+                raise ValueError("the layer is on the meta device; pass assign=True")
+            packed = self._checked_packed(entries)
+        except (ValueError, RuntimeError) as error:
+            error_msgs.append(f"{prefix.rstrip('.') or type(self).__name__}: {error}")
+            return
+        self._adopt(packed, entries.get("bias"), assign)
+        typed = entries.get("weight", entries.get("bias")) if assign else None
+        self._describe_weight((self.weight if typed is None else typed).dtype)

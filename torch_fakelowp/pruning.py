@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configs import SparseConfig, checked_block
-from .packed_linear import PackedLinear
 from .selection import Patterns, Selection
-from .sources import is_linear_like, read_source
+from .sites import find_sites
+from .sources import is_conv1d, read_source
 
 
 def keep_best_blocks(scores: Tensor, sparsity: float, block: tuple[int, int]) -> Tensor:
@@ -42,14 +42,12 @@ def prune(
     block = checked_block("prune", block)
     selection = Selection(model, SparseConfig(block), include, exclude)
     masks = {}
-    for layer, names in selection.names.items():
-        if isinstance(layer, PackedLinear) or not is_linear_like(layer):
-            continue
-        if selection.choose(layer).config:
-            weight = read_source(layer).weight
+    for site in find_sites(model):
+        if not site.converted and selection.choose(site.names).config:
+            weight = read_source(site.layer).weight
             mask = keep_best_blocks(weight.float().square(), sparsity, block)
             weight.masked_fill_(~mask, 0)
-            masks[names[0]] = mask if isinstance(layer, nn.Linear) else mask.t()
+            masks[site.name] = mask.t() if is_conv1d(site.layer) else mask
     if not masks:
         raise ValueError("prune found no layer to prune")
     return masks

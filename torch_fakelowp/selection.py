@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from .configs import Config
+from .sites import module_names
 
 Patterns = Iterable[str] | None
 
@@ -23,14 +24,6 @@ class Choice:
 
     config: Config | None
     reason: str | None = None
-
-
-def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
-    """Every module with all its qualified names; a shared module has several."""
-    names: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        names.setdefault(module, []).append(name)
-    return names
 
 
 def _selects(pattern: str, names: Sequence[str]) -> bool:
@@ -54,10 +47,10 @@ def _checked_patterns(argument: str, patterns: Patterns, names: Sequence[str]) -
     return listed
 
 
-def _heads(model: nn.Module) -> set[nn.Module]:
+def _head_names(model: nn.Module) -> set[str]:
     owners = (module for module in model.modules() if hasattr(module, "get_output_embeddings"))
-    heads = (owner.get_output_embeddings() for owner in owners)  # type: ignore[operator]
-    return {head for head in heads if isinstance(head, nn.Module)}
+    heads = [owner.get_output_embeddings() for owner in owners]  # type: ignore[operator]
+    return {name for name, module in model.named_modules() if any(module is head for head in heads)}
 
 
 class Selection:
@@ -71,8 +64,7 @@ class Selection:
         exclude: Patterns = None,
         overrides: Mapping[str, Config | None] | None = None,
     ) -> None:
-        self.names = names_by_module(model)
-        every_name = [name for names in self.names.values() for name in names]
+        every_name = module_names(model)
         self._config = config
         self._include = (
             None if include is None else _checked_patterns("include", include, every_name)
@@ -80,10 +72,10 @@ class Selection:
         self._exclude = _checked_patterns("exclude", exclude, every_name)
         self._overrides = dict(overrides or {})
         _checked_patterns("overrides", self._overrides, every_name)
-        self._heads = _heads(model)
+        self._heads = _head_names(model)
 
-    def choose(self, layer: nn.Module) -> Choice:
-        names = self.names[layer]
+    def choose(self, names: Sequence[str]) -> Choice:
+        """For the layer that has these names."""
         if any(_selects(pattern, names) for pattern in self._exclude):
             return Choice(None, EXCLUDED)
         overriding = [pattern for pattern in self._overrides if _selects(pattern, names)]
@@ -94,6 +86,6 @@ class Selection:
         if not included and not overriding:
             return Choice(None, NOT_INCLUDED)
         spelled_out = any(name in (self._include or ()) or name in overriding for name in names)
-        if layer in self._heads and not config.converts_heads and not spelled_out:
+        if self._heads.intersection(names) and not config.converts_heads and not spelled_out:
             return Choice(None, HEAD)
         return Choice(config)

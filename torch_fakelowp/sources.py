@@ -29,10 +29,8 @@ class Source:
 
 def _inherits(module: nn.Module, package: str, name: str) -> bool:
     """``isinstance`` without importing the package."""
-    return any(
-        base.__name__ == name and base.__module__.startswith(package)
-        for base in type(module).__mro__
-    )
+    bases = type(module).__mro__
+    return any(base.__name__ == name and base.__module__.startswith(package) for base in bases)
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -70,3 +68,12 @@ def read_source(layer: Any) -> Source:
         return _read_quantized(layer)
     weight = layer.weight.detach()
     return Source(weight.t() if is_conv1d(layer) else weight, layer.bias)
+
+
+def linear_from(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
+    """An ``nn.Linear`` around these very parameters."""
+    layer = nn.Linear(1, 1, device="meta")
+    layer.out_features, layer.in_features = weight.shape
+    layer.weight = weight
+    layer.register_parameter("bias", bias)
+    return layer

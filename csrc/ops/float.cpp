@@ -3,6 +3,7 @@
 #include <ATen/ops/matmul.h>
 
 #include "ops/matmul_glue.h"
+#include "ops/straight_through.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -95,7 +96,7 @@ Tensor float_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c, d
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<float_pack>(library, "float_pack(Tensor weight, *, ScalarType? dtype=None) -> Tensor");
-  define<float_linear_op>(
+  define_linear<float_linear_op>(
       library,
       "float_linear(Tensor x, Tensor packed, Tensor? bias=None, *, float alpha=1.0, "
       "float beta=1.0, bool relu=False) -> Tensor");

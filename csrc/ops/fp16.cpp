@@ -1,6 +1,7 @@
 #include "linear/fp16.h"
 
 #include "ops/matmul_glue.h"
+#include "ops/straight_through.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -76,7 +77,7 @@ Tensor fp16_matmul(const Tensor& a, const Tensor& b, std::string_view accumulate
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<fp16_pack>(library, "fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor");
-  define<fp16_linear_op>(
+  define_linear<fp16_linear_op>(
       library,
       "fp16_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str accumulate='fp16', "
       "int chunk=128, bool bias_first=False, bool relu=False) -> Tensor");

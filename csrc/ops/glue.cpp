@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/accumulate.h>
 #include <pthread.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include <atomic>
 
@@ -35,8 +36,8 @@ void refuse_device(const c10::OperatorHandle& op, c10::Stack* stack) {
     TORCH_CHECK(tensor.is_cpu(), op.schema().name(), ": ", arguments[i].name(), " is on ",
                 tensor.device(), ", but these are CPU layers; move it with .cpu()");
     TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_quantized(), op.schema().name(), ": ",
-                arguments[i].name(), " is a ", tensor.toString(),
-                " tensor, expected a plain dense one");
+                arguments[i].name(),
+                " is sparse, quantized or opaque, expected a plain dense tensor");
   }
   TORCH_CHECK(false, op.schema().name(), ": expected plain CPU tensors");
 }
@@ -69,13 +70,24 @@ std::optional<int64_t> common_row_stride(const Tensor& x) {
 
 }  // namespace
 
-void define_operator(torch::Library& library, const char* schema, torch::CppFunction kernel) {
+void implement_for(torch::Library& library, const char* schema, c10::DispatchKey key,
+                   torch::CppFunction kernel) {
   const std::string name(schema, std::string_view(schema).find('('));
+  library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+}
+
+void declare(torch::Library& library, const char* schema, torch::CppFunction kernel) {
   library.def(schema, {at::Tag::pt2_compliant_tag});
-  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CPU, std::move(kernel)));
-  library.impl(name.c_str(),
-               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
-                               torch::CppFunction::makeFromBoxedFunction<refuse_device>()));
+  implement_for(library, schema, c10::DispatchKey::CPU, std::move(kernel));
+  for (const auto key :
+       {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::NestedTensorCPU}) {
+    implement_for(library, schema, key, torch::CppFunction::makeFromBoxedFunction<refuse_device>());
+  }
+}
+
+void refuse_backward(torch::Library& library, const char* schema) {
+  implement_for(library, schema, c10::DispatchKey::Autograd,
+                torch::autograd::autogradNotImplementedFallback());
 }
 
 Runtime runtime() {

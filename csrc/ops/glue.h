@@ -18,15 +18,25 @@ namespace fakelowp::ops {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
-void define_operator(torch::Library& library, const char* schema, torch::CppFunction kernel);
+template <auto kKernel>
+torch::CppFunction cpp_function() {
+  return torch::CppFunction(
+      c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kKernel)>, kKernel>());
+}
+
+void implement_for(torch::Library& library, const char* schema, c10::DispatchKey key,
+                   torch::CppFunction kernel);
 
 // Declares an operator and its CPU kernel. On any other device it raises.
+void declare(torch::Library& library, const char* schema, torch::CppFunction kernel);
+
+void refuse_backward(torch::Library& library, const char* schema);
+
+// An operator without a gradient.
 template <auto kKernel>
 void define(torch::Library& library, const char* schema) {
-  define_operator(
-      library, schema,
-      torch::CppFunction(
-          c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kKernel)>, kKernel>()));
+  declare(library, schema, cpp_function<kKernel>());
+  refuse_backward(library, schema);
 }
 
 // Runs an operator's body, and puts the operator's name in front of its errors.

@@ -1,4 +1,5 @@
 #include "ops/integer_glue.h"
+#include "ops/straight_through.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -89,7 +90,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<int8_pack>(library,
                     "int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
                     "int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor");
-  define<int8_linear_op>(
+  define_linear<int8_linear_op>(
       library,
       "int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations='group', "
       "str accumulate='int32', int spill=256, bool relu=False) -> Tensor");

@@ -1,4 +1,5 @@
 #include "ops/integer_glue.h"
+#include "ops/straight_through.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -52,7 +53,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<sparse_pack>(library,
                       "sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
                       "int[2] block=[1, 4], int? index_bits=None) -> Tensor");
-  define<sparse_linear_op>(
+  define_linear<sparse_linear_op>(
       library,
       "sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor");
   define<sparse_linear_quantized>(

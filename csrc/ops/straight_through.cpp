@@ -1,0 +1,144 @@
+#include "ops/straight_through.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "format/any_weight.h"
+
+namespace fakelowp::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// grad @ unpack(packed). It is told `inputs` so that its shape does not depend on data.
+Tensor input_gradient(const Tensor& grad, const Tensor& packed, const c10::SymInt inputs) {
+  return named("_input_gradient", [&] {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+    const WeightShape shape = shape_of(view_packed(packed));
+    Tensor weight = empty({shape.rows, shape.columns}, at::kFloat);
+    unpack(view_packed(packed), weight.mutable_data_ptr<float>());
+    const at::ScalarType dtype = at::promoteTypes(grad.scalar_type(), at::kFloat);
+    const int64_t groups = shape.columns > 0 ? inputs.expect_int() / shape.columns : 1;
+    const auto grads = grad.to(dtype).tensor_split(groups, -1);
+    const auto weights = weight.to(dtype).tensor_split(groups, 0);
+    std::vector<Tensor> parts(groups);
+    for (int64_t group = 0; group < groups; ++group)
+      parts[group] = grads[group].matmul(weights[group]);
+    return at::cat(parts, -1).to(grad.scalar_type()).contiguous();
+  });
+}
+
+void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        c10::Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+}
+
+// A call whose arguments are on the stack.
+struct Call {
+  const c10::OperatorHandle* op;
+  c10::DispatchKeySet keys;
+  c10::Stack* stack;
+
+  const c10::IValue& argument(size_t index) const {
+    return torch::jit::peek(*stack, index, op->schema().arguments().size());
+  }
+  double factor(const char* name) const {
+    const std::optional<int> index = op->schema().argumentIndexWithName(name);
+    return index ? argument(*index).toDouble() : 1.0;
+  }
+};
+
+struct StraightThrough : torch::autograd::Function<StraightThrough> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& bias,
+                        Call call) {
+    const Tensor packed = call.argument(1).toTensor();
+    const bool relu = call.stack->back().toBool();
+    context->saved_data["alpha"] = call.factor("alpha");
+    context->saved_data["beta"] = call.factor("beta");
+    context->saved_data["inputs"] = x.dim() > 0 ? x.sym_size(-1) : 0;
+    context->saved_data["has_bias"] = bias.has_value();
+    context->saved_data["bias_is_row"] = bias && bias->dim() == 1;
+    run_below_autograd(*call.op, call.keys, call.stack);
+    Tensor y = torch::jit::pop(*call.stack).toTensor();
+    // A layer made in inference mode must stay callable outside it, though autograd will not save
+    // it.
+    if (packed.is_inference()) context->saved_data["packed"] = packed;
+    context->save_for_backward({packed.is_inference() ? Tensor() : packed, relu ? y : Tensor()});
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    static const auto kInputGradient =
+        c10::Dispatcher::singleton()
+            .findSchemaOrThrow("fakelowp::_input_gradient", "")
+            .typed<Tensor(const Tensor&, const Tensor&, c10::SymInt)>();
+    const variable_list saved = context->get_saved_variables();
+    auto& data = context->saved_data;
+    const Tensor grad =
+        saved[1].defined() ? at::threshold_backward(grads[0], saved[1], 0) : grads[0];
+    const auto scaled = [&data](const Tensor& tensor, const char* name) {
+      const double factor = data[name].toDouble();
+      return factor == 1 ? tensor : tensor * factor;
+    };
+    variable_list result(3);
+    if (context->needs_input_grad(0)) {
+      const Tensor packed = saved[0].defined() ? saved[0] : data["packed"].toTensor();
+      result[0] = scaled(kInputGradient.call(grad, packed, data["inputs"].toSymInt()), "alpha");
+    }
+    if (data["has_bias"].toBool() && context->needs_input_grad(1)) {
+      // Summed in float32 at least; autograd casts it to the bias's dtype.
+      const Tensor wide = grad.to(at::promoteTypes(grad.scalar_type(), at::kFloat));
+      const bool row = data["bias_is_row"].toBool();
+      result[1] = scaled(row ? wide.sum_to_size_symint({grad.sym_size(-1)}) : wide, "beta");
+    }
+    return result;
+  }
+};
+
+bool wants_gradient(const c10::IValue& value) {
+  if (!value.isTensor() || !value.toTensor().defined()) return false;
+  const Tensor& tensor = value.toTensor();
+  // A forward-mode tangent goes to StraightThrough too, which refuses it.
+  return (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+}
+
+void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const Call call{&op, keys, stack};
+  if (!wants_gradient(call.argument(0)) && !wants_gradient(call.argument(2))) {
+    return run_below_autograd(op, keys, stack);
+  }
+  const Tensor x = call.argument(0).toTensor();
+  OptionalTensor bias = call.argument(2).toOptional<Tensor>();
+  if (bias && !bias->defined()) bias.reset();
+  stack->emplace_back(StraightThrough::apply(x, bias, call));
+}
+
+// Only the result is cast: narrowing x first would lose accuracy and gain nothing.
+void autocast_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+  op.callBoxed(stack);
+  const Tensor y = stack->back().toTensor();
+  if (y.scalar_type() != at::kDouble)
+    stack->back() = y.to(at::autocast::get_autocast_dtype(at::kCPU));
+}
+
+}  // namespace
+
+void add_autograd_and_autocast(torch::Library& library, const char* schema) {
+  implement_for(library, schema, c10::DispatchKey::Autograd,
+                torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
+  implement_for(library, schema, c10::DispatchKey::AutocastCPU,
+                torch::CppFunction::makeFromBoxedFunction<autocast_kernel>());
+}
+
+TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
+  define<input_gradient>(
+      library, "_input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor");
+}
+
+}  // namespace fakelowp::ops

@@ -1,0 +1,34 @@
+"""Runs the code in the manual."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT
+
+
+def run_blocks(page, folder, languages):
+    """Runs a page's code blocks in order, and returns what the last one printed."""
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    }
+    blocks = re.findall(rf"```({'|'.join(languages)})\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    for language, code in blocks:
+        command = [sys.executable, "-c", code] if language == "python" else ["bash", "-ec", code]
+        result = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_a_trained_model_is_served_from_cpp_with_the_same_bits(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    served = torch.tensor(float(run_blocks("docs/deploying.md", tmp_path, ["python", "sh"])))
+    expected = torch.jit.load(tmp_path / "model.pt")(torch.tensor([0.5, 1, -0.5, 0.25]))
+    assert served.item() == expected.item() == pytest.approx(1.25, abs=0.15)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+from helpers import error_of, every_config, make_layer, ops
+from torch import nn
+
+import torch_fakelowp as flp
+
+
+@every_config
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("shape", [(32,), (2, 3, 32), (0, 32)])
+def test_straight_through(config, relu, shape):
+    layer = make_layer(config, relu=relu)
+    x, plain = torch.randn(shape, requires_grad=True), layer.to_float()
+    y = layer(x)
+    grad = torch.randn_like(y)
+    expected = torch.autograd.grad(plain(x), [x, plain.bias], grad * (y > 0) if relu else grad)
+    torch.testing.assert_close(torch.autograd.grad(y, [x, layer.bias], grad), expected)
+
+
+def test_alpha_beta_and_a_full_bias():
+    w, x, c = (
+        torch.randn(4, 6),
+        torch.randn(3, 6, requires_grad=True),
+        torch.randn(3, 4, requires_grad=True),
+    )
+    y = ops.float_linear(x, ops.float_pack(w), c, alpha=0.5, beta=-2.0)
+    expected = torch.addmm(c, x, w.t(), alpha=0.5, beta=-2.0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out.square().sum(), [x, c]) for out in (y, expected))
+    )
+
+
+def test_groups():
+    packed, x = ops.int8_pack(torch.randn(6, 5), groups=3), torch.randn(4, 15, requires_grad=True)
+    grad = torch.randn(4, 6)
+    ops.int8_linear(x, packed).backward(grad)
+    torch.testing.assert_close(x.grad, grad @ torch.block_diag(*ops.unpack(packed).chunk(3)))
+
+
+@pytest.mark.parametrize("op", ["fp16_fc", "fp16_matmul", "float_fc", "float_matmul"])
+def test_any_other_backward_raises(op):
+    y = getattr(ops, op)(torch.ones(2, 2, requires_grad=True), torch.ones(2, 2))
+    assert "not implemented" in error_of(y.sum().backward)
+
+
+def test_second_and_forward_derivatives_raise():
+    layer, x = flp.Int8Linear(4, 4), torch.ones(4, requires_grad=True)
+    (grad,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    assert "not implemented" in error_of(grad.sum().backward)
+    with forward_ad.dual_level(), torch.no_grad():
+        assert "jvp" in error_of(layer, forward_ad.make_dual(x, x))
+
+
+def test_an_adapter_trains_through_a_frozen_layer():
+    frozen, adapter = flp.Int8Linear(16, 8).requires_grad_(False), nn.Linear(16, 16)
+    x = torch.randn(64, 16)
+    target, optimizer = frozen(x.flip(1)), torch.optim.Adam(adapter.parameters(), 0.05)
+    for _ in range(150):
+        optimizer.zero_grad()
+        loss = (frozen(adapter(x)) - target).square().mean()
+        loss.backward()
+        optimizer.step()
+    assert loss < 1e-3

@@ -1,0 +1,136 @@
+"""Every way that PyTorch has to run a model."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import SCHEMES, assert_same_bits, every_scheme, make_layer, ops, run_python
+from torch import nn
+
+import torch_fakelowp as flp
+
+X = torch.linspace(-1, 1, 160).view(5, 32)
+
+
+def one_of_each():
+    layers = [make_layer(config, 32, 32, relu=index == 1) for index, config in enumerate(SCHEMES)]
+    return nn.Sequential(*layers).eval()
+
+
+def test_script_trace_and_freeze_in_a_fresh_process(tmp_path):
+    model = one_of_each()
+    scripted, traced = torch.jit.script(model), torch.jit.trace(model, X[:2])
+    for index, version in enumerate(
+        (scripted, traced, torch.jit.freeze(scripted), torch.jit.freeze(traced))
+    ):
+        assert_same_bits(version(X), model(X))
+        version.save(tmp_path / f"{index}.pt")
+    torch.save((X, model(X)), tmp_path / "data")
+    code = """
+import sys, torch, torch_fakelowp
+x, y = torch.load(f"{sys.argv[1]}/data")
+print([torch.equal(torch.jit.load(f"{sys.argv[1]}/{index}.pt")(x), y) for index in range(4)])
+"""
+    result = run_python(code, tmp_path)
+    assert result.stdout == "[True, True, True, True]\n", result.stderr
+
+
+def test_compile_with_inductor():
+    model = one_of_each()
+    compiled = torch.compile(model, fullgraph=True)
+    for rows in (5, 3, 2):
+        x = X[:rows].clone().requires_grad_()
+        assert_same_bits(compiled(x), model(x))
+        torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (compiled, model)))
+    with torch.autocast("cpu"), torch.no_grad():
+        assert_same_bits(compiled(X), model(X))
+
+
+class ReadsWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(32, 2, 16, batch_first=True), 1
+        )
+
+    def forward(self, x):
+        weight = self.layer.weight
+        x = x.to(weight.device, weight.dtype).view(-1, 1, weight.shape[1])
+        return self.encoder(self.layer(x))
+
+
+@torch.no_grad()
+def test_compile_a_model_that_reads_weight_metadata():
+    model = flp.convert(ReadsWeight().eval())
+    assert_same_bits(torch.compile(model, fullgraph=True, backend="aot_eager")(X), model(X))
+
+
+@pytest.mark.parametrize("build", [one_of_each, lambda: flp.convert(ReadsWeight().eval())])
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_dynamic_batch(build, strict, tmp_path):
+    model = build()
+    program = torch.export.export(
+        model, (X,), dynamic_shapes=[{0: torch.export.Dim("batch")}], strict=strict
+    )
+    torch.export.save(program, tmp_path / "model.pt2")
+    loaded, x = torch.export.load(tmp_path / "model.pt2").module(), torch.randn(11, 32)
+    assert_same_bits(loaded(x), model(x))
+
+
+def opcheck_cases():
+    w, bytes_ = torch.randn(16, 32), torch.randint(256, (5, 32), dtype=torch.uint8)
+    x, bias = X.clone().requires_grad_(), torch.randn(16, requires_grad=True)
+    int8, sparse = ops.int8_pack(w), ops.sparse_pack(w)
+    return {
+        "fp16_linear": ((x, ops.fp16_pack(w), bias), {"relu": True}),
+        "int8_linear": ((x, int8, bias), {}),
+        "sparse_linear": ((x, sparse), {}),
+        "float_linear": ((x, ops.float_pack(w), bias), {"alpha": 2.0}),
+        "int8_linear_quantized": ((bytes_, 0.1, 3, int8), {"y_scale": 0.5}),
+        "sparse_linear_quantized": ((bytes_, 0.1, 3, sparse), {}),
+        "int8_matmul": ((bytes_, int8), {}),
+        "fp16_fc": ((X.view(5, 4, 8), w.view(2, 8, 32)), {"axis_w": -1}),
+        "float_fc": ((X[:, :28], w.t()), {"padding_weights": True}),
+        "fp16_matmul": ((X.view(5, 1, 32), w.t()), {}),
+        "float_matmul": ((X[0], w.t(), bias.detach()), {}),
+        "int8_pack": ((w,), {}),
+        "unpack": ((int8,), {}),
+        "unpack_quantized": ((sparse,), {}),
+    }
+
+
+@pytest.mark.parametrize("name", opcheck_cases())
+def test_opcheck(name):
+    results = torch.library.opcheck(getattr(ops, name).default, *opcheck_cases()[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@every_scheme
+def test_concurrent_calls(config):
+    layer = make_layer(config, 256, 512).requires_grad_(False)
+    inputs = [torch.randn(1 + 7 * index % 50, 256) for index in range(64)]
+    with ThreadPoolExecutor(8) as pool:
+        for x, y in zip(inputs, list(pool.map(layer, inputs)), strict=True):
+            assert_same_bits(y, layer(x))
+
+
+def reply(model, x, connection):
+    connection.send(model(x).tolist())
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers(method):
+    torch.set_num_threads(2)
+    model = nn.Sequential(*(make_layer(config, 512, 512) for config in SCHEMES))
+    x = torch.randn(48, 512)
+    expected = model.requires_grad_(False).share_memory()(x)  # this starts OpenMP's threads
+    context = multiprocessing.get_context(method)
+    ours, theirs = context.Pipe()
+    worker = context.Process(target=reply, args=(model, x, theirs), daemon=True)
+    worker.start()
+    assert ours.poll(120), "the worker hangs"
+    assert ours.recv() == expected.tolist()
+    worker.join()

@@ -1,0 +1,120 @@
+"""Tells torch.compile, torch.export and the meta device the shape of each operator's result."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import library  # noqa: F401  (defines the operators)
+
+
+def _register(*names: str) -> Any:
+    def register(kernel: Any) -> Any:
+        for name in names:
+            torch.library.register_fake(f"fakelowp::{name}", kernel)
+        return kernel
+
+    return register
+
+
+def _empty(shape: Any, dtype: torch.dtype, *inputs: Tensor | None) -> Tensor:
+    # One meta argument brings a call here, and a CPU result would be uninitialized memory.
+    devices = {tensor.device for tensor in inputs if tensor is not None}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(
+            f"fakelowp: the tensors are on {names}, but these are CPU layers; "
+            "a layer on the meta device needs its weights loaded first"
+        )
+    return torch.empty(shape, dtype=dtype, device=devices.pop())
+
+
+def _result(x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return _empty((*x.shape[:-1], packed.shape[0] - 1), dtype, x, packed, bias)
+
+
+def _data_dependent_size() -> Any:
+    return torch.library.get_ctx().new_dynamic_size()
+
+
+@_register("fp16_linear", "int8_linear", "sparse_linear", "float_linear")
+def _linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
+    return _result(x, packed, bias, x.dtype)
+
+
+@_register("int8_linear_quantized", "sparse_linear_quantized")
+def _linear_quantized(
+    x: Tensor,
+    x_scale: float,
+    x_zero_point: int,
+    packed: Tensor,
+    bias: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    return _result(
+        x, packed, bias, torch.float32 if options.get("y_scale") is None else torch.uint8
+    )
+
+
+@_register("int8_matmul")
+def _int8_matmul(x: Tensor, packed: Tensor, **_: Any) -> Tensor:
+    return _result(x, packed, None, torch.int32)
+
+
+@_register("_input_gradient")
+def _input_gradient(grad: Tensor, packed: Tensor, in_features: int) -> Tensor:
+    return _empty((*grad.shape[:-1], in_features), grad.dtype, grad, packed)
+
+
+@_register("fp16_fc")
+def _fp16_fc(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = 1,
+    axis_w: int = 1,
+    **_: Any,
+) -> Tensor:
+    return _empty((*x.shape[:axis], math.prod(weight.shape[:axis_w])), x.dtype, x, weight, bias)
+
+
+@_register("float_fc")
+def _float_fc(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    in_num_col_dims: int = 1,
+    padding_weights: bool = False,
+    **_: Any,
+) -> Tensor:
+    outputs = weight.shape[1] - 4 * padding_weights
+    return _empty((*x.shape[:in_num_col_dims], outputs), x.dtype, x, weight, bias)
+
+
+@_register("fp16_matmul", "float_matmul")
+def _matmul(a: Tensor, b: Tensor, c: Tensor | None = None, **_: Any) -> Tensor:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+    return _empty(shape, torch.promote_types(a.dtype, b.dtype), a, b, c)
+
+
+@_register("fp16_pack", "int8_pack", "sparse_pack", "float_pack")
+def _pack(weight: Tensor, *_: Any, **__: Any) -> Tensor:
+    return _empty((weight.shape[0] + 1, _data_dependent_size()), torch.uint8, weight)
+
+
+@_register("unpack")
+def _unpack(packed: Tensor) -> Tensor:
+    return _empty((packed.shape[0] - 1, _data_dependent_size()), torch.float32, packed)
+
+
+@_register("unpack_quantized")
+def _unpack_quantized(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    values = _empty((packed.shape[0] - 1, _data_dependent_size()), torch.int8, packed)
+    scale, zero_point = (
+        _empty(values.shape[:1], dtype, packed) for dtype in (torch.float32, torch.int32)
+    )
+    return values, scale, zero_point

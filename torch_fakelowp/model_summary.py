@@ -1,0 +1,62 @@
+"""Lists what became of each linear-like layer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from .configs import Config
+from .packed_linear import PackedLinear
+from .replacement import REASON, memory_key
+from .sites import Site, find_sites
+from .sources import read_source
+from .tables import format_bytes, format_table
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """``reason`` says why a layer is not converted. ``nbytes`` is the size of its weight."""
+
+    name: str
+    converted: bool
+    reason: str | None
+    nbytes: int
+    in_features: int
+    out_features: int
+    config: Config | None
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """The result of `summary`. ``nbytes`` counts a shared weight once."""
+
+    layers: list[LayerSummary]
+    nbytes: int
+
+    def __repr__(self) -> str:
+        rows = [["layer", "in", "out", "weight", "runs as"]]
+        for layer in self.layers:
+            sizes = [str(layer.in_features), str(layer.out_features), format_bytes(layer.nbytes)]
+            status = layer.config.label() if layer.config else f"unchanged: {layer.reason}"
+            rows.append([layer.name or "(model)", *sizes, status])
+        converted = sum(layer.converted for layer in self.layers)
+        total = f"{converted} of {len(self.layers)} layers converted"
+        return f"{format_table(rows, '<>>><')}\n{total}; {format_bytes(self.nbytes)} of weights"
+
+
+def _summarize(site: Site) -> tuple[LayerSummary, Tensor]:
+    layer = site.layer
+    if isinstance(layer, PackedLinear):
+        sizes = (layer.packed.nbytes, layer.in_features, layer.out_features)
+        return LayerSummary(site.name, True, None, *sizes, layer.config), layer.packed
+    reason = vars(site.attention or layer).get(REASON) or site.obstacle() or "not converted"
+    weight = read_source(layer).weight
+    return LayerSummary(
+        site.name, False, reason, weight.nbytes, weight.shape[1], weight.shape[0], None
+    ), weight
+
+
+def summary(model: nn.Module) -> Summary:
+    """Every linear-like layer of ``model``: its size, and its config or why it was left."""
+    entries = [_summarize(site) for site in find_sites(model)]
+    distinct = {memory_key(weight): layer.nbytes for layer, weight in entries}
+    return Summary([layer for layer, _ in entries], sum(distinct.values()))

@@ -1,0 +1,154 @@
+"""Saves a converted model, and rebuilds it from its architecture."""
+
+import os
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .attention import MultiheadAttention
+from .configs import config_from_dict
+from .model_file import Manifest, open_file, write_file
+from .opaque_weight import OpaqueWeight
+from .packed_linear import PackedLinear
+from .replacement import REASON, Replacement, copy_model, memory_key, record_reasons, replace_layers
+from .sites import find_sites, join
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and tensor attributes: a model on the meta device needs them all."""
+    tensors: dict[str, Tensor] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, value in chain(
+            module._parameters.items(), module._buffers.items(), vars(module).items()
+        ):
+            if isinstance(value, Tensor) and not isinstance(value, OpaqueWeight):
+                tensors[join(prefix, name)] = value
+    return tensors
+
+
+def _layer_entry(layer: PackedLinear) -> dict[str, Any]:
+    return {
+        "config": layer.config.to_dict(),
+        "relu": layer.relu,
+        "dtype": str(layer.weight.dtype).removeprefix("torch."),
+        "in_features": layer.in_features,
+        "out_features": layer.out_features,
+    }
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes ``model`` and its layers' configs to one safetensors file, atomically."""
+    sites = find_sites(model)
+    tensors = _tensors_of(model)
+    if unsupported := sorted(model.state_dict().keys() - tensors.keys()):
+        raise ValueError(f"cannot save {unsupported[0]}: it is neither a parameter nor a buffer")
+
+    stored: dict[str, Tensor] = {}
+    aliases: dict[str, str] = {}
+    first_names: dict[object, str] = {}
+    storages: set[int] = set()
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            raise ValueError(f"cannot save {name}: it is on the meta device")
+        if (first := first_names.setdefault(memory_key(tensor), name)) != name:
+            aliases[name] = first
+            continue
+        # safetensors refuses different views of one storage.
+        storage = tensor.untyped_storage().data_ptr()
+        stored[name] = (
+            tensor.detach().clone() if storage in storages else tensor.detach()
+        ).contiguous()
+        storages.add(storage)
+
+    layers = {s.name: _layer_entry(s.layer) for s in sites if isinstance(s.layer, PackedLinear)}
+    reasons = {
+        s.name: reason for s in sites if (reason := vars(s.attention or s.layer).get(REASON))
+    }
+    write_file(Path(path), stored, Manifest(layers, reasons, aliases, model.training))
+
+
+def _skeleton(model: nn.Module, manifest: Manifest) -> nn.Module:
+    """A copy of ``model`` on the meta device, with the manifest's layers converted."""
+    stand_ins = {}
+    for tensor in _tensors_of(model).values():
+        empty = torch.empty_like(tensor, device="meta")
+        is_parameter = isinstance(tensor, nn.Parameter)
+        stand_ins[id(tensor)] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+    skeleton = copy_model(model, stand_ins)
+
+    sites = {site.name: site for site in find_sites(skeleton)}
+    replacements = []
+    for name, entry in manifest.layers.items():
+        if name not in sites:
+            raise ValueError(f"the model has no linear layer {name!r}")
+        if sites[name].converted:
+            continue  # its options are checked against the file's later
+        if obstacle := sites[name].obstacle():
+            raise ValueError(f"layer {name!r} cannot be converted: {obstacle}")
+        replacements.append(
+            Replacement(sites[name].names, config_from_dict(entry["config"]), entry["relu"])
+        )
+    return replace_layers(skeleton, replacements)
+
+
+def _check_names(expected: set[str], found: set[str]) -> None:
+    for names, problem in ((expected - found, "it lacks"), (found - expected, "the model lacks")):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise ValueError(f"{problem} {min(names)}{more}")
+
+
+def _fill(model: nn.Module, reader: Any, manifest: Manifest) -> None:
+    placeholders = _tensors_of(model)
+    _check_names(set(placeholders), {*reader.keys(), *manifest.aliases})
+    loaded: dict[str, Tensor] = {}
+    parameters: dict[str, Tensor] = {}
+    for name, placeholder in placeholders.items():
+        stored_name = manifest.aliases.get(name, name)
+        if stored_name not in loaded:
+            loaded[stored_name] = reader.get_tensor(stored_name)
+        tensor = loaded[stored_name]
+        owner_name, _, attribute = name.rpartition(".")
+        owner = model.get_submodule(owner_name)
+        checked_below = isinstance(owner, PackedLinear) and attribute != "bias"
+        if not checked_below and tensor.shape != placeholder.shape:
+            found, expected = tuple(tensor.shape), tuple(placeholder.shape)
+            raise ValueError(f"its {name} has shape {found}, but the model's has {expected}")
+        if isinstance(placeholder, nn.Parameter):
+            tensor = parameters.setdefault(
+                stored_name, nn.Parameter(tensor, placeholder.requires_grad)
+            )
+        setattr(owner, attribute, tensor)
+
+    for name, entry in manifest.layers.items():
+        layer = model.get_submodule(name)
+        assert isinstance(layer, PackedLinear)
+        try:
+            layer._checked_packed({"packed": layer.packed, "options": layer.options})
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(f"layer {name!r}: {error}") from None
+        layer._describe_weight(getattr(torch, entry["dtype"]))
+    for module in model.modules():
+        if isinstance(module, MultiheadAttention):
+            module._describe_fused_weights()
+
+
+def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
+    """Returns the model that `save` wrote.
+
+    ``model`` gives the architecture and is not changed; built on the meta device, it costs no
+    memory. The result is in eval mode if ``model`` is, or if the saved one was.
+    """
+    find_sites(model)
+    reader, manifest = open_file(Path(path))
+    with reader:
+        try:
+            result = _skeleton(model, manifest)
+            _fill(result, reader, manifest)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
+    record_reasons(result, manifest.reasons)
+    return result if manifest.training else result.eval()
