@@ -107,6 +107,23 @@ void store_panel(const QuantizedWeight& source, const Int8Weight& weight, int64_
   });
 }
 
+// Real weights are far smaller than the worst case, which allows longer runs than kSafeWordDepth.
+uint16_t find_word_depth(const QuantizedWeight& weight) {
+  int64_t depth = 8 * kSafeWordDepth;
+  const auto fits = [&](int64_t output) {
+    for (const Range run : Pieces{{0, weight.inputs}, depth}) {
+      int32_t norm = 0;
+      for (const int8_t value : std::span(weight.row(output) + run.begin, run.size())) norm += std::abs(value);
+      if (norm > INT32_MAX / INT16_MAX) return false;
+    }
+    return true;
+  };
+  for (int64_t output = 0; output < weight.outputs; ++output) {
+    while (!fits(output)) depth /= 2;  // what fits in whole runs fits in their halves
+  }
+  return depth;
+}
+
 bool is_outlier(int8_t value, int bits) {
   return value < -(1 << (bits - 1)) || value >= 1 << (bits - 1);
 }
@@ -162,6 +179,7 @@ Int8Weight::Int8Weight(const Header& header, Packed packed)
   check_field(is_valid({fields.tile_depth, fields.tile_width, fields.interleave}), "blocking");
   check_field(fields.outlier_bits <= 8 && (fields.outlier_bits > 0 || fields.outlier_count == 0),
               "outliers");
+  check_field(fields.word_depth > 0 && fields.word_depth % kSafeWordDepth == 0, "run length");
   group_outputs = outputs / groups;
   group_inputs = inputs / groups;
   group_panels = ceil_div(group_outputs, kPanelWidth);
@@ -258,6 +276,7 @@ void pack_int8(const WeightSource& source, const Int8PackOptions& options,
       make_header(Kind::kInt8, source.values.rows, source.values.columns * fields.groups);
   QuantizedWeight quantized = quantize(source);
   fields.largest_row_norm = quantized.largest_row_norm();
+  fields.word_depth = find_word_depth(quantized);
   fields.asymmetric = quantized.asymmetric() ? 1 : 0;
   if (fields.outlier_bits > 0) {
     fields.outlier_count = std::count_if(

@@ -15,7 +15,10 @@ constexpr int kLargestBandLevel = 127;
 
 // A band's pairing p in 1..4 says that quad j and quad `partner_quad(j, p)` can be summed in int16
 // for any input levels, in each output of the panel. 0 says that no such pairing exists.
-constexpr int64_t partner_quad(int64_t quad, int64_t pairing) { return 4 + ((quad + pairing) & 3); }
+constexpr int64_t partner_quad(int64_t quad, int64_t pairing) { return 4 + (quad ^ (pairing & 3)); }
+
+// Products with int16 inputs fit 32 bits over this many k, whatever the weights.
+constexpr int64_t kSafeWordDepth = 512;
 
 struct Blocking {
   int64_t depth;       // KCB
@@ -31,7 +34,7 @@ struct Int8Fields {
   uint32_t largest_row_norm;
   uint8_t asymmetric;
   uint8_t outlier_bits;  // 0 when no outliers are split off
-  std::array<uint8_t, 2> padding;
+  uint16_t word_depth;   // products with any int16 inputs fit 32 bits over runs of this many k
   int64_t outlier_count;
 };
 

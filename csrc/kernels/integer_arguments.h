@@ -96,7 +96,8 @@ struct SparseBlock {
 // `sparse_rows` takes 1x4 blocks, and blocks of this many outputs.
 constexpr int64_t kRowKernelHeight = 8;
 
-// With room for every 16-bit index, `sparse_rows` need not mask them.
+// With room for every 8-bit index in a tile, and every 16-bit one in a row, those need no mask.
+constexpr int64_t kMinSparseQuads = 1 << 8;
 constexpr int64_t kMinSparseRowBytes = kQuad << 16;
 
 // sums += shifts[m] * weight_sums[n] - negative_sums[n] - row_sums[m] * zero_points[n]

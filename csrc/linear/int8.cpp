@@ -88,7 +88,7 @@ class Int8Task {
   // How many products can be summed in 32 bits.
   int64_t safe_depth() const {
     if (!wide_) return kMaxFeatures;
-    return is_8_bit(x_.form()) ? kSafeByteDepth : kSafeWordDepth;
+    return is_8_bit(x_.form()) ? kSafeByteDepth : weight_.fields.word_depth;
   }
 
   void multiply(Int8Block& block) {
@@ -123,7 +123,7 @@ class Int8Task {
   }
 
   void add_outliers(int64_t first_output, const int16_t* x, Tile<uint32_t> sums) {
-    for (const Range entries : Pieces{{0, weight_.group_inputs}, safe_depth()}) {
+    for (const Range entries : Pieces{{0, weight_.group_inputs}, wide_ ? kSafeWordDepth : kMaxFeatures}) {
       kernels_.multiply_outliers({&weight_, first_output, entries, x, !wide_, sums});
       results_.add_run();
     }

@@ -5,9 +5,8 @@
 
 namespace fakelowp {
 
-// Over this many k, products of bytes cannot overflow 32 bits, and nor can products of words.
+// Over this many k, products of bytes cannot overflow 32 bits.
 constexpr int64_t kSafeByteDepth = 32768;
-constexpr int64_t kSafeWordDepth = 512;
 
 // Whether every finished sum fits 32 bits. Partial sums may then wrap, and K needs no cutting.
 bool sums_fit_32_bits(const IntegerCall& call, uint32_t largest_row_norm);

@@ -28,7 +28,7 @@ constexpr TileShape kWordShape = {4, 1};
 constexpr TileShape kBandShape = {4, 1};
 constexpr TileShape kSaturatingShape = {4, 2};
 constexpr TileShape kFloatShape = {6, 1};
-constexpr TileShape kHalfShape = {3, 1};
+constexpr TileShape kHalfShape = {4, 1};
 constexpr int kSparseAccumulators = 8;
 
 constexpr ByteEncoding kByteEncoding = {.flip = 0x80, .adds_negative_weights = true};

@@ -40,9 +40,12 @@ struct PanelTileKernel {
                                       Accumulators<F32, kRows, kPanels>& sums) {
     const int64_t x_stride = block.x_stride;
     const int64_t panel_bytes = block.panel_bytes;
+    // Tall tiles pass over a panel many times, which leaves time to fetch the next one whole.
+    const int64_t ahead = block.totals.rows > kShape.rows ? kPanels * panel_bytes : 1024;
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         const uint8_t* step = weights + p * panel_bytes + k * kStepBytes;
+        prefetch(step, ahead);
         typename Arithmetic::Weights w[kPanelVectors];
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           w[v] = Arithmetic::load_weights(step + v * kLanes * Arithmetic::kWeightBytes);

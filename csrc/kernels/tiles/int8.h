@@ -6,27 +6,35 @@ namespace {
 
 constexpr int64_t kQuadBytes = kPanelWidth * kQuad;
 
-// The operands of one tile, and its sums.
+// Far enough ahead to cover a read from memory. Panels are contiguous, so this runs into the next.
+constexpr int64_t kInt8PrefetchBytes = 2048;
+
+// The operands of one tile. Offsets count from the quad that `advance` has reached.
 template <int kRows, int kPanels>
 struct Int8Tile {
   FLP_INLINE Int8Tile(const Int8Block& block, int64_t row, int64_t panel)
-      : x_stride(block.x_stride),
-        panel_bytes(block.bands * kBandQuads * kQuadBytes),
-        x(block.x + row * x_stride),
-        weights(block.weights + panel * panel_bytes),
-        target(block.sums.row(row) + panel * kPanelWidth) {}
-
-  FLP_INLINE U32 x_at(int row, int64_t offset) const {
-    return splat_at(x + row * x_stride + offset);
+      : target(block.sums.row(row) + panel * kPanelWidth) {
+    const int64_t panel_bytes = block.bands * kBandQuads * kQuadBytes;
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = block.x + (row + r) * block.x_stride;
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) weights[p] = block.weights + (panel + p) * panel_bytes;
   }
+
+  FLP_INLINE void advance(int64_t quads) {
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) hide(x[r] += quads * kQuad);
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) hide(weights[p] += quads * kQuadBytes);
+  }
+
+  FLP_INLINE U32 x_at(int row, int64_t offset) const { return splat_at(x[row] + offset); }
   FLP_INLINE U32 weights_at(int panel, int64_t quad, int vector) const {
-    return load<U32>(weights + panel * panel_bytes + quad * kQuadBytes + vector * kVectorBytes);
+    return load<U32>(weights[panel] + quad * kQuadBytes + vector * kVectorBytes);
   }
 
-  int64_t x_stride;
-  int64_t panel_bytes;
-  const uint8_t* x;
-  const uint8_t* weights;
+  FLP_INLINE void prefetch_quad(int64_t quad) const {
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(weights[p], quad * kQuadBytes + kInt8PrefetchBytes);
+  }
+
+  const uint8_t* x[kRows];
+  const uint8_t* weights[kPanels];
   uint32_t* target;
 };
 
@@ -53,6 +61,7 @@ struct ByteKernel {
     const Int8Tile<kRows, kPanels> tile(block, row, panel);
     Accumulators<U32, kRows, kPanels> sums;
     for (int64_t quad = block.k.begin / kQuad; quad < block.k.end / kQuad; ++quad) {
+      tile.prefetch_quad(quad);
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_byte_quad(tile, p, quad, sums);
     }
     sums.move_to(tile.target, block.sums.stride);
@@ -67,6 +76,7 @@ struct WordKernel {
     const Int8Tile<kRows, kPanels> tile(block, row, panel);
     Accumulators<U32, kRows, kPanels> sums;
     for (int64_t quad = block.k.begin / kQuad; quad < block.k.end / kQuad; ++quad) {
+      tile.prefetch_quad(quad);
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         FLP_UNROLL for (int odd = 0; odd < 2; ++odd) {
           U32 w[kPanelVectors];
@@ -93,22 +103,27 @@ struct BandKernel {
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {
-    const Int8Tile<kRows, kPanels> tile(block, row, panel);
+    Int8Tile<kRows, kPanels> tile(block, row, panel);
     const Range bands{block.k.begin / kBandDepth, block.k.end / kBandDepth};
-    const BandRow layout{block.bands};
+    const int64_t row_bands = block.bands;
     Accumulators<U32, kRows, kPanels> sums;
     add_offsets(block, tile, panel, bands, sums);
-    const uint8_t* pairings = block.pairings + panel * block.bands;
-    for (int64_t band = bands.begin; band < bands.end; ++band) {
-      const int64_t step = layout.steps() + 4 * band;
+    const uint8_t* pairing = block.pairings + panel * row_bands + bands.begin;
+    int64_t step = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
+    tile.advance(bands.begin * kBandQuads);
+    for (const uint8_t* end = pairing + bands.size(); pairing < end; ++pairing) {
+      if (row == 0) {
+        FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) tile.prefetch_quad(quad);
+      }
       if constexpr (kSumsPairsInInt16) {
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          add_band_in_int16(tile, p, band * kBandQuads, step, pairings[p * layout.bands + band],
-                            sums);
+          add_band_in_int16(tile, p, step, pairing[p * row_bands], sums);
         }
       } else {
-        add_band(tile, band * kBandQuads, step, sums);
+        add_band(tile, step, sums);
       }
+      tile.advance(kBandQuads);
+      step += 4 - kBandDepth;
     }
     sums.move_to(tile.target, block.sums.stride);
   }
@@ -122,6 +137,9 @@ struct BandKernel {
     const int64_t offsets = BandRow{block.bands}.offsets();
     const uint8_t* band_sums = block.band_sums + panel * panel_bytes;
     for (int64_t pair = bands.begin / 2; 2 * pair < bands.end; ++pair) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        prefetch(band_sums, (p + kPanels) * panel_bytes + pair * kQuadBytes);
+      }
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {
         const U32 offset = tile.x_at(r, offsets + 4 * pair);
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
@@ -137,11 +155,11 @@ struct BandKernel {
 
   // Levels stop at 127, so they are the same bytes signed or unsigned, in any ByteEncoding.
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_band(const Int8Tile<kRows, kPanels>& tile, int64_t first, int64_t step,
+  FLP_INLINE static void add_band(const Int8Tile<kRows, kPanels>& tile, int64_t step,
                                   Accumulators<U32, kRows, kPanels>& sums) {
     Accumulators<U32, kRows, kPanels> band;
     FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_byte_quad(tile, p, first + quad, band);
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_byte_quad(tile, p, quad, band);
     }
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
@@ -156,34 +174,41 @@ struct BandKernel {
   // applies the step for free. Where the packer found a pairing, two quads share that multiply.
   template <int kRows, int kPanels>
   FLP_INLINE static void add_band_in_int16(const Int8Tile<kRows, kPanels>& tile, int p,
-                                           int64_t first, int64_t step, int64_t pairing,
+                                           int64_t step, int64_t pairing,
                                            Accumulators<U32, kRows, kPanels>& sums) {
     if (pairing != 0) [[likely]] {
+      Partner partner{partner_quad(0, pairing) * kQuad, partner_quad(0, pairing) * kQuadBytes};
       FLP_UNROLL for (int quad = 0; quad < kBandQuads / 2; ++quad) {
-        add_quads<true>(tile, p, first + quad, first + partner_quad(quad, pairing), step, sums);
+        add_quads<true>(tile, p, quad, partner, step, sums);
+        const int64_t change = quad ^ (quad + 1);  // to partner_quad(quad + 1, pairing)
+        hide(partner.in_x ^= change * kQuad);
+        hide(partner.in_weights ^= change * kQuadBytes);
       }
     } else {
-      for (int quad = 0; quad < kBandQuads; ++quad) {
-        add_quads<false>(tile, p, first + quad, first + quad, step, sums);
-      }
+      FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) add_quads<false>(tile, p, quad, {}, step, sums);
     }
   }
 
+  struct Partner {
+    int64_t in_x;
+    int64_t in_weights;
+  };
+
   template <bool kPaired, int kRows, int kPanels>
   FLP_INLINE static void add_quads(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
-                                   int64_t partner, int64_t step,
+                                   Partner partner, int64_t step,
                                    Accumulators<U32, kRows, kPanels>& sums) {
     forget_loads();
     U32 w[2][kPanelVectors];
     FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       w[0][v] = tile.weights_at(p, quad, v);
-      w[1][v] = tile.weights_at(p, partner, v);
+      w[1][v] = load<U32>(tile.weights[p] + partner.in_weights + v * kVectorBytes);
     }
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       U16 pairs[kPanelVectors];
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         pairs[v] = multiply_pairs(tile.x_at(r, quad * kQuad), w[0][v]);
-        if (kPaired) pairs[v] += multiply_pairs(tile.x_at(r, partner * kQuad), w[1][v]);
+        if (kPaired) pairs[v] += multiply_pairs(tile.x_at(r, partner.in_x), w[1][v]);
         pin(pairs[v]);
       }
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {

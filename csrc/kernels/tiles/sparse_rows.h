@@ -13,6 +13,7 @@ struct SparseRowKernel {
     constexpr int kVectors = kSliceWidth / kLanes;
     const SparseWeight& weight = *block.weight;
     const uint8_t* x = block.x + row * block.x_stride;
+    hide(x);
     const uint32_t mask = sizeof(Index) <= 2 ? ~0U : block.quad_mask;
     const UnalignedArray<Index> indices{weight.indices.bytes};
     const uint8_t* values = weight.values.bytes;

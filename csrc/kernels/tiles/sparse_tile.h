@@ -70,7 +70,7 @@ struct SparseTileKernel {
   static void run_sliced(const SparseBlock& block) {
     const SparseWeight& weight = *block.weight;
     const uint8_t* x = block.x;
-    const uint32_t mask = block.quad_mask;
+    const uint32_t mask = sizeof(Index) == 1 ? ~0U : block.quad_mask;
     for (int64_t column = 0; column < block.sums.columns; column += kSliceWidth) {
       const Range blocks = weight.blocks_of((block.first_output + column) / kSliceWidth);
       const Range steps = block.steps.clipped_to({0, blocks.size() / kSliceWidth});

@@ -35,6 +35,18 @@ FLP_INLINE void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+// Stops the compiler from deriving one address from another, which costs an addition for each use.
+template <typename Scalar>
+FLP_INLINE void hide(Scalar& value) {
+  asm("" : "+r"(value));
+}
+
+// The address may lie outside any buffer.
+FLP_INLINE void prefetch(const void* base, int64_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
 // Stores at most `count` lanes.
 FLP_INLINE void store_first(float* target, F32 vector, int64_t count) {
   if (count >= kLanes) [[likely]] {
