@@ -113,7 +113,8 @@ uint16_t find_word_depth(const QuantizedWeight& weight) {
   const auto fits = [&](int64_t output) {
     for (const Range run : Pieces{{0, weight.inputs}, depth}) {
       int32_t norm = 0;
-      for (const int8_t value : std::span(weight.row(output) + run.begin, run.size())) norm += std::abs(value);
+      for (const int8_t value : std::span(weight.row(output) + run.begin, run.size()))
+        norm += std::abs(value);
       if (norm > INT32_MAX / INT16_MAX) return false;
     }
     return true;

@@ -123,7 +123,8 @@ class Int8Task {
   }
 
   void add_outliers(int64_t first_output, const int16_t* x, Tile<uint32_t> sums) {
-    for (const Range entries : Pieces{{0, weight_.group_inputs}, wide_ ? kSafeWordDepth : kMaxFeatures}) {
+    for (const Range entries :
+         Pieces{{0, weight_.group_inputs}, wide_ ? kSafeWordDepth : kMaxFeatures}) {
       kernels_.multiply_outliers({&weight_, first_output, entries, x, !wide_, sums});
       results_.add_run();
     }

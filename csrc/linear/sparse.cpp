@@ -19,7 +19,8 @@ class SparseTask {
                  (weight.is_sliced() || weight.fields.block_outputs == kRowKernelHeight)),
         wide_(!sums_fit_32_bits(call, weight.fields.largest_row_norm)),
         quads_(ceil_div(weight.inputs, kQuad)),
-        quad_room_(static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(quads_, kMinSparseQuads)))),
+        quad_room_(
+            static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(quads_, kMinSparseQuads)))),
         x_(kernels, call,
            by_rows_ ? QuantizedRows::Shape{.capacity = rows,
                                            .min_stride =

@@ -16,7 +16,8 @@ struct Int8Tile {
       : target(block.sums.row(row) + panel * kPanelWidth) {
     const int64_t panel_bytes = block.bands * kBandQuads * kQuadBytes;
     FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = block.x + (row + r) * block.x_stride;
-    FLP_UNROLL for (int p = 0; p < kPanels; ++p) weights[p] = block.weights + (panel + p) * panel_bytes;
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) weights[p] =
+        block.weights + (panel + p) * panel_bytes;
   }
 
   FLP_INLINE void advance(int64_t quads) {
@@ -30,7 +31,8 @@ struct Int8Tile {
   }
 
   FLP_INLINE void prefetch_quad(int64_t quad) const {
-    FLP_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(weights[p], quad * kQuadBytes + kInt8PrefetchBytes);
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p)
+        prefetch(weights[p], quad * kQuadBytes + kInt8PrefetchBytes);
   }
 
   const uint8_t* x[kRows];
@@ -111,8 +113,16 @@ struct BandKernel {
     const uint8_t* pairing = block.pairings + panel * row_bands + bands.begin;
     int64_t step = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
     tile.advance(bands.begin * kBandQuads);
+    // Four tiles that pass over the same panels each fetch a quarter of the next ones.
+    const bool spread = kRows == kShape.rows && block.sums.rows >= 4 * kRows;
+    const int64_t ahead = (kPanels * row_bands * kBandQuads + row / kRows % 4 * 2) * kQuadBytes;
     for (const uint8_t* end = pairing + bands.size(); pairing < end; ++pairing) {
-      if (row == 0) {
+      if (spread) {
+        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          prefetch(tile.weights[p], ahead);
+          prefetch(tile.weights[p], ahead + kQuadBytes);
+        }
+      } else if (row == 0) {
         FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) tile.prefetch_quad(quad);
       }
       if constexpr (kSumsPairsInInt16) {
@@ -185,7 +195,8 @@ struct BandKernel {
         hide(partner.in_weights ^= change * kQuadBytes);
       }
     } else {
-      FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) add_quads<false>(tile, p, quad, {}, step, sums);
+      FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad)
+          add_quads<false>(tile, p, quad, {}, step, sums);
     }
   }
 

@@ -1,0 +1,112 @@
+"""What the grid does not cover: call overhead, size, packing, growth and whole models."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import torch_fakelowp as flp
+from torch_fakelowp.pretrained import load_text_model
+
+from .contestants import OURS, quantize_dynamic, trained_like
+from .timing import Call, time_in_turns
+
+Row = list[str]
+HEADER = ["Check", "Target", "Measured", "Met"]
+
+
+def _at_most(what: str, value: float, limit: float) -> Row:
+    return [what, f"<= {limit}", f"{value:.3f}", "yes" if value <= limit else "**no**"]
+
+
+def _at_least(what: str, value: float, limit: float) -> Row:
+    return [what, f">= {limit}", f"{value:.2f}", "yes" if value >= limit else "**no**"]
+
+
+def _ours(name: str, k: int, n: int) -> Any:
+    return OURS[name].build(OURS[name].float_layer(trained_like(k, n)))(1)
+
+
+def overhead() -> Iterator[Row]:
+    names, x = ["int8", "sparse 1x4 80%", "fp16, fp32 sums", "float32"], torch.randn(1, 64)
+    layers = {name: _ours(name, 64, 64) for name in names} | {"": trained_like(64, 64)}
+    seconds = time_in_turns({name: partial(layer, x) for name, layer in layers.items()}, 1)
+    for name in names:
+        yield _at_most(
+            f"{name} at M = 1, K = N = 64: time over nn.Linear's", seconds[name] / seconds[""], 1.25
+        )
+
+
+def sizes(weights: list[tuple[int, int]]) -> Iterator[Row]:
+    for name, limit in (("int8", 1.1), ("sparse 1x4 80%", 0.35)):
+        worst = max(_ours(name, k, n).packed.numel() / (k * n) for k, n in weights)
+        yield _at_most(f"{name}: bytes per weight, worst shape", worst, limit)
+
+
+def packing() -> Iterator[Row]:
+    weight = trained_like(4096, 4096).weight
+    torch.backends.quantized.engine = "fbgemm"
+
+    def fbgemm() -> object:
+        scale, zero_point = weight.abs().amax(1).double() / 127, torch.zeros(4096).long()
+        return torch.ops.quantized.linear_prepack(
+            torch.quantize_per_channel(weight, scale, zero_point, 0, torch.qint8)
+        )
+
+    seconds = time_in_turns(
+        {"ours": partial(torch.ops.fakelowp.int8_pack, weight), "theirs": fbgemm}, 1
+    )
+    yield _at_most(
+        "packing 4096 x 4096: time over FBGEMM's", seconds["ours"] / seconds["theirs"], 1
+    )
+
+
+def growth() -> Iterator[Row]:
+    base = {"M": 96, "K": 512, "N": 512}
+    shapes = {"": base} | {axis: base | {axis: 10 * size} for axis, size in base.items()}
+    for name in ("int8", "sparse 1x4 80%", "float32"):
+        calls: dict[str, Call] = {
+            axis: partial(_ours(name, s["K"], s["N"]), torch.randn(s["M"], s["K"]))
+            for axis, s in shapes.items()
+        }
+        seconds = time_in_turns(calls, 1)
+        worst = max(seconds[axis] for axis in base) / (10 * seconds[""])
+        yield _at_most(f"{name}: time per product at ten times M, K or N, worst", worst, 1.2)
+
+
+def _both_conversions(name: str) -> dict[str, nn.Module]:
+    model, _ = load_text_model(name)
+    ours = flp.convert(model)
+    names = {layer.name for layer in flp.summary(ours).layers if layer.converted}
+    return {"ours": ours, "theirs": quantize_dynamic(model, names)}
+
+
+def _decode(model: nn.Module, cache: Any) -> None:
+    cache = copy.deepcopy(cache)
+    for token in range(4):
+        model(torch.tensor([[100 + token]]), past_key_values=cache)
+
+
+def models() -> Iterator[Row]:
+    encoders = _both_conversions("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    decoders = _both_conversions("HuggingFaceTB/SmolLM2-135M-Instruct")
+    jobs: dict[str, dict[str, Call]] = {}
+    for tokens in (16, 128):
+        ids = torch.randint(1000, 2000, (1, tokens))
+        jobs[f"DistilBERT, {tokens} tokens"] = {
+            who: partial(model, ids) for who, model in encoders.items()
+        }
+    prompt = torch.randint(1000, 2000, (1, 32))
+    jobs["SmolLM2-135M decoding"] = {
+        who: partial(_decode, model, model(prompt).past_key_values)
+        for who, model in decoders.items()
+    }
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        for job, calls in jobs.items():
+            seconds = time_in_turns(calls, 2.5)
+            what = f"{job}, {threads} thread(s): speed over quantize_dynamic"
+            yield _at_least(what, seconds["theirs"] / seconds["ours"], 1.15)

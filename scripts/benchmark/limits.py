@@ -1,0 +1,44 @@
+"""The least time that one core could take: its multiply peak, or its bandwidth."""
+
+import ctypes
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+import torch_fakelowp as flp
+
+from .timing import Call
+
+ROUNDS = 200_000
+
+
+class Limits:
+    """Its calls are timed in turns with the contestants, under the same noise."""
+
+    def __init__(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_suffix(".cpp"), f"{folder}/limits.so"
+            subprocess.run(
+                ["c++", "-O2", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True
+            )
+            self._library = ctypes.CDLL(library)
+        self.products = {name: int(str(call())) for name, call in self.peaks(1).items()}
+
+    def peaks(self, threads: int) -> dict[str, Call]:
+        """Each thread of a call makes the number of products that ``products`` gives."""
+        arguments = (ctypes.c_int64(ROUNDS), int(flp.isa() == "avx512"), threads)
+        return {
+            "float peak": partial(self._library.multiply_floats, *arguments),
+            "int8 peak": partial(self._library.multiply_bytes, *arguments),
+        }
+
+    @staticmethod
+    def available() -> bool:
+        return flp.isa() in ("avx2", "avx512")
+
+    def reading(self, packed: Tensor) -> Call:
+        address, size = ctypes.c_void_p(packed.data_ptr()), ctypes.c_int64(packed.numel())
+        return partial(self._library.read_lines, address, size)
