@@ -213,3 +213,18 @@ op_name is 'FC', expected one of Fp16FCAcc16, Fp16FCAcc32, Fp16FCAcc16NNPI, Fp16
 SparseConfig: block is 4, expected positive (outputs, inputs)
 Int8Linear: config is Fp16Config(accumulate='fp16', chunk=128, bias_first=False, clamp=True), expected Int8Config""",
     )
+
+
+def test_a_failed_allocation_raises():
+    one = torch.ones(1, 1)
+    for pack in (ops.int8_pack, ops.sparse_pack, ops.fp16_pack):
+        assert "memory" in error_of(pack, one.expand(2**24, 2**24))
+    assert "memory" in error_of(ops.int8_linear, one.expand(2**44, 32), INT8)
+
+
+def test_sizes_past_the_limit_are_refused_before_allocating():
+    long = torch.ones(1, 1).expand(2**24 + 1, 2**24 + 1)
+    for op in (ops.fp16_pack, ops.float_pack, ops.sparse_pack):
+        assert "the limit for each is 16777216" in error_of(op, long)
+    for op in (ops.fp16_fc, ops.float_fc, ops.fp16_matmul, ops.float_matmul):
+        assert "the limit for each is 16777216" in error_of(op, long, long)

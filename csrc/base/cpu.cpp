@@ -30,6 +30,7 @@ bool system_saves(uint32_t register_files) {
 }
 
 constexpr uint32_t kYmmRegisters = 0x06;
+constexpr uint32_t kZmmRegisters = 0xE0;
 
 }  // namespace
 
@@ -38,5 +39,30 @@ bool cpu_has_avx2() {
          has_all(cpuid(7).ebx, bit_AVX2);
 }
 
+bool cpu_has_avx512() {
+  constexpr uint32_t kVnni = 1U << 11;
+  return cpu_has_avx2() && system_saves(kZmmRegisters) && has_all(cpuid(7).ecx, kVnni) &&
+         has_all(cpuid(7).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+}
+
 }  // namespace fakelowp
+
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+bool fakelowp::cpu_has_neon_dot() {
+  constexpr unsigned long kAsimdDot = 1UL << 20;
+  return (getauxval(AT_HWCAP) & kAsimdDot) != 0;
+}
+
+#elif defined(__aarch64__)
+
+// Every Apple processor that runs macOS has it. Elsewhere there is no one to ask.
+bool fakelowp::cpu_has_neon_dot() {
+#ifdef __ARM_FEATURE_DOTPROD
+  return true;
+#else
+  return false;
+#endif
+}
 #endif

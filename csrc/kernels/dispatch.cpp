@@ -4,17 +4,23 @@
 
 #include "base/cpu.h"
 #include "base/error.h"
-#include "kernels/kernel_set.h"
+#include "kernels/sets.h"
 
 namespace fakelowp {
 
-extern const KernelSet kPortableKernels;
-extern const KernelSet kAvx2Kernels;
-
 std::vector<const KernelSet*> available_kernel_sets() {
   std::vector<const KernelSet*> sets = {&kPortableKernels};
-#if defined(__x86_64__)
+#ifdef FAKELOWP_HAS_AVX2
   if (cpu_has_avx2()) sets.push_back(&kAvx2Kernels);
+#endif
+#ifdef FAKELOWP_HAS_AVX512
+  if (kEmulatesAvx512 ? cpu_has_avx2() : cpu_has_avx512()) sets.push_back(&kAvx512Kernels);
+#endif
+#ifdef FAKELOWP_HAS_NEON
+  sets.push_back(&kNeonKernels);
+#endif
+#ifdef FAKELOWP_HAS_NEON_DOT
+  if (cpu_has_neon_dot()) sets.push_back(&kNeonDotKernels);
 #endif
   return sets;
 }

@@ -28,6 +28,7 @@ struct KernelSet {
   void (*multiply_bands)(const Int8Block& block);
   void (*multiply_pairs)(const Int8Block& block);  // with FBGEMM's saturating int16 sums
   void (*multiply_outliers)(const OutlierBlock& block);
+  int64_t band_panels;  // in a register tile of `multiply_bands`
 
   // Sparse products: row by row, or on a tile of up to `sparse_tile_rows` transposed rows.
   void (*sparse_rows)(const SparseBlock& block);

@@ -45,11 +45,12 @@ class Int8Task {
   void run(Range rows, Range panels) {
     x_.load(rows);
     if (has_outliers()) transpose_for_outliers(rows.size());
+    // When K is cut into runs, narrow tiles keep the weights in the order that prefetching expects.
+    const int64_t width = wide_ ? kernels_.band_panels : kTilePanels;
     const int64_t per_group = weight_.group_panels;
     for (int64_t group = panels.begin / per_group; group * per_group < panels.end; ++group) {
       const Range in_group = panels.clipped_to({group * per_group, (group + 1) * per_group});
-      for (const Range tile_panels : Pieces{in_group, kTilePanels})
-        run_panels(rows, group, tile_panels);
+      for (const Range tile_panels : Pieces{in_group, width}) run_panels(rows, group, tile_panels);
     }
   }
 

@@ -55,8 +55,7 @@ IntegerResults::IntegerResults(const KernelSet& kernels, const IntegerCall& call
       options_(options),
       sums_{.data = scratch.take<uint32_t>(options.rows * options.columns),
             .stride = options.columns},
-      totals_{.data = scratch.take<double>(options.wide ? options.rows * options.columns : 0),
-              .stride = options.columns},
+      totals_{.data = scratch.take<double>(options.wide ? options.rows * options.columns : 0)},
       bias_(scratch.take<float>(options.columns)),
       staging_(scratch.take<float>(options.rows * options.columns)) {
   // Adding -0 changes nothing, not even a zero's sign.
@@ -66,6 +65,7 @@ IntegerResults::IntegerResults(const KernelSet& kernels, const IntegerCall& call
 void IntegerResults::select_outputs(Range outputs) {
   outputs_ = outputs;
   sums_.columns = totals_.columns = outputs.size();
+  totals_.stride = round_up(outputs.size(), kPanelWidth);
   if (call_.bias.present()) read_block(call_.bias, {0, 1}, outputs, bias_, 0);
 }
 

@@ -11,9 +11,8 @@ namespace {
 
 constexpr std::align_val_t kAlignment{64};
 
-// Waking and joining other threads, and moving their results between caches.
-constexpr double kForkCycles = 12000;
-constexpr double kCyclesPerThread = 500;
+// The share of Runtime::fork_cycles that each further thread adds.
+constexpr double kForkSharePerThread = 0.04;
 
 struct Buffer {
   struct Release {
@@ -32,12 +31,12 @@ double largest_part(int64_t size, int64_t multiple, int64_t parts) {
   return static_cast<double>(std::min(size, ceil_div(ceil_div(size, multiple), parts) * multiple));
 }
 
-double cycles_for(const Work& work, Grid grid) {
+double cycles_for(const Work& work, Grid grid, double fork_cycles) {
   const double rows = largest_part(work.rows, work.row_multiple, grid.row_parts);
   const double columns = largest_part(work.columns, work.column_multiple, grid.column_parts);
   const auto tasks = static_cast<double>(grid.row_parts * grid.column_parts);
   return rows * columns * work.element_cost + rows * work.row_cost + columns * work.column_cost +
-         (tasks > 1 ? kForkCycles + tasks * kCyclesPerThread : 0);
+         (tasks > 1 ? fork_cycles * (1 + tasks * kForkSharePerThread) : 0);
 }
 
 }  // namespace
@@ -59,7 +58,7 @@ Scratch::~Scratch() { pool_.used = first_; }
 void* Scratch::take_bytes(size_t bytes) {
   if (pool_.used == pool_.buffers.size()) pool_.buffers.emplace_back();
   Buffer& buffer = pool_.buffers[pool_.used++];
-#ifdef FAKELOWP_EXACT_SCRATCH
+#ifdef FAKELOWP_SANITIZING
   const bool reusable = buffer.bytes == bytes;  // so that a sanitizer sees each buffer's true end
 #else
   const bool reusable = buffer.bytes >= bytes;
@@ -72,16 +71,17 @@ void* Scratch::take_bytes(size_t bytes) {
   return buffer.memory.get();
 }
 
-Grid choose_grid(const Work& work, int64_t threads) {
+Grid choose_grid(const Runtime& runtime, const Work& work) {
+  const int64_t threads = runtime.threads;
   Grid best{1, 1};
   if (threads == 1) return best;
-  double best_cycles = cycles_for(work, best);
+  double best_cycles = cycles_for(work, best, 0);
   const int64_t most_row_parts = std::min(threads, ceil_div(work.rows, work.row_multiple));
   const int64_t most_column_parts = ceil_div(work.columns, work.column_multiple);
   for (int64_t row_parts = 1; row_parts <= most_row_parts; ++row_parts) {
     // Halving finds the point past which more threads cost more than they save.
     for (int64_t parts = std::min(threads / row_parts, most_column_parts); parts >= 1; parts /= 2) {
-      const double cycles = cycles_for(work, {row_parts, parts});
+      const double cycles = cycles_for(work, {row_parts, parts}, runtime.fork_cycles);
       if (cycles < best_cycles) {
         best = {row_parts, parts};
         best_cycles = cycles;
@@ -93,7 +93,7 @@ Grid choose_grid(const Work& work, int64_t threads) {
 
 void run_tasks(const Runtime& runtime, const Work& work, const Task& task) {
   if (work.rows == 0 || work.columns == 0) return;
-  const Grid grid = choose_grid(work, runtime.threads);
+  const Grid grid = choose_grid(runtime, work);
   const auto run = [&](int64_t index) {
     const IeeeArithmetic ieee;
     task(part_of(work.rows, work.row_multiple, index / grid.column_parts, grid.row_parts),

@@ -14,6 +14,8 @@ struct Runtime {
   int64_t threads;
   // Runs task(0) to task(count - 1), perhaps at once, and rethrows what one of them throws.
   void (*parallel_for)(int64_t count, const std::function<void(int64_t)>& task);
+  // Waking and joining other threads, and moving their results between caches.
+  double fork_cycles = 12000;
 
   Runtime serial() const { return {kernels, 1, parallel_for}; }
 };
@@ -56,8 +58,8 @@ struct Grid {
   int64_t column_parts;
 };
 
-// The grid, of at most `threads` tasks, whose slowest task ends first.
-Grid choose_grid(const Work& work, int64_t threads);
+// The grid, of at most one task a thread, whose slowest task ends first.
+Grid choose_grid(const Runtime& runtime, const Work& work);
 
 using Task = std::function<void(Range rows, Range columns)>;
 

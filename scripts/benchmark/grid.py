@@ -13,7 +13,7 @@ from torch_fakelowp.packed_linear import PackedLinear
 
 from .contestants import BASELINE, OURS, PEERS, Layer, trained_like
 from .limits import Limits
-from .timing import Call, time_in_turns
+from .timing import Call, time_in_turns, use_threads
 
 THREADS = (1, 2)
 BATCHES = [1, 4, 16, 64, 128, 512]
@@ -37,7 +37,7 @@ Built = dict[str, tuple[nn.Linear, Callable[[int], Layer]]]
 
 
 def _build(dense: nn.Linear, only: str, missing: dict[str, str], earlier: Built) -> Built:
-    """A peer may fix its thread count as it is built. Ours do not, and are taken from ``earlier``."""
+    """A peer may fix its thread count as it is built; ours are reused from ``earlier``."""
     built = {name: earlier[name] for name in earlier if name in OURS}
     for name, contestant in (OURS | PEERS).items():
         if name in built or (name != BASELINE and not re.search(only, name)):
@@ -63,17 +63,12 @@ def _checked_layers(x: torch.Tensor, built: Built) -> dict[str, Layer]:
     return layers
 
 
-def _use_threads(threads: int) -> None:
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-
-
 def _measure(m: int, k: int, n: int, built: dict[int, Built], limits: Limits | None) -> list[Point]:
     """Both thread counts take turns too, so that their ratio means something."""
     x = torch.randn(m, k)
     calls: dict[tuple[int, str], Call] = {}
     for threads in THREADS:
-        _use_threads(threads)
+        use_threads(threads)
         layers = _checked_layers(x, built[threads])
         calls |= {(threads, name): partial(layer, x) for name, layer in layers.items()}
         if limits:
@@ -81,11 +76,7 @@ def _measure(m: int, k: int, n: int, built: dict[int, Built], limits: Limits | N
     ours = {name: layer for name, layer in layers.items() if isinstance(layer, PackedLinear)}
     if limits:
         calls |= {(1, f"read {name}"): limits.reading(ours[name].packed) for name in ours}
-    seconds = time_in_turns(
-        dict(sorted(calls.items(), key=lambda item: item[0][0])),
-        1.2,
-        lambda key: _use_threads(key[0]),
-    )
+    seconds = time_in_turns(calls, 1.2, threads_of=lambda key: key[0])
 
     points = [Point(m, k, n, t, {name: seconds[t, name] for name in layers}) for t in THREADS]
     if limits:
@@ -110,9 +101,10 @@ def measure_grid(
     limits, points = Limits() if Limits.available() else None, []
     with tqdm(desc="Shapes", total=len(weights) * len(batches), leave=False) as bar:
         for k, n in weights:
-            dense, built = trained_like(k, n), {}
+            dense = trained_like(k, n)
+            built: dict[int, Built] = {}
             for threads in THREADS:
-                _use_threads(threads)
+                use_threads(threads)
                 built[threads] = _build(dense, only, missing, built.get(1, {}))
             for m in batches:
                 points += _measure(m, k, n, built, limits)

@@ -1,24 +1,18 @@
 // AVX2, with FMA and F16C.
-#if defined(__x86_64__)
+#include "kernels/sets.h"
+
+#ifdef FAKELOWP_HAS_AVX2
 
 #include <immintrin.h>
 
 #include "kernels/tiles/prelude.h"
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC push_options
-#pragma GCC target("avx2,fma,f16c")
-#endif
+FLP_BEGIN_TARGET("avx2,fma,f16c")
 
-namespace fakelowp {
-namespace {
-constexpr int64_t kLanes = 8;
-}  // namespace
-}  // namespace fakelowp
-
+#define FLP_LANES 8
 #include "kernels/tiles/vector.h"
+// Needs vector.h.
+#include "kernels/avx2/shuffles.h"
 
 namespace fakelowp {
 namespace {
@@ -110,23 +104,9 @@ FLP_INLINE void transpose(U32 (&square)[kLanes]) {
   }
 }
 
-// Broadcasts and blends: vpgatherdd is slower on AMD, and on Intel since the Downfall fix.
 template <typename Index>
 FLP_INLINE U32 gather_quads(const uint8_t* x, UnalignedArray<Index> indices, uint32_t mask) {
-  __m256i quads[kLanes];
-  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] =
-      raw(splat_at(x + (indices[i] & mask) * kQuad));
-  FLP_UNROLL for (int i = 0; i < kLanes; i += 2) quads[i] =
-      _mm256_blend_epi32(quads[i], quads[i + 1], 0xAA);
-  return as<U32>(_mm256_blend_epi32(_mm256_blend_epi32(quads[0], quads[2], 0xCC),
-                                    _mm256_blend_epi32(quads[4], quads[6], 0xCC), 0xF0));
-}
-
-using ByteMove = U32;
-
-FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to) {
-  constexpr U32 kLaneStarts = {0, 4, 8, 12, 0, 4, 8, 12};
-  return (kLaneStarts << 8 * to | (0x80808080U & ~(0xFFU << 8 * to))) + (from << 8 * to);
+  return as<U32>(gather_eight_quads(x, indices, mask));
 }
 
 FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) {
@@ -138,11 +118,7 @@ FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) {
 
 #include "kernels/tiles/table.h"
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#else
-#pragma GCC pop_options
-#endif
+FLP_END_TARGET
 
 namespace fakelowp {
 extern constinit const KernelSet kAvx2Kernels = make_kernel_set("avx2");

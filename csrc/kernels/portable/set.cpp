@@ -1,13 +1,11 @@
 // The set that runs anywhere. Its primitives are the definitions that the other sets must match.
+#include "kernels/sets.h"
 #include "kernels/tiles/prelude.h"
 
-namespace fakelowp {
-namespace {
-constexpr int64_t kLanes = 4;
-}  // namespace
-}  // namespace fakelowp
-
+#define FLP_LANES 4
 #include "kernels/tiles/vector.h"
+// Needs vector.h.
+#include "kernels/portable/lanes.h"
 
 namespace fakelowp {
 namespace {
@@ -45,11 +43,6 @@ Narrow narrow_to_halves(F32 floats) {
   return halves;
 }
 
-FLP_INLINE U32 widen_words(Narrow words) { return __builtin_convertvector(words, U32); }
-
-// The low word of each lane from one vector, and the high word from another.
-FLP_INLINE U32 blend_words(U32 low, U32 high) { return (low & 0xFFFFU) | (high & 0xFFFF0000U); }
-
 // Adds the two int16 products of each lane onto `sums`.
 FLP_INLINE U32 dot_words(U32 sums, U32 a, U32 b) {
   return sums + as<U32>(low_words(a) * low_words(b)) + as<U32>(high_words(a) * high_words(b));
@@ -62,7 +55,7 @@ struct ByteWeights {
 };
 
 FLP_INLINE ByteWeights prepare_bytes(U32 weights) {
-  return {as<U16>(as<I16>(as<U16>(weights) << 8) >> 8), as<U16>(as<I16>(weights) >> 8)};
+  return {even_bytes(weights), odd_bytes(weights)};
 }
 
 // Adds the four byte products of each lane onto `sums`, as ByteEncoding describes.
@@ -97,25 +90,6 @@ FLP_INLINE void transpose(U32 (&square)[kLanes]) {
       square[j][i] = below;
     }
   }
-}
-
-template <typename Index>
-FLP_INLINE U32 gather_quads(const uint8_t* x, UnalignedArray<Index> indices, uint32_t mask) {
-  U32 quads = {};
-  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] =
-      load<uint32_t>(x + (indices[i] & mask) * kQuad);
-  return quads;
-}
-
-// Moves one byte of each lane to another position, and clears the rest.
-struct ByteMove {
-  uint32_t from;
-  uint32_t to;
-};
-
-FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to) { return {8 * from, 8 * to}; }
-FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) {
-  return (lanes >> move.from & 0xFF) << move.to;
 }
 
 }  // namespace

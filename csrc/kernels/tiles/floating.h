@@ -24,6 +24,7 @@ struct FusedArithmetic {
 template <typename Arithmetic>
 struct PanelTileKernel {
   static constexpr TileShape kShape = Arithmetic::kShape;
+  static constexpr bool kWidens = true;
   static constexpr int64_t kStepBytes = kPanelWidth * Arithmetic::kWeightBytes;
 
   template <bool kFresh>
@@ -41,7 +42,7 @@ struct PanelTileKernel {
     const int64_t x_stride = block.x_stride;
     const int64_t panel_bytes = block.panel_bytes;
     // Tall tiles pass over a panel many times, which leaves time to fetch the next one whole.
-    const int64_t ahead = block.totals.rows > kShape.rows ? kPanels * panel_bytes : 1024;
+    const int64_t ahead = block.totals.rows > kShape.rows ? kPanels * panel_bytes : 768;
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         const uint8_t* step = weights + p * panel_bytes + k * kStepBytes;

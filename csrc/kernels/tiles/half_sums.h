@@ -6,9 +6,7 @@ namespace {
 
 FLP_INLINE F32 to_half(F32 value) { return widen_halves(narrow_to_halves(value)); }
 
-FLP_INLINE F32 keep_if(I32 condition, F32 value) { return as<F32>(as<I32>(value) & condition); }
-
-FLP_INLINE F32 flush(F32 value) { return keep_if(abs(value) >= kHalfMinNormal, value); }
+FLP_INLINE F32 flush(F32 value) { return abs(value) >= kHalfMinNormal ? value : F32{}; }
 
 // Works in place on whole vectors. Returns the sum of the magnitudes, which bounds later sums.
 float round_to_half(float* x, int64_t count, HalfRounding rounding) {
@@ -79,8 +77,8 @@ struct BoundedHalfArithmetic : HalfArithmetic<kFlushSums> {
     // Any shift in [0.5, 1) rounds as for subnormals; 0.75 stays inside with either sign.
     const I32 magnitude = magnitude_bits(x * w.shifted);
     const auto shift = as<F32>(max(magnitude, as<I32>(splat(0.75F))));
-    const F32 product =
-        keep_if(magnitude > int32_t{kLeastShift - 1}, fma(x, w.value, shift) - shift);
+    const F32 unflushed = fma(x, w.value, shift) - shift;
+    const F32 product = magnitude > int32_t{kLeastShift - 1} ? unflushed : F32{};
     // 8192 v - fl(8191 v) is v rounded to 11 bits. (With 8193, a v just under a power of two would
     // round at the wrong place.) A subnormal sum is exact, and has fewer bits than that.
     const F32 exact = sum + product;

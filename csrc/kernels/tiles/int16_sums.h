@@ -8,6 +8,7 @@ namespace {
 
 struct SaturatingKernel {
   static constexpr TileShape kShape = kSaturatingShape;
+  static constexpr bool kWidens = true;
 
   template <int kRows, int kPanels>
   struct Sums {

@@ -57,6 +57,7 @@ FLP_INLINE void add_byte_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64
 
 struct ByteKernel {
   static constexpr TileShape kShape = kByteShape;
+  static constexpr bool kWidens = true;
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {
@@ -72,6 +73,7 @@ struct ByteKernel {
 
 struct WordKernel {
   static constexpr TileShape kShape = kWordShape;
+  static constexpr bool kWidens = true;
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {
@@ -83,8 +85,8 @@ struct WordKernel {
         FLP_UNROLL for (int odd = 0; odd < 2; ++odd) {
           U32 w[kPanelVectors];
           FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const auto pairs = as<U16>(tile.weights_at(p, quad, v));
-            w[v] = as<U32>(as<I16>(odd == 1 ? pairs : pairs << 8) >> 8);
+            const U32 quads = tile.weights_at(p, quad, v);
+            w[v] = as<U32>(odd == 1 ? odd_bytes(quads) : even_bytes(quads));
           }
           FLP_UNROLL for (int r = 0; r < kRows; ++r) {
             const U32 x = tile.x_at(r, (2 * quad + odd) * 4);
@@ -102,6 +104,8 @@ struct WordKernel {
 // The "group" scheme: the sum over bands of step * (levels . w) + offset * sum(w), all in integers.
 struct BandKernel {
   static constexpr TileShape kShape = kBandShape;
+  // Bands are independent of each other, and one stream of weights prefetches best.
+  static constexpr bool kWidens = false;
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {

@@ -50,8 +50,6 @@ struct SparseRowKernel {
     const uint8_t* x = block.x + row * block.x_stride;
     uint32_t inputs[kGatheredSteps * kQuad];
     uint8_t gathered[kGatheredSteps * kQuad];
-    I32 lane_numbers;
-    for (int i = 0; i < kLanes; ++i) lane_numbers[i] = i;
     for (int64_t column = 0; column < block.sums.columns; column += kRowKernelHeight) {
       const int64_t output = block.first_output + column;
       const Range blocks = weight.blocks_of(output / kRowKernelHeight);
@@ -68,7 +66,8 @@ struct SparseRowKernel {
           const U32 even = splat_at(gathered + step * kQuad);
           const U32 odd = splat_at(gathered + (step + 1) * kQuad);
           FLP_UNROLL for (int v = 0; v < kVectors; ++v, values += kVectorBytes) {
-            const I32 in_even_step = lane_numbers < static_cast<int>(kRowKernelHeight - v * kLanes);
+            const I32 in_even_step =
+                lane_numbers() < static_cast<int>(kRowKernelHeight - v * kLanes);
             sums[v].add(in_even_step ? even : odd, prepare_bytes(load<U32>(values)));
           }
         }

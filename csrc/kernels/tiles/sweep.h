@@ -14,13 +14,14 @@ FLP_INLINE void sweep_rows(const Block& block, int64_t row, int64_t rows, int64_
   }
 }
 
-// A block with few rows spends the spare accumulators on more panels.
+// With `kWidens`, a block with few rows spends the spare accumulators on more panels.
 template <typename Kernel, int kRows = Kernel::kShape.rows, typename Block>
 void sweep(const Block& block, int64_t rows, int64_t columns) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return sweep<Kernel, kRows - 1>(block, rows, columns);
   }
-  constexpr int kAffordable = Kernel::kShape.rows * Kernel::kShape.panels / kRows;
+  constexpr int kAffordable =
+      Kernel::kWidens ? Kernel::kShape.rows * Kernel::kShape.panels / kRows : Kernel::kShape.panels;
   constexpr int kPanels = kAffordable >= 4 ? 4 : kAffordable >= 2 ? 2 : 1;
   // Below the full height, `rows` is kRows and there is no remainder.
   constexpr bool kSingleTile = kRows < Kernel::kShape.rows;

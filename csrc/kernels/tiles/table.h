@@ -31,6 +31,7 @@ consteval KernelSet make_kernel_set(const char* name) {
       .multiply_bands = multiply_int8<BandKernel>,
       .multiply_pairs = multiply_int8<SaturatingKernel>,
       .multiply_outliers = multiply_outliers,
+      .band_panels = kBandShape.panels,
       .sparse_rows = sparse_rows,
       .sparse_tile = sparse_tile,
       .make_sparse_tile = make_sparse_tile,

@@ -4,6 +4,7 @@
 namespace fakelowp {
 namespace {
 
+constexpr int64_t kLanes = FLP_LANES;
 constexpr int64_t kVectorBytes = 4 * kLanes;
 constexpr int64_t kPanelVectors = kPanelWidth / kLanes;
 constexpr int64_t kBandVectors = kBandDepth / kLanes;
@@ -61,6 +62,11 @@ FLP_INLINE F32 splat(float value) { return value - F32{}; }  // adding would los
 FLP_INLINE U32 splat(uint32_t value) { return value + U32{}; }
 FLP_INLINE U32 splat_at(const void* source) { return splat(load<uint32_t>(source)); }
 
+FLP_INLINE I32 lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<I32>(kNumbers);
+}
+
 // These give `b` when either is NaN.
 template <typename Vector>
 FLP_INLINE Vector min(Vector a, Vector b) {
@@ -72,6 +78,9 @@ FLP_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+// Sign-extended parts of each 16-bit and 32-bit lane.
+FLP_INLINE U16 even_bytes(U32 lanes) { return as<U16>(as<I16>(as<U16>(lanes) << 8) >> 8); }
+FLP_INLINE U16 odd_bytes(U32 lanes) { return as<U16>(as<I16>(lanes) >> 8); }
 FLP_INLINE I32 low_words(U32 lanes) { return as<I32>(lanes << 16) >> 16; }
 FLP_INLINE I32 high_words(U32 lanes) { return as<I32>(lanes) >> 16; }
 

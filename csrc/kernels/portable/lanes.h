@@ -1,0 +1,32 @@
+// Primitives that compilers get right on 128-bit vectors. NEON uses them too.
+#pragma once
+
+namespace fakelowp {
+namespace {
+
+FLP_INLINE U32 widen_words(Narrow words) { return __builtin_convertvector(words, U32); }
+
+// The low word of each lane from one vector, and the high word from another.
+FLP_INLINE U32 blend_words(U32 low, U32 high) { return (low & 0xFFFFU) | (high & 0xFFFF0000U); }
+
+template <typename Index>
+FLP_INLINE U32 gather_quads(const uint8_t* x, UnalignedArray<Index> indices, uint32_t mask) {
+  U32 quads = {};
+  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] =
+      load<uint32_t>(x + (indices[i] & mask) * kQuad);
+  return quads;
+}
+
+// Moves one byte of each lane to another position, and clears the rest.
+struct ByteMove {
+  uint32_t from;
+  uint32_t to;
+};
+
+FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to) { return {8 * from, 8 * to}; }
+FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) {
+  return (lanes >> move.from & 0xFF) << move.to;
+}
+
+}  // namespace
+}  // namespace fakelowp

@@ -1,0 +1,22 @@
+# Builds the torch-free core with the tester or the fuzzer. scripts/test_isas.sh picks the flags.
+# Usage: make -f tests/native/Makefile OUT=folder CXX=compiler FLAGS=flags folder/tester
+
+CORE := $(filter-out csrc/ops/%,$(wildcard csrc/kernels/*/*.cpp csrc/*/*.cpp)) tests/native/schemes.cpp
+OBJECTS := $(CORE:%.cpp=$(OUT)/%.o)
+COMMON := -std=c++20 -ffp-contract=off -Wall -Wextra -Wno-psabi -pthread -Icsrc $(FLAGS)
+
+$(OUT)/tester: $(OBJECTS) $(OUT)/tests/native/tester.o
+	$(CXX) $(COMMON) $^ -o $@
+
+$(OUT)/fuzzer: $(OBJECTS) $(OUT)/tests/native/fuzzer.o
+	$(CXX) $(COMMON) -fsanitize=fuzzer $^ -o $@
+
+ifneq ($(findstring FAKELOWP_EMULATE_AVX512,$(FLAGS)),)
+$(OUT)/csrc/kernels/avx512/set.o: COMMON += -mavx2 -mfma -mf16c -include tests/native/emulated_avx512.h
+endif
+
+$(OUT)/%.o: %.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(COMMON) -MMD -c $< -o $@
+
+-include $(OBJECTS:.o=.d) $(OUT)/tests/native/tester.d $(OUT)/tests/native/fuzzer.d

@@ -1,0 +1,47 @@
+// Included ahead of the AVX-512 set to run it on AVX2: SIMDe, and what SIMDe 0.7.4 lacks.
+#pragma once
+
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+namespace emulated {
+
+template <typename Half, typename Whole>
+struct Halves {
+  Half low;
+  Half high;
+
+  static Halves of(Whole whole) { return __builtin_bit_cast(Halves, whole); }
+  Whole joined() const { return __builtin_bit_cast(Whole, *this); }
+};
+
+using Words = Halves<__m128i, __m256i>;
+using Floats = Halves<__m256, __m512>;
+
+inline __m512 cvtph_ps(__m256i halves) {
+  const Words parts = Words::of(halves);
+  return Floats{_mm256_cvtph_ps(parts.low), _mm256_cvtph_ps(parts.high)}.joined();
+}
+
+inline __m256i cvtps_ph(__m512 floats, int /*nearest*/) {
+  const Floats parts = Floats::of(floats);
+  return Words{_mm256_cvtps_ph(parts.low, 0), _mm256_cvtps_ph(parts.high, 0)}.joined();
+}
+
+inline __m512i cvtepu16_epi32(__m256i words) {
+  const Words parts = Words::of(words);
+  return Halves<__m256i, __m512i>{_mm256_cvtepu16_epi32(parts.low),
+                                  _mm256_cvtepu16_epi32(parts.high)}
+      .joined();
+}
+
+}  // namespace emulated
+
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtph_ps emulated::cvtph_ps
+#define _mm512_cvtps_ph emulated::cvtps_ph
+#define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32

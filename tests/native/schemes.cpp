@@ -1,0 +1,175 @@
+#include "schemes.h"
+
+#include <cmath>
+#include <future>
+
+#include "format/any_weight.h"
+#include "linear/float.h"
+#include "linear/fp16.h"
+#include "linear/integer_call.h"
+
+namespace fakelowp::testing {
+namespace {
+
+using Pack = decltype(Scheme::pack);
+using Run = decltype(Scheme::run);
+
+// `pack(weight, allocator)` gets a float weight.
+template <typename PackInput>
+Pack from_floats(PackInput pack, float scale = 1) {
+  return [=](int64_t outputs, int64_t inputs, Random& random, const Allocator& allocator) {
+    std::vector<float> values(outputs * inputs);
+    for (float& value : values) value = random.value() * scale;
+    pack(Input{values.data(), Dtype::kFloat32, outputs, inputs, inputs, 1}, allocator);
+  };
+}
+
+// `pack(source, allocator)` gets full-range integers, two thirds of them at their zero point.
+template <typename PackSource>
+Pack from_integers(PackSource pack, bool asymmetric, int64_t groups = 1) {
+  return [=](int64_t outputs, int64_t inputs, Random& random, const Allocator& allocator) {
+    const int64_t rows = groups * outputs;
+    std::vector<int8_t> values(rows * inputs);
+    std::vector<int64_t> zeros(rows);
+    for (int64_t n = 0; n < rows; ++n) {
+      zeros[n] = asymmetric ? static_cast<int8_t>(random.below(256)) : 0;
+      for (int64_t k = 0; k < inputs; ++k) {
+        const bool kept = Random(n / 8 * 977 + k / 4 * 131071).below(3) == 0 && random.below(4) > 0;
+        values[n * inputs + k] = static_cast<int8_t>(kept ? random.below(256) : zeros[n]);
+      }
+    }
+    pack(WeightSource{.values = {values.data(), Dtype::kInt8, rows, inputs, inputs, 1},
+                      .zero_points = zeros},
+         allocator);
+  };
+}
+
+Pack int8(Int8PackOptions options, bool asymmetric) {
+  const auto pack = [=](const WeightSource& source, const Allocator& to) {
+    pack_int8(source, options, to);
+  };
+  return from_integers(pack, asymmetric, options.groups);
+}
+
+Pack sparse(SparsePackOptions options, bool asymmetric) {
+  const auto pack = [=](const WeightSource& source, const Allocator& to) {
+    pack_sparse(source, options, to);
+  };
+  return from_integers(pack, asymmetric);
+}
+
+Pack halves(bool clamp, float scale) {
+  return from_floats(
+      [=](const Input& weight, const Allocator& to) { pack_fp16(weight, clamp, to); }, scale);
+}
+
+Pack floats(Dtype storage) {
+  return from_floats(
+      [=](const Input& weight, const Allocator& to) { pack_float(weight, storage, to); });
+}
+
+IntegerCall integer_call(const Operands& operands, Activations activations, int64_t spill) {
+  return {operands.x, activations, {0.02F, 77}, spill, operands.bias, false, operands.y, {40, 128}};
+}
+
+Run run_int8(Activations activations, int64_t spill = 0) {
+  return [=](const Runtime& runtime, Packed packed, const Operands& operands) {
+    int8_linear(runtime, open_int8(packed), integer_call(operands, activations, spill));
+  };
+}
+
+Run run_sparse(Activations activations = Activations::kRow) {
+  return [=](const Runtime& runtime, Packed packed, const Operands& operands) {
+    sparse_linear(runtime, open_sparse(packed), integer_call(operands, activations, 0));
+  };
+}
+
+Run run_fp16(Fp16Options options) {
+  return [=](const Runtime& runtime, Packed packed, const Operands& operands) {
+    fp16_linear(runtime, open_panels(packed, Kind::kFp16), operands.x, operands.bias, options,
+                operands.y);
+  };
+}
+
+void run_float(const Runtime& runtime, Packed packed, const Operands& operands) {
+  float_linear(runtime, open_panels(packed, Kind::kFloat), operands.x,
+               {operands.bias, 0.5F, -2, true}, operands.y);
+}
+
+void run_unpacked(const Runtime& runtime, Packed packed, const Operands& operands) {
+  const PanelWeight shape = open_panels(packed, Kind::kFloat);
+  std::vector<float> values(shape.outputs * shape.inputs);
+  unpack(packed, values.data());
+  const Input weight{values.data(), Dtype::kFloat32, shape.outputs, shape.inputs, shape.inputs, 1};
+  fp16_linear(runtime, weight, operands.x, operands.bias, {.clamp_result = true}, operands.y);
+}
+
+std::vector<Scheme> make_schemes() {
+  using enum Activations;
+  using enum Dtype;
+  const Pack quantized =
+      from_floats([](const Input& weight, const Allocator& to) { pack_int8({weight}, {}, to); });
+  return {
+      {"group", quantized, run_int8(kGroup)},
+      {"group, zero points", int8({}, true), run_int8(kGroup), kFloat16, kFloat16},
+      {"group, tiles, outliers", int8({2, Blocking{6, 5, 3}, 6}, true), run_int8(kGroup)},
+      {"row", quantized, run_int8(kRow), kBFloat16, kBFloat16},
+      {"row, outliers", int8({.outlier_bits = 4}, true), run_int8(kRow), kFloat64, kFloat64},
+      {"int16", int8({}, false), run_int8(kInt16)},
+      {"matmul", int8({}, true), run_int8(kQuantized), kUInt8, kInt32},
+      {"requantized", quantized, run_int8(kQuantized), kUInt8, kUInt8},
+      {"int16 sums", int8({}, false), run_int8(kRow, 256)},
+      {"int16 sums, outliers", int8({3, {}, 7}, true), run_int8(kQuantized, 6), kUInt8},
+      {"sparse 1x4", sparse({}, false), run_sparse()},
+      {"sparse 1x4, 16 bits", sparse({1, 4, 16}, true), run_sparse(kQuantized), kUInt8},
+      {"sparse 1x4, 32 bits", sparse({1, 4, 32}, false), run_sparse()},
+      {"sparse 8x1", sparse({8, 1}, false), run_sparse()},
+      {"sparse 8x3", sparse({8, 3, 32}, true), run_sparse()},
+      {"sparse 3x2", sparse({3, 2}, true), run_sparse()},
+      {"fp16 sums", halves(true, 1e-3F), run_fp16({})},
+      {"fp16 sums, one run", halves(true, 1e-3F), run_fp16({.chunk = 0, .bias_first = true})},
+      {"fp16 sums, overflowing", halves(false, 9e3F), run_fp16({.chunk = 100, .clamp = false})},
+      {"fp32 sums", halves(true, 1), run_fp16({.half_sums = false})},
+      {"fp16, unpacked", floats(kFloat32), run_unpacked},
+      {"float32", floats(kFloat32), run_float},
+      {"float16", floats(kFloat16), run_float},
+      {"bfloat16", floats(kBFloat16), run_float},
+  };
+}
+
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+  std::vector<std::future<void>> tasks(count);
+  for (int64_t i = 0; i < count; ++i) tasks[i] = std::async(std::launch::async, std::cref(task), i);
+  for (std::future<void>& result : tasks) result.get();
+}
+
+}  // namespace
+
+const std::vector<Scheme>& schemes() {
+  static const std::vector<Scheme> kSchemes = make_schemes();
+  return kSchemes;
+}
+
+void fill_input(void* x, Dtype dtype, int64_t rows, int64_t columns, Random& random) {
+  if (dtype == Dtype::kUInt8) {
+    std::generate_n(static_cast<uint8_t*>(x), rows * columns, [&] { return random.below(256); });
+    return;
+  }
+  constexpr float kExtremes[] = {NAN, INFINITY, -3e38F, 65504, -0.0F, 1e-40F};
+  std::vector<float> row(columns);
+  for (int64_t m = 0; m < rows; ++m) {
+    const float scale = m % 7 == 2 ? 0x1p-130F : 1;
+    for (float& value : row) value = random.value() * scale;
+    if (m % 7 == 4 && columns > 0) {
+      const uint32_t place = random.below(columns);
+      row[place] = kExtremes[random.below(6)];
+    }
+    write_block(row.data(), 0, {m, m + 1}, {0, columns}, {x, dtype, columns});
+  }
+}
+
+Runtime threaded_runtime(const KernelSet& kernels, int64_t threads) {
+  return {kernels, threads, parallel_for, /*fork_cycles=*/0};
+}
+
+}  // namespace fakelowp::testing

@@ -1,0 +1,170 @@
+// Runs every scheme on every available kernel set at several thread counts, with its buffers
+// against guard pages. It prints the digest of all packed bytes and outputs, and the sets that gave
+// it. That must agree between builds; the Python tests tie the same kernels to reference.py. Usage:
+// tester [--concurrent]
+#include <cfenv>
+#include <future>
+#include <iostream>
+#include <memory>
+
+#include "base/narrow_float.h"
+#include "guarded_buffer.h"
+#include "schemes.h"
+
+namespace fakelowp::testing {
+namespace {
+
+struct Shape {
+  int64_t m, k, n;
+};
+
+constexpr Shape kShapes[] = {{1, 1, 1},   {1, 300, 150}, {2, 65, 70},   {3, 31, 33},  {4, 0, 5},
+                             {5, 64, 17}, {7, 530, 20},  {13, 37, 130}, {26, 96, 66}, {70, 9, 35},
+                             {140, 5, 3}, {1, 34001, 2}, {3, 4100, 3}};
+
+uint64_t mix(uint64_t digest, uint64_t value) { return (digest ^ value) * 0x100000001B3ULL; }
+
+uint64_t digest_of(const Output& y, int64_t rows) {
+  uint64_t digest = 0;
+  std::vector<float> row(y.columns);
+  for (int64_t m = 0; m < rows; ++m) {
+    read_block({y.data, y.dtype, rows, y.columns, y.columns, 1}, {m, m + 1}, {0, y.columns},
+               row.data(), 0);
+    for (int64_t n = 0; n < y.columns; ++n) {
+      const uint32_t bits =
+          y.dtype == Dtype::kInt32 ? read<uint32_t>(y.address(m, n)) : bits_of(row[n]);
+      digest = mix(digest, row[n] == row[n] ? bits : 1);  // NaN payloads may differ
+    }
+  }
+  return digest;
+}
+
+// Flushes subnormals and rounds upward while it lives. New threads inherit that.
+class HostileEnvironment {
+ public:
+  HostileEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetround(FE_UPWARD);
+#if defined(__x86_64__)
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#elif defined(__aarch64__)
+    uint64_t control = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(control));
+    asm volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
+#endif
+  }
+  ~HostileEnvironment() { std::fesetenv(&saved_); }
+
+  static bool is_in_force() {
+    const volatile float subnormal = 1e-40F;
+    const volatile float doubled = subnormal * 2;
+    return bits_of(doubled) == 0 && std::fegetround() == FE_UPWARD;
+  }
+
+ private:
+  std::fenv_t saved_{};
+};
+
+class Case {
+ public:
+  Case(const Scheme& scheme, Shape shape, uint64_t seed)
+      : scheme_(scheme), rows_(shape.m), at_end_(seed % 4 != 0) {
+    Random random(seed);
+    scheme.pack(shape.n, shape.k, random, [&](int64_t rows, int64_t row_bytes) {
+      packed_ = {buffer(rows * row_bytes), rows, row_bytes};  // its size is often odd
+      return packed_.data;
+    });
+    const Header header = read_header(packed_);
+    const int64_t k = header.inputs;
+    outputs_ = header.outputs;
+    uint8_t* x = buffer(rows_ * k * size_of(scheme.x_dtype));
+    uint8_t* bias = buffer(outputs_ * 4);
+    fill_input(x, scheme.x_dtype, rows_, k, random);
+    fill_input(bias, Dtype::kFloat32, 1, outputs_, random);
+    x_ = {x, scheme.x_dtype, rows_, k, k, 1};
+    bias_ = {bias, Dtype::kFloat32, 1, outputs_, 0, 1};
+  }
+
+  uint64_t run(const KernelSet& kernels, int64_t threads) const {
+    const GuardedBuffer memory(rows_ * outputs_ * size_of(scheme_.y_dtype), at_end_);
+    const Output y{memory.data(), scheme_.y_dtype, outputs_};
+    {
+      const auto hostile = threads % 2 == 0 ? std::make_unique<HostileEnvironment>() : nullptr;
+      scheme_.run(threaded_runtime(kernels, threads), packed_, {x_, bias_, y});
+      require(!hostile || HostileEnvironment::is_in_force(), "the caller's arithmetic was changed");
+    }
+    check_checksum(packed_);
+    return mix(digest_of(y, rows_), read_header(packed_).checksum);
+  }
+
+ private:
+  uint8_t* buffer(int64_t size) {
+    return buffers_.emplace_back(std::make_unique<GuardedBuffer>(size, at_end_))->data();
+  }
+
+  const Scheme& scheme_;
+  int64_t rows_;
+  int64_t outputs_ = 0;
+  bool at_end_;
+  std::vector<std::unique_ptr<GuardedBuffer>> buffers_;
+  Packed packed_;
+  Input x_;
+  Input bias_;
+};
+
+// Three callers at once share the packed weight and the input.
+uint64_t run_concurrently(const Case& test, const KernelSet& kernels, int64_t threads) {
+  const auto call = [&] { return test.run(kernels, threads); };
+  auto second = std::async(std::launch::async, call);
+  auto third = std::async(std::launch::async, call);
+  const uint64_t digest = call();
+  require(second.get() == digest && third.get() == digest, "concurrent callers disagree");
+  return digest;
+}
+
+void check_that_64_threads_get_work() {
+  const Runtime runtime{active_kernel_set(), 64, nullptr};
+  for (const int64_t rows : {1, 16, 512}) {
+    const Grid grid = choose_grid(runtime, {rows, 4096, 6, 16, 4096.0 / 16, 2048, 4096.0 / 6});
+    require(grid.row_parts * grid.column_parts == 64, rows, " rows do not occupy 64 threads");
+  }
+}
+
+void run_all(bool concurrent) {
+  check_that_64_threads_get_work();
+  const std::vector<const KernelSet*> sets = available_kernel_sets();
+  uint64_t digest = 0;
+  uint64_t seed = 0;
+  for (const Scheme& scheme : schemes()) {
+    for (const Shape shape : kShapes) {
+      const Case test(scheme, shape, ++seed);
+      const uint64_t expected = test.run(*sets.front(), 1);
+      for (const KernelSet* set : sets) {
+        for (const int64_t threads : {1, 2, 3, 16, 64}) {
+          if (concurrent && threads != 3) continue;
+          const uint64_t actual =
+              concurrent ? run_concurrently(test, *set, threads) : test.run(*set, threads);
+          require(actual == expected, scheme.name, " at M = ", shape.m, ", K = ", shape.k,
+                  ", N = ", shape.n, " differs on ", set->name, " with ", threads, " threads");
+        }
+      }
+      digest = mix(digest, expected);
+    }
+  }
+  std::cout << std::hex << digest;
+  for (const KernelSet* set : sets) std::cout << ' ' << set->name;
+  std::cout << '\n';
+}
+
+}  // namespace
+}  // namespace fakelowp::testing
+
+int main(int argc, char** argv) {
+  try {
+    fakelowp::testing::run_all(argc > 1 && std::string_view(argv[1]) == "--concurrent");
+  } catch (const std::exception& error) {
+    std::cerr << "FAILED: " << error.what() << '\n';
+    return 1;
+  }
+  return 0;
+}
