@@ -1,6 +1,11 @@
+import copy
+import re
+import runpy
+import warnings
+
 import pytest
 import torch
-from helpers import error_of
+from helpers import ROOT, error_of, relative_error
 from torch import nn
 
 import torch_fakelowp as flp
@@ -25,3 +30,64 @@ def test_the_sparse_layer_stores_what_is_left(block):
 
 def test_refuses_a_percentage():
     assert "sparsity is 80, expected a share" in error_of(flp.prune, nn.Linear(4, 4), 80)
+
+
+@pytest.mark.parametrize("block", [(1, 4), (8, 1), (3, 5)])
+def test_calibration_beats_magnitude(block):
+    mixing = torch.randn(24, 300)  # correlated inputs leave room for correction
+    model = nn.Sequential(nn.Linear(300, 48), nn.Tanh(), nn.Linear(48, 24))
+    by_magnitude, calibrated, x = (
+        copy.deepcopy(model),
+        copy.deepcopy(model),
+        torch.randn(64, 24) @ mixing,
+    )
+    flp.prune(by_magnitude, 0.5, block=block, include=["0"])
+    masks = flp.prune(
+        calibrated,
+        0.5,
+        block=block,
+        include=["0"],
+        calibration=iter([torch.randn(500, 24) @ mixing]),
+    )
+    assert relative_error(calibrated(x), model(x)) < 0.5 * relative_error(by_magnitude(x), model(x))
+    assert torch.equal(calibrated[0].weight != 0, masks["0"])
+    header = flp.describe(flp.convert(calibrated[0], flp.SparseConfig(block)).packed)
+    assert header.kept_blocks == pytest.approx(header.blocks / 2, rel=0.01)
+
+
+def test_attention_is_pruned_and_its_masks_hold_through_training():
+    model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(8, 6, 16)
+    masks = flp.prune(model, 0.75, calibration=[x])
+    optimizer = torch.optim.Adam(model.parameters())
+    model(x).square().sum().backward()
+    optimizer.step()
+    flp.apply_masks(model, masks)
+    fused = torch.cat([masks[f"self_attn.{name}_proj"] for name in "qkv"])
+    assert torch.equal(model.self_attn.in_proj_weight != 0, fused)
+    assert fused.float().mean() == 0.25
+    assert model.training
+
+
+@pytest.mark.parametrize("batch", [torch.ones(2, 7), torch.full((2, 8), torch.nan)])
+def test_bad_calibration_changes_nothing(batch):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    error_of(flp.prune, model, 0.5, calibration=[torch.randn(2, 8), batch])
+    assert model[0].weight.all()
+
+
+def test_a_mostly_dense_layer_warns_once():
+    model = nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 16))
+    with pytest.warns(UserWarning, match="'0', like 1 more, is mostly dense.*Int8Config") as caught:
+        flp.convert(model, flp.SparseConfig())
+    assert len(caught) == 1
+    flp.prune(model, 0.7)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        flp.convert(model, flp.SparseConfig())
+
+
+def test_the_digits_example_stays_close_to_dense(capsys):
+    runpy.run_path(str(ROOT / "examples" / "prune_digits.py"), run_name="__main__")
+    dense, _, sparse = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert dense > 95
+    assert sparse >= dense - 1.5

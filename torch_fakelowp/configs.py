@@ -44,6 +44,11 @@ class Config:
         """The scheme and its options, as JSON values."""
         return {"scheme": self.scheme, **asdict(self)}
 
+    @property
+    def has_fp16_range(self) -> bool:
+        """Whether inputs or sums overflow past 65504."""
+        return False
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self.to_dict() == other.to_dict()
 
@@ -82,6 +87,10 @@ class Fp16Config(Config):
         _check_integer(self, "chunk", 0)
         _check_choice(self, "bias_first", (False, True))
         _check_choice(self, "clamp", (False, True))
+
+    @property
+    def has_fp16_range(self) -> bool:
+        return True
 
     @classmethod
     def caffe2(cls, op_name: str) -> "Fp16Config":

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .configs import Config, Int8Config
 from .modules import layer_type_for
+from .packed_linear import PackedLinear
 from .replacement import (
     Replacement,
     build_layer,
@@ -92,6 +93,16 @@ def _weights_to_drop(model: nn.Module, plan: _Plan) -> list[Tensor]:
     return [weight for _, weight in dropped if holders[weight] == 0]
 
 
+def _pass_on_advice(model: nn.Module, plan: _Plan) -> None:
+    names_by_advice: dict[str, list[str]] = {}
+    for site, _ in _planned_sites(model, plan):
+        if isinstance(site.layer, PackedLinear) and (advice := site.layer._advice()):
+            names_by_advice.setdefault(advice, []).append(site.name)
+    for advice, names in names_by_advice.items():
+        others = f", like {len(names) - 1} more," if len(names) > 1 else ""
+        warnings.warn(f"layer {names[0]!r}{others} {advice}", stacklevel=3)
+
+
 def convert(
     model: nn.Module,
     config: Config = Int8Config(),  # noqa: B008
@@ -129,4 +140,5 @@ def convert(
         model = copy_model(model, {id(weight): weight for weight in _weights_to_drop(model, plan)})
     model = replace_layers(model, plan.replacements)
     record_reasons(model, plan.reasons)
+    _pass_on_advice(model, plan)
     return model

@@ -4,6 +4,8 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import resources
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,20 +39,33 @@ class Subject:
     label: str
     model: nn.Module
     run: Callable[[nn.Module], Tensor]
+    calibration: list[Any]
+
+
+def _calibration_texts() -> list[list[str]]:
+    """Batches of sentences, none of which is scored."""
+    lines = resources.files(__package__).joinpath("calibration.txt").read_text().splitlines()
+    return [lines[start : start + 32] for start in range(0, len(lines), 32)]
 
 
 def _pretrained(name: str) -> Subject:
     model, tokenizer = load_text_model(name)
     inputs = tokenize(model, tokenizer, SENTENCES)
+    calibration = [tokenize(model, tokenizer, texts) for texts in _calibration_texts()]
     label = f"{name}, on {len(SENTENCES)} sentences ({inputs['input_ids'].numel()} tokens)"
-    return Subject(label, model, lambda version: embed(version, inputs))
+    return Subject(label, model, lambda version: embed(version, inputs), calibration)
 
 
 def _built_in() -> Subject:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(384, 1536), nn.GELU(), nn.Linear(1536, 384)).eval()
     x = torch.randn(128, 384)
-    return Subject("a built-in MLP with random weights, on random input", model, lambda m: m(x))
+    return Subject(
+        "a built-in MLP with random weights, on random input",
+        model,
+        lambda m: m(x),
+        [torch.randn(2048, 384)],
+    )
 
 
 def _load_subject(name: str | None) -> Subject:
@@ -79,7 +94,7 @@ def _best_times(subject: Subject, versions: dict[str, nn.Module]) -> dict[str, f
 def run_demo(model_name: str | None = None) -> None:
     subject = _load_subject(model_name)
     pruned = copy.deepcopy(subject.model)
-    prune(pruned, SPARSITY)
+    prune(pruned, SPARSITY, calibration=subject.calibration)
     versions = {
         "float32": subject.model,
         "int8": convert(subject.model),

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from . import fake_kernels  # noqa: F401  (registers them)
 from .configs import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig
+from .description import describe
 from .library import ops
 from .packed_linear import PackedLinear
 from .sources import Source
@@ -72,6 +73,13 @@ class SparseLinear(PackedLinear):
     @staticmethod
     def _pack(source: Source, config: SparseConfig) -> Tensor:
         return ops.sparse_pack(source.weight, source.scale, source.zero_point, block=config.block)
+
+    def _advice(self) -> str | None:
+        header = None if self.packed.is_meta else describe(self.packed)
+        # Around half, the two layers are equally fast.
+        if header is None or (header.kept_blocks or 0) <= 0.55 * (header.blocks or 0):
+            return None
+        return "is mostly dense, and will be slower than under Int8Config; see prune()"
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.sparse_linear(input, self.packed, self.bias, relu=self.relu)

@@ -1,5 +1,6 @@
 """What all our layers share: ``nn.Linear``'s contract, around a weight that is packed once."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
@@ -56,7 +57,10 @@ class PackedLinear(nn.Linear):
             raise TypeError(f"layer is already a {type(layer).__name__}; call its to_float() first")
         source = read_source(layer)
         source = replace(source, bias=_copy_of(source.bias))
-        return cls._from_source(source, config, relu).train(layer.training)
+        self = cls._from_source(source, config, relu).train(layer.training)
+        if advice := self._advice():
+            warnings.warn(f"the layer {advice}", stacklevel=2)
+        return self
 
     @classmethod
     def _from_source(
@@ -96,6 +100,10 @@ class PackedLinear(nn.Linear):
     @staticmethod
     def _pack(source: Source, config: Any) -> Tensor:
         raise NotImplementedError
+
+    def _advice(self) -> str | None:
+        """What is worth a warning about this weight under this scheme."""
+        return None
 
     def _pack_on_device(self, source: Source) -> Tensor:
         if source.weight.is_meta:

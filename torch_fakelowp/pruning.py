@@ -1,53 +1,136 @@
 """Zeroes blocks of a float model's weights."""
 
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import groupby
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .block_masks import keep_best_blocks, reconstruct
 from .configs import SparseConfig, checked_block
+from .probing import Batch, first_input, probe_of, read_batches
+from .replacement import memory_key, progress
 from .selection import Patterns, Selection
-from .sites import find_sites
+from .sites import Site, find_sites
 from .sources import is_conv1d, read_source
 
 
-def keep_best_blocks(scores: Tensor, sparsity: float, block: tuple[int, int]) -> Tensor:
-    """A mask, shaped like ``scores``, without the blocks whose scores add up to the least."""
-    rows, columns = scores.shape
-    height, width = block
-    padded = F.pad(scores, (0, -columns % width, 0, -rows % height))
-    totals = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
-    kept = torch.ones(totals.numel(), dtype=torch.bool)
-    kept[totals.flatten().argsort(stable=True)[: round(sparsity * len(kept))]] = False
-    return (
-        kept.view_as(totals)
-        .repeat_interleave(height, 0)
-        .repeat_interleave(width, 1)[:rows, :columns]
-    )
+def _prunable_sites(model: nn.Module, selection: Selection) -> list[Site]:
+    sites = [s for s in find_sites(model) if not s.converted and selection.choose(s.names).config]
+    # Writing to a weight that is computed on each call would change nothing.
+    computed = [site.name for site in sites if "weight" not in site.layer._parameters]
+    if len(computed) == len(sites):
+        raise ValueError("prune found no float layer to prune")
+    if computed:
+        warnings.warn(
+            f"prune left layers without a plain weight: {', '.join(computed)}", stacklevel=4
+        )
+    sites = [site for site in sites if site.name not in computed]
+    for site in sites:
+        weight = read_source(site.layer).weight
+        if weight.device.type != "cpu" or not weight.isfinite().all():
+            raise ValueError(f"cannot prune {site.name!r}: expected finite weights on the CPU")
+    return sites
 
 
+def _block_of(site: Site) -> str:
+    """The numbered module, such as "encoder.layer.3", that holds a layer; or its own name."""
+    numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", site.name)
+    return numbered[0] if numbered else site.name
+
+
+def _input_statistics(
+    probe: nn.Module, names: list[str], batches: list[Batch]
+) -> dict[str, Tensor]:
+    """x.T @ x for each of the named layers that runs."""
+    grams: dict[str, Tensor] = {}
+
+    def add(name: str, _layer: nn.Module, args: Any, kwargs: Any) -> None:
+        x, real = first_input(args, kwargs), batch.kwargs.get("attention_mask")
+        if isinstance(real, Tensor) and real.shape == x.shape[:-1] and not real.is_floating_point():
+            x = x[real.bool()]  # padding says nothing about the data
+        x = x.flatten(0, -2).float() if x.dim() > 1 else x[None].float()
+        grams.setdefault(name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.t(), x)
+
+    layers = {site.name: site.layer for site in find_sites(probe)}
+    hooks = [layers[n].register_forward_pre_hook(partial(add, n), with_kwargs=True) for n in names]
+    for batch in batches:
+        batch.run(probe)
+    for hook in hooks:
+        hook.remove()
+    for name, gram in grams.items():
+        if not gram.isfinite().all():
+            raise ValueError(f"calibration gives layer {name!r} inputs that are not finite")
+    return {name: gram for name, gram in grams.items() if gram.any()}
+
+
+def _prune_weight(
+    weight: Tensor, gram: Tensor | None, sparsity: float, block: tuple[int, int]
+) -> Tensor:
+    if gram is None:
+        mask = keep_best_blocks(weight.float().square(), sparsity, block)
+        weight.masked_fill_(~mask, 0)
+    else:
+        corrected, mask = reconstruct(weight, gram, sparsity, block)
+        weight.copy_(corrected)
+    return mask
+
+
+@torch.no_grad()
 def prune(
     model: nn.Module,
     sparsity: float,
     *,
     block: tuple[int, int] = (1, 4),
+    calibration: Iterable[Any] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> dict[str, Tensor]:
-    """Zeroes the given share of each linear layer's blocks, in place, smallest first.
+    """Zeroes the share ``sparsity`` of each linear layer's blocks, in place.
+
+    Without ``calibration`` the smallest blocks go. With it, blocks are chosen by their effect on
+    the layer's output and the remaining weights are corrected, which costs far less accuracy.
+    ``include`` and ``exclude`` are as for `convert`.
 
     Returns the masks by layer name: bool, of the weight's shape, and True where kept.
     """
     if not 0 <= sparsity <= 1:
         raise ValueError(f"prune: sparsity is {sparsity!r}, expected a share from 0 to 1")
     block = checked_block("prune", block)
-    selection = Selection(model, SparseConfig(block), include, exclude)
-    masks = {}
-    for site in find_sites(model):
-        if not site.converted and selection.choose(site.names).config:
+    sites = _prunable_sites(model, Selection(model, SparseConfig(block), include, exclude))
+    batches = [] if calibration is None else read_batches("calibration", calibration)
+    probe = probe_of(model) if batches else None  # it shares the weights, and so sees each change
+
+    masks: dict[str, Tensor] = {}
+    shared: dict[object, Tensor] = {}
+    for group in progress(
+        [list(group) for _, group in groupby(sites, _block_of)], "Pruning", "block"
+    ):
+        grams = {} if probe is None else _input_statistics(probe, [s.name for s in group], batches)
+        for site in group:
             weight = read_source(site.layer).weight
-            mask = keep_best_blocks(weight.float().square(), sparsity, block)
-            weight.masked_fill_(~mask, 0)
-            masks[site.name] = mask.t() if is_conv1d(site.layer) else mask
-    if not masks:
-        raise ValueError("prune found no layer to prune")
+            key = memory_key(weight)
+            if key not in shared:
+                shared[key] = _prune_weight(weight, grams.pop(site.name, None), sparsity, block)
+            masks[site.name] = (
+                shared[key].t() if is_conv1d(site.layer) else shared[key]
+            ).contiguous()
     return masks
+
+
+@torch.no_grad()
+def apply_masks(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
+    """Zeroes the pruned weights again. Call it after each optimizer step while fine-tuning."""
+    weights = {site.name: site.layer._parameters.get("weight") for site in find_sites(model)}
+    pairs = []
+    for name, mask in masks.items():
+        weight = weights.get(name)
+        if weight is None or weight.shape != mask.shape:
+            raise ValueError(f"the model has no float layer {name!r} of shape {tuple(mask.shape)}")
+        pairs.append((weight, mask))
+    for weight, mask in pairs:
+        weight.masked_fill_(~mask.to(weight.device), 0)

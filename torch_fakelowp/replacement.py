@@ -46,9 +46,9 @@ def memory_key(tensor: Tensor) -> object:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def progress(items: Any, description: str) -> Any:
+def progress(items: Any, description: str, unit: str = "layer") -> Any:
     """A bar that shows only on a terminal, and only once the work has proved slow."""
-    return tqdm(items, description, unit="layer", delay=2, disable=None, leave=False)
+    return tqdm(items, description, unit=unit, delay=2, disable=None, leave=False)
 
 
 def copy_model(model: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
@@ -61,7 +61,7 @@ def copy_model(model: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def _carry_over(old: nn.Module, new: nn.Module) -> None:
+def carry_over(old: nn.Module, new: nn.Module) -> None:
     # The same dictionaries, so that the user's hook handles still work.
     vars(new).update({name: vars(old)[name] for name in _CALL_HOOKS})
     for name, value in vars(old).items():
@@ -70,7 +70,7 @@ def _carry_over(old: nn.Module, new: nn.Module) -> None:
     new.training = old.training
 
 
-def _put(root: nn.Module, names: Iterable[str], module: nn.Module) -> nn.Module:
+def put(root: nn.Module, names: Iterable[str], module: nn.Module) -> nn.Module:
     for name in names:
         if not name:
             return module
@@ -79,7 +79,7 @@ def _put(root: nn.Module, names: Iterable[str], module: nn.Module) -> nn.Module:
     return root
 
 
-def _open_attention(root: nn.Module, names: list[str]) -> nn.Module:
+def open_attention(root: nn.Module, names: list[str]) -> nn.Module:
     """If the named layer is a projection of torch's attention, puts ours in its place."""
     parent = root.get_submodule(names[0].rpartition(".")[0])
     if not (isinstance(parent, nn.MultiheadAttention) and is_torch_attention(parent)):
@@ -87,14 +87,14 @@ def _open_attention(root: nn.Module, names: list[str]) -> nn.Module:
     if names[0].rpartition(".")[2] not in PROJECTIONS:
         return root
     ours = MultiheadAttention._around(parent)
-    _carry_over(parent, ours)
+    carry_over(parent, ours)
     places = [
         name for name, module in root.named_modules(remove_duplicate=False) if module is parent
     ]
-    return _put(root, places, ours)
+    return put(root, places, ours)
 
 
-def _turn_off_fused_paths(module: nn.Module) -> None:
+def turn_off_fused_paths(module: nn.Module) -> None:
     """torch's encoder has a path that reads the weights and never calls the layers."""
     if isinstance(module, nn.TransformerEncoderLayer):
         module.activation_relu_or_gelu = 0
@@ -118,21 +118,21 @@ def replace_layers(root: nn.Module, replacements: list[Replacement]) -> nn.Modul
     """Replaces one layer at a time, so that each float weight is freed as the next is packed."""
     shared: dict[object, Tensor] = {}
     for replacement in progress(replacements, "Converting"):
-        root = _open_attention(root, replacement.names)
+        root = open_attention(root, replacement.names)
         old = root.get_submodule(replacement.names[0])
         key = (replacement.weight_key, replacement.config)
         new = build_layer(old, replacement, shared.get(key))
         if replacement.weight_key is not None:
             shared[key] = new.packed
-        _carry_over(old, new)
-        root = _put(root, replacement.names, new)
+        carry_over(old, new)
+        root = put(root, replacement.names, new)
         del old
     for module in root.modules():
         if isinstance(module, MultiheadAttention):
             module._release_fused_parameters()
         is_encoder = isinstance(module, (nn.TransformerEncoderLayer, nn.TransformerEncoder))
         if is_encoder and any(isinstance(child, PackedLinear) for child in module.modules()):
-            _turn_off_fused_paths(module)
+            turn_off_fused_paths(module)
     return root
 
 

@@ -41,7 +41,7 @@ void write_as(const float* source, int64_t stride, Range rows, Range columns,
   for (int64_t row = 0; row < rows.size(); ++row) {
     auto* line = static_cast<T*>(target.address(rows.begin + row, columns.begin));
     for (int64_t column = 0; column < columns.size(); ++column) {
-      line[column] = kNarrow(source[row * stride + column]);
+      write(line + column, kNarrow(source[row * stride + column]));
     }
   }
 }

@@ -3,7 +3,7 @@
 
 CORE := $(filter-out csrc/ops/%,$(wildcard csrc/kernels/*/*.cpp csrc/*/*.cpp)) tests/native/schemes.cpp
 OBJECTS := $(CORE:%.cpp=$(OUT)/%.o)
-COMMON := -std=c++20 -ffp-contract=off -Wall -Wextra -Wno-psabi -pthread -Icsrc $(FLAGS)
+COMMON := -std=c++20 -ffp-contract=off -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -pthread -Icsrc $(FLAGS)
 
 $(OUT)/tester: $(OBJECTS) $(OUT)/tests/native/tester.o
 	$(CXX) $(COMMON) $^ -o $@
@@ -12,7 +12,8 @@ $(OUT)/fuzzer: $(OBJECTS) $(OUT)/tests/native/fuzzer.o
 	$(CXX) $(COMMON) -fsanitize=fuzzer $^ -o $@
 
 ifneq ($(findstring FAKELOWP_EMULATE_AVX512,$(FLAGS)),)
-$(OUT)/csrc/kernels/avx512/set.o: COMMON += -mavx2 -mfma -mf16c -include tests/native/emulated_avx512.h
+$(OUT)/csrc/kernels/avx512/set.o: COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
+	-include tests/native/emulated_avx512.h
 endif
 
 $(OUT)/%.o: %.cpp

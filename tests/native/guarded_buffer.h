@@ -15,7 +15,7 @@ class GuardedBuffer {
  public:
   GuardedBuffer(int64_t size, bool at_end) : size_(size) {
     const int64_t page = sysconf(_SC_PAGESIZE);
-    const int64_t usable = round_up(size, page);
+    const int64_t usable = round_up(size + 1, page);
     mapped_ = usable + 2 * page;
     mapping_ =
         static_cast<uint8_t*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0));
