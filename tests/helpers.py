@@ -26,13 +26,21 @@ CONFIGS = [
     flp.Fp16Config(accumulate="fp32", chunk=0, bias_first=True),
     flp.FloatConfig(),
     flp.FloatConfig(torch.float16),
+    flp.TensorCoreConfig(),
+    flp.TensorCoreConfig("Ada", "e4m3", "fp16", 64),
 ]
 
 
 every_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.label())
 
 
-SCHEMES = [flp.Int8Config(), flp.SparseConfig(), flp.Fp16Config(), flp.FloatConfig()]
+SCHEMES = [
+    flp.Int8Config(),
+    flp.SparseConfig(),
+    flp.Fp16Config(),
+    flp.FloatConfig(),
+    flp.TensorCoreConfig(),
+]
 every_scheme = pytest.mark.parametrize("config", SCHEMES, ids=lambda config: config.scheme)
 
 

@@ -63,7 +63,9 @@ def test_compare_a_model_in_a_folder(tmp_path, monkeypatch, capsys):
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
     }
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained("m")
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
+        "m"
+    )
     (tmp_path / "text").write_text(TEXT)
     assert main("compare m --scheme fp16 --text text --json out.json --plot out.png".split()) == 0
     assert "m as fp16, on 2 sample(s)" in capsys.readouterr().out
@@ -79,11 +81,14 @@ def test_info(tmp_path, monkeypatch, capsys):
     assert f"kernel set      {flp.isa()}" in capsys.readouterr().out
     flp.save(flp.convert(nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 2)), exclude=["1"]), "model")
     assert main(["info", "model"]) == 0
-    assert_expected_inline(capsys.readouterr().out, """\
+    assert_expected_inline(
+        capsys.readouterr().out,
+        """\
 model: format version 1, 2.0 kB
 
 layer  in  out  runs as
 0       8    4  int8
 1               unchanged: excluded
-""")
+""",
+    )
     assert main(["info", "missing"]) == 1

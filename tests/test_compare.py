@@ -157,12 +157,15 @@ def test_printing_and_plotting(tmp_path):
         LayerReport("c", "int8", 0),
     ]
     report = Report(0.0125, 0.9999, layers)
-    assert_expected_inline(str(report), """\
+    assert_expected_inline(
+        str(report),
+        """\
 output: relative error 1.250%, cosine 0.999900
 
 layer    scheme  calls  own error  accumulated  outlier ratio  fp16 headroom  infinities
 a$\\bad$  fp16        1     2.000%       3.000%           41.0          12.5x           0
 b        int8        2     0.400%       0.400%            1.5              -           -
-c        int8        0          -            -              -              -           -""")
+c        int8        0          -            -              -              -           -""",
+    )
     report.plot(tmp_path / "errors.png")
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")

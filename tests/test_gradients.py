@@ -39,7 +39,9 @@ def test_groups():
     torch.testing.assert_close(x.grad, grad @ torch.block_diag(*ops.unpack(packed).chunk(3)))
 
 
-@pytest.mark.parametrize("op", ["fp16_fc", "fp16_matmul", "float_fc", "float_matmul"])
+@pytest.mark.parametrize(
+    "op", ["fp16_fc", "fp16_matmul", "float_fc", "float_matmul", "tensor_core_matmul"]
+)
 def test_any_other_backward_raises(op):
     y = getattr(ops, op)(torch.ones(2, 2, requires_grad=True), torch.ones(2, 2))
     assert "not implemented" in error_of(y.sum().backward)

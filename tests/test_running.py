@@ -95,6 +95,8 @@ def opcheck_cases():
         "float_fc": ((X[:, :28], w.t()), {"padding_weights": True}),
         "fp16_matmul": ((X.view(5, 1, 32), w.t()), {}),
         "float_matmul": ((X[0], w.t(), bias.detach()), {}),
+        "tensor_core_linear": ((x, ops.tensor_core_pack(w, inputs="e4m3"), bias), {}),
+        "tensor_core_matmul": ((X, w.t()), {"gpu": "A100"}),
         "int8_pack": ((w,), {}),
         "unpack": ((int8,), {}),
         "unpack_quantized": ((sparse,), {}),

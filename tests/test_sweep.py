@@ -84,7 +84,15 @@ def floating(m, k, n, turn, dtype):
     return y, reference.float_linear(x, w.float(), bias)
 
 
+def tensor_core(m, k, n, turn, inputs, **options):
+    x, w, bias = strided(torch.randn(m, k), turn), torch.randn(n, k), torch.randn(n)
+    y = ops.tensor_core_linear(x, ops.tensor_core_pack(w, inputs=inputs), bias, **options)
+    return y, reference.tensor_core_linear(x, w, bias, inputs=inputs, **options)
+
+
 SCHEMES = {
+    "H100 fp16": partial(tensor_core, inputs="fp16"),
+    "H100 e4m3": partial(tensor_core, inputs="e4m3", promote=96),
     "group": partial(int8, activations="group"),
     "row": partial(int8, activations="row"),
     "int16": partial(int8, activations="int16"),

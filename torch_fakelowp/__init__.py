@@ -3,12 +3,12 @@
 from .attention import MultiheadAttention
 from .budget import choose_overrides
 from .comparison import compare
-from .configs import FloatConfig, Fp16Config, Int8Config, SparseConfig
+from .configs import FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
 from .conversion import convert
 from .description import describe
 from .library import available_isas, isa, library_path
 from .model_summary import summary
-from .modules import FloatLinear, Fp16Linear, Int8Linear, SparseLinear
+from .modules import FloatLinear, Fp16Linear, Int8Linear, SparseLinear, TensorCoreLinear
 from .pruning import apply_masks, prune
 from .saving import load, save
 from .version import __version__
@@ -23,6 +23,8 @@ __all__ = [
     "MultiheadAttention",
     "SparseConfig",
     "SparseLinear",
+    "TensorCoreConfig",
+    "TensorCoreLinear",
     "__version__",
     "apply_masks",
     "available_isas",

@@ -10,7 +10,15 @@ from pathlib import Path
 import torch
 
 from .comparison import compare_on_batches
-from .configs import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig, config_from_dict
+from .configs import (
+    Config,
+    FloatConfig,
+    Fp16Config,
+    Int8Config,
+    SparseConfig,
+    TensorCoreConfig,
+    config_from_dict,
+)
 from .conversion import convert
 from .demo import DEFAULT_MODEL, run_demo
 from .library import available_isas, isa, library_path
@@ -32,6 +40,9 @@ SCHEMES: dict[str, Config] = {
     "float": FloatConfig(),
     "float16": FloatConfig(torch.float16),
     "bfloat16": FloatConfig(torch.bfloat16),
+    "h100": TensorCoreConfig(),
+    "h100-acc16": TensorCoreConfig(accumulate="fp16"),
+    "h100-e4m3": TensorCoreConfig(inputs="e4m3"),
 }
 
 

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from .library import ops
+
 
 def _check_choice(config: object, name: str, choices: tuple[object, ...]) -> None:
     value = getattr(config, name)
@@ -185,6 +187,37 @@ class FloatConfig(Config):
             "scheme": self.scheme,
             "weight_dtype": str(self.weight_dtype).removeprefix("torch."),
         }
+
+
+@dataclass(frozen=True, eq=False)
+class TensorCoreConfig(Config):
+    """The arithmetic of an NVIDIA GPU's matrix instruction.
+
+    Args:
+        gpu: V100, A100, A2, Ada, L40S, H100, H200 or B200.
+        inputs: fp16, bf16, tf32, e4m3 or e5m2. fp8 rows are scaled to fill the format's range.
+        accumulate: ``"fp32"`` or ``"fp16"``.
+        promote: if not 0, restart the sum after this many inputs and add the parts in float32.
+    """
+
+    scheme = "tensor_core"
+
+    gpu: str = "H100"
+    inputs: str = "fp16"
+    accumulate: str = "fp32"
+    promote: int = 0
+
+    def __post_init__(self) -> None:
+        _check_integer(self, "promote", 0)
+        empty = torch.empty(0, device="cpu")
+        try:  # the operator holds the table of GPUs
+            ops.tensor_core_matmul(empty, empty, **asdict(self))
+        except RuntimeError as error:
+            raise ValueError(f"TensorCoreConfig: {str(error).partition(': ')[2]}") from None
+
+    @property
+    def has_fp16_range(self) -> bool:
+        return "fp16" in (self.inputs, self.accumulate)
 
 
 def config_from_dict(options: dict[str, Any]) -> Config:

@@ -25,6 +25,7 @@ class Description:
     values_offset: int
     storage: str | None = None
     clamp: bool | None = None
+    inputs: str | None = None
     groups: int | None = None
     blocking: tuple[int, int, int] | None = None
     zero_points: bool | None = None

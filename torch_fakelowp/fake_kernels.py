@@ -38,7 +38,7 @@ def _data_dependent_size() -> Any:
     return torch.library.get_ctx().new_dynamic_size()
 
 
-@_register("fp16_linear", "int8_linear", "sparse_linear", "float_linear")
+@_register("fp16_linear", "int8_linear", "sparse_linear", "float_linear", "tensor_core_linear")
 def _linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
     return _result(x, packed, bias, x.dtype)
 
@@ -94,14 +94,14 @@ def _float_fc(
     return _empty((*x.shape[:in_num_col_dims], outputs), x.dtype, x, weight, bias)
 
 
-@_register("fp16_matmul", "float_matmul")
+@_register("fp16_matmul", "float_matmul", "tensor_core_matmul")
 def _matmul(a: Tensor, b: Tensor, c: Tensor | None = None, **_: Any) -> Tensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
     return _empty(shape, torch.promote_types(a.dtype, b.dtype), a, b, c)
 
 
-@_register("fp16_pack", "int8_pack", "sparse_pack", "float_pack")
+@_register("fp16_pack", "int8_pack", "sparse_pack", "float_pack", "tensor_core_pack")
 def _pack(weight: Tensor, *_: Any, **__: Any) -> Tensor:
     return _empty((weight.shape[0] + 1, _data_dependent_size()), torch.uint8, weight)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import fake_kernels  # noqa: F401  (registers them)
-from .configs import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig
+from .configs import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
 from .description import describe
 from .library import ops
 from .packed_linear import PackedLinear
@@ -98,7 +98,33 @@ class FloatLinear(PackedLinear):
         return torch.ops.fakelowp.float_linear(input, self.packed, self.bias, relu=self.relu)
 
 
-LAYER_TYPES = (Fp16Linear, Int8Linear, SparseLinear, FloatLinear)
+class TensorCoreLinear(PackedLinear):
+    """A linear layer that computes what a GPU's tensor cores would; see `TensorCoreConfig`."""
+
+    config_type = TensorCoreConfig
+
+    def _read_config(self, config: TensorCoreConfig) -> None:
+        self.gpu = config.gpu
+        self.accumulate = config.accumulate
+        self.promote = config.promote
+
+    @staticmethod
+    def _pack(source: Source, config: TensorCoreConfig) -> Tensor:
+        return ops.tensor_core_pack(source.float_weight(), inputs=config.inputs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.fakelowp.tensor_core_linear(
+            input,
+            self.packed,
+            self.bias,
+            gpu=self.gpu,
+            accumulate=self.accumulate,
+            promote=self.promote,
+            relu=self.relu,
+        )
+
+
+LAYER_TYPES = (Fp16Linear, Int8Linear, SparseLinear, FloatLinear, TensorCoreLinear)
 
 
 def layer_type_for(config: Config) -> type[PackedLinear]:

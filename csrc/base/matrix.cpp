@@ -60,6 +60,10 @@ void read_block(const Input& source, Range rows, Range columns, float* target, i
     case Dtype::kUInt8: return read_as<uint8_t>(source, rows, columns, target, stride);
     case Dtype::kInt8: return read_as<int8_t>(source, rows, columns, target, stride);
     case Dtype::kInt32: return read_as<int32_t>(source, rows, columns, target, stride);
+    case Dtype::kE4M3:
+      return read_as<uint8_t, e4m3_to_float>(source, rows, columns, target, stride);
+    case Dtype::kE5M2:
+      return read_as<uint8_t, e5m2_to_float>(source, rows, columns, target, stride);
   }
 }
 
@@ -72,6 +76,10 @@ void write_block(const float* source, int64_t stride, Range rows, Range columns,
     case Dtype::kBFloat16:
       return write_as<uint16_t, float_to_bfloat>(source, stride, rows, columns, target);
     case Dtype::kFloat64: return write_as<double>(source, stride, rows, columns, target);
+    case Dtype::kE4M3:
+      return write_as<uint8_t, float_to_e4m3>(source, stride, rows, columns, target);
+    case Dtype::kE5M2:
+      return write_as<uint8_t, float_to_e5m2>(source, stride, rows, columns, target);
     default: fail("cannot write floating-point results as ", name_of(target.dtype));
   }
 }

@@ -7,17 +7,27 @@
 
 namespace fakelowp {
 
-// The values of the first three are stored in packed headers.
-enum class Dtype : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kUInt8, kInt8, kInt32 };
+// The values are stored in packed headers.
+enum class Dtype : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat64,
+  kUInt8,
+  kInt8,
+  kInt32,
+  kE4M3,
+  kE5M2
+};
 
 constexpr int64_t size_of(Dtype dtype) {
-  constexpr int64_t kSizes[] = {4, 2, 2, 8, 1, 1, 4};
+  constexpr int64_t kSizes[] = {4, 2, 2, 8, 1, 1, 4, 1, 1};
   return kSizes[static_cast<int>(dtype)];
 }
 
 constexpr const char* name_of(Dtype dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "float64",
-                                    "uint8",   "int8",    "int32"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "float64", "uint8",
+                                    "int8",    "int32",   "e4m3",     "e5m2"};
   return kNames[static_cast<int>(dtype)];
 }
 

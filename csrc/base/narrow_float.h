@@ -1,7 +1,8 @@
-// float16 and bfloat16 conversions, rounding to nearest even. They select rather than branch, so
-// that loops over them vectorize.
+// float16, bfloat16 and fp8 conversions, rounding to nearest even. They select rather than branch,
+// so that loops over them vectorize.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -48,6 +49,43 @@ inline uint16_t float_to_bfloat(float value) {
   const uint32_t bits = bits_of(value);
   const uint32_t rounded = (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
   return static_cast<uint16_t>(select_bits((bits & 0x7FFFFFFFU) > 0x7F800000U, 0x7FC0U, rounded));
+}
+
+// Saturates at the code `kLargest`, infinities too.
+template <int kFractionBits, int kMinExponent, uint32_t kLargest>
+uint8_t float_to_fp8(float value) {
+  constexpr int kDropped = 23 - kFractionBits;
+  constexpr float kShift =
+      float_of((127 + kMinExponent + kDropped) << 23);  // as 0.5 is for float16
+  const uint32_t magnitude = bits_of(value) & 0x7FFFFFFFU;
+  const uint32_t half_place = (1U << (kDropped - 1)) - 1 + ((magnitude >> kDropped) & 1U);
+  const uint32_t normal = (magnitude - ((126U + kMinExponent) << 23) + half_place) >> kDropped;
+  const uint32_t subnormal = bits_of(float_of(magnitude) + kShift) - bits_of(kShift);
+  const uint32_t code = select_bits(magnitude < (127U + kMinExponent) << 23, subnormal, normal);
+  const uint32_t sign = bits_of(value) >> 31 << 7;
+  return sign | select_bits(magnitude > 0x7F800000U, 0x7FU, std::min(code, kLargest));
+}
+
+inline uint8_t float_to_e4m3(float value) { return float_to_fp8<3, -6, 0x7E>(value); }
+inline uint8_t float_to_e5m2(float value) { return float_to_fp8<2, -14, 0x7B>(value); }
+
+// e5m2 is the top byte of a float16. e4m3 is 256 times the float16 that has the same fields.
+inline float e5m2_to_float(uint8_t code) { return half_to_float(code << 8); }
+
+inline float e4m3_to_float(uint8_t code) {
+  const uint32_t magnitude = code & 0x7FU;
+  return half_to_float((code & 0x80U) << 8 |
+                       select_bits(magnitude == 0x7F, 0x7E00U, magnitude << 7)) *
+         256;
+}
+
+// As an integer, in which infinity and then NaN rank above every finite value.
+inline uint32_t largest_magnitude_bits(const float* values, int64_t count) {
+  int32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    largest = std::max(largest, static_cast<int32_t>(bits_of(values[i]) & 0x7FFFFFFFU));
+  }
+  return largest;
 }
 
 // Caffe2's clamp: NaN becomes the largest float16.

@@ -21,7 +21,8 @@ auto with_weight(Packed packed, const Visit& visit) {
     case Kind::kInt8: return visit(open_int8(packed));
     case Kind::kSparse: return visit(open_sparse(packed));
     case Kind::kFp16:
-    case Kind::kFloat: return visit(open_panels(packed, kind));
+    case Kind::kFloat:
+    case Kind::kTensorCore: return visit(open_panels(packed, kind));
   }
   fail("packed holds a weight of kind ", name_of(kind));
 }

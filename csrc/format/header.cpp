@@ -32,6 +32,7 @@ const char* name_of(Kind kind) {
     case Kind::kInt8: return "int8";
     case Kind::kSparse: return "sparse";
     case Kind::kFloat: return "float";
+    case Kind::kTensorCore: return "tensor_core";
   }
   fail("packed holds an unknown kind of weight (", static_cast<uint32_t>(kind),
        "): it is damaged, or from a newer torch_fakelowp");

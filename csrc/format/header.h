@@ -23,7 +23,7 @@ constexpr uint32_t kFormatVersion = 1;
 // Dense layouts keep this many outputs side by side: one cache line of float32 or of int8 quads.
 constexpr int64_t kPanelWidth = 16;
 
-enum class Kind : uint32_t { kFp16 = 1, kInt8 = 2, kSparse = 3, kFloat = 4 };
+enum class Kind : uint32_t { kFp16 = 1, kInt8 = 2, kSparse = 3, kFloat = 4, kTensorCore = 5 };
 
 const char* name_of(Kind kind);
 

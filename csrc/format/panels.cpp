@@ -19,14 +19,6 @@ float as_stored(float value, Dtype storage) {
   return storage == Dtype::kBFloat16 ? bfloat_to_float(float_to_bfloat(value)) : value;
 }
 
-uint32_t largest_magnitude_bits(const float* values, int64_t count) {
-  int32_t largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    largest = std::max(largest, static_cast<int32_t>(bits_of(values[i]) & 0x7FFFFFFFU));
-  }
-  return largest;
-}
-
 void refuse_overflow(std::span<const float> values, Dtype storage) {
   for (const float value : values) {
     require(!std::isfinite(value) || std::isfinite(as_stored(value, storage)), "weight holds ",
@@ -34,10 +26,27 @@ void refuse_overflow(std::span<const float> values, Dtype storage) {
   }
 }
 
+bool has_valid_storage(Kind kind, const PanelFields& fields) {
+  if (kind == Kind::kFp16) return fields.storage == Dtype::kFloat16;
+  if (kind == Kind::kFloat) return fields.storage <= Dtype::kBFloat16;
+  return fields.inputs <= InputFormat::kE5M2 && fields.storage == facts_of(fields.inputs).storage;
+}
+
+void round_for_tensor_cores(const PanelWeight& weight, Range outputs, std::span<float> strip) {
+  for (int64_t n = 0; n < outputs.size() && weight.scales.bytes != nullptr; ++n) {
+    const float scale = weight.scales[outputs.begin + n];
+    for (int64_t i = n; i < std::ssize(strip); i += kPanelWidth) strip[i] /= scale;
+  }
+  round_to_format(strip.data(), std::ssize(strip), weight.fields.inputs);
+}
+
 // Rounds `source` into the panels, a strip at a time, and returns its largest magnitude.
 float fill_panels(const Input& source, const PanelWeight& weight) {
   uint32_t largest = 0;
   Strip strip;
+  for (int64_t n = 0; n < weight.outputs && weight.scales.bytes != nullptr; ++n) {
+    weight.scales.set(n, fp8_row_scale(source, n, weight.fields.inputs));
+  }
   for (const Range outputs : Pieces{{0, weight.outputs}, kPanelWidth}) {
     if (outputs.size() < kPanelWidth) strip.fill(0);
     for (const Range inputs : Pieces{{0, weight.inputs}, kStripDepth}) {
@@ -46,6 +55,8 @@ float fill_panels(const Input& source, const PanelWeight& weight) {
       if (weight.fields.clamp != 0) {
         for (int64_t i = 0; i < count; ++i) strip[i] = clamp_to_half_range(strip[i]);
       }
+      if (weight.kind == Kind::kTensorCore)
+        round_for_tensor_cores(weight, outputs, std::span(strip).first(count));
       const uint32_t strip_largest = largest_magnitude_bits(strip.data(), count);
       if (weight.kind == Kind::kFloat && strip_largest > bits_of(kHalfMax)) {
         refuse_overflow(std::span(strip).first(count), weight.fields.storage);
@@ -75,10 +86,9 @@ PanelWeight::PanelWeight(const Header& header, Packed packed)
       fields(header.fields_as<PanelFields>()),
       outputs(header.outputs),
       inputs(header.inputs) {
-  check_field(
-      kind == Kind::kFp16 ? fields.storage == Dtype::kFloat16 : fields.storage <= Dtype::kBFloat16,
-      "storage type");
+  check_field(has_valid_storage(kind, fields), "storage type");
   Sections sections(packed);
+  if (size_of(fields.storage) == 1) scales = sections.take<float>({outputs});
   values = sections.take<uint8_t>({ceil_div(outputs, kPanelWidth), panel_bytes()});
   size = sections.size();
 }
@@ -87,6 +97,8 @@ Properties PanelWeight::describe() const {
   Properties properties = {{"storage", json_string(name_of(fields.storage))},
                            {"blocking", json_list({std::max<int64_t>(inputs, 1), kPanelWidth, 1})}};
   if (kind == Kind::kFp16) properties.push_back({"clamp", fields.clamp != 0 ? "true" : "false"});
+  if (kind == Kind::kTensorCore)
+    properties.push_back({"inputs", json_string(facts_of(fields.inputs).name)});
   return properties;
 }
 
@@ -95,6 +107,10 @@ void PanelWeight::unpack(float* weight) const {
     const Input source{
         address(panel.begin, 0), fields.storage, kPanelWidth, inputs, 1, kPanelWidth};
     read_block(source, {0, panel.size()}, {0, inputs}, weight + panel.begin * inputs, inputs);
+  }
+  for (int64_t n = 0; n < outputs && scales.bytes != nullptr; ++n) {
+    const float scale = scales[n];
+    for (float& value : std::span(weight + n * inputs, inputs)) value *= scale;
   }
 }
 
@@ -113,6 +129,13 @@ void pack_float(const Input& weight, Dtype storage, const Allocator& allocator) 
   PanelFields fields{};
   fields.storage = storage;
   pack_panels(Kind::kFloat, weight, fields, allocator);
+}
+
+void pack_tensor_core(const Input& weight, InputFormat inputs, const Allocator& allocator) {
+  PanelFields fields{};
+  fields.storage = facts_of(inputs).storage;
+  fields.inputs = inputs;
+  pack_panels(Kind::kTensorCore, weight, fields, allocator);
 }
 
 }  // namespace fakelowp

@@ -1,15 +1,16 @@
 // Floating-point weights: panels of 16 outputs, each stored k after k.
 #pragma once
 
-#include "base/matrix.h"
+#include "base/input_format.h"
 #include "format/header.h"
 
 namespace fakelowp {
 
 struct PanelFields {
   Dtype storage;
-  uint8_t clamp;
-  std::array<uint8_t, 2> padding;
+  uint8_t clamp;       // for Kind::kFp16
+  InputFormat inputs;  // for Kind::kTensorCore
+  uint8_t padding;
   float largest;  // the largest magnitude, or infinity if a weight is NaN
   std::array<uint8_t, 24> reserved;
 };
@@ -31,6 +32,7 @@ struct PanelWeight {
   PanelFields fields;
   int64_t outputs;
   int64_t inputs;
+  UnalignedArray<float> scales;  // of each output, for fp8 only
   UnalignedArray<uint8_t> values;
   int64_t size;
 };
@@ -39,5 +41,6 @@ PanelWeight open_panels(Packed packed, Kind kind);
 
 void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator);
 void pack_float(const Input& weight, Dtype storage, const Allocator& allocator);
+void pack_tensor_core(const Input& weight, InputFormat inputs, const Allocator& allocator);
 
 }  // namespace fakelowp

@@ -24,11 +24,7 @@ void for_each_row(const Input& weight, const Visit& visit) {
 }
 
 float scale_of(int64_t output, std::span<const float> row) {
-  int32_t largest_bits = 0;
-  for (const float value : row) {
-    largest_bits = std::max(largest_bits, static_cast<int32_t>(bits_of(value) & 0x7FFFFFFFU));
-  }
-  const float largest = float_of(largest_bits);
+  const float largest = float_of(largest_magnitude_bits(row.data(), std::ssize(row)));
   require(std::isfinite(largest), "weight holds NaN or inf in row ", output,
           ", which int8 cannot represent");
   if (largest == 0) return 1;

@@ -9,6 +9,7 @@
 
 #include "kernels/floating_arguments.h"
 #include "kernels/integer_arguments.h"
+#include "kernels/tensor_core_step.h"
 
 namespace fakelowp {
 
@@ -47,6 +48,7 @@ struct KernelSet {
   std::array<PanelKernel, 3> multiply_floats;  // by the weight's Dtype
   HalfSumKernels half_sums;
   HalfSumKernels bounded_half_sums;  // faster, but only where no sum can overflow
+  void (*multiply_tensor_core)(const TensorCoreBlock& block);
   void (*finish_floats)(Tile<float> sums, const FloatFinish& finish);
 };
 

@@ -10,7 +10,9 @@ class FusedSums final : public PanelScheme {
  private:
   bool rounds_inputs() const override { return false; }
   Dtype convert_panels(float* /*panels*/, int64_t /*count*/) override { return Dtype::kFloat32; }
-  PanelKernel prepare(Tile<float> /*x*/, Range /*k*/) override { return kernel_; }
+  void multiply(Tile<float> /*x*/, Range /*k*/, const PanelBlock& block) override {
+    kernel_(block);
+  }
 
   PanelKernel kernel_;
 };

@@ -39,13 +39,14 @@ class Fp16Passes final : public PanelScheme {
     return Dtype::kFloat16;
   }
 
-  PanelKernel prepare(Tile<float> x, Range k) override {
+  void multiply(Tile<float> x, Range k, const PanelBlock& block) override {
     const HalfRounding rounding{.clamp = options_.clamp, .flush = options_.half_sums};
     float norm = 0;
     for (int64_t row = 0; row < x.rows; ++row) {
       norm = std::max(norm, kernels_.round_to_half(x.row(row), x.columns, rounding));
     }
-    if (!options_.half_sums) return kernels_.multiply_floats[static_cast<int>(Dtype::kFloat16)];
+    if (!options_.half_sums)
+      return kernels_.multiply_floats[static_cast<int>(Dtype::kFloat16)](block);
     // Each chunk starts from zero, and the kernels fold it into the total by conversions.
     if (options_.chunk > 0 && k.begin % options_.chunk == 0) bound_ = 0;
     // Rounding moves a sum by no more than the product that was added, hence twice its size, with
@@ -53,7 +54,7 @@ class Fp16Passes final : public PanelScheme {
     bound_ += 2.01F * norm * largest_weight_;
     const HalfSumKernels& sums =
         bound_ < kHalfMax ? kernels_.bounded_half_sums : kernels_.half_sums;
-    return options_.chunk > 0 ? sums.chunked : sums.unchunked;
+    (options_.chunk > 0 ? sums.chunked : sums.unchunked)(block);
   }
 
   const KernelSet& kernels_;

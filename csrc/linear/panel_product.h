@@ -23,13 +23,13 @@ struct PanelSource {
 class PanelScheme {
  public:
   virtual ~PanelScheme() = default;
-  // Whether `prepare` writes to x, which must then be a copy.
+  // Whether `multiply` writes to x, which must then be a copy.
   virtual bool rounds_inputs() const = 0;
   // Converts float32 panels of an unpacked weight in place, and returns their new type.
   virtual Dtype convert_panels(float* panels, int64_t count) = 0;
-  // Returns the kernel for a block of x. A copy's rows are padded with zeros to whole vectors.
-  // `k` says which inputs it holds; they come in ascending order.
-  virtual PanelKernel prepare(Tile<float> x, Range k) = 0;
+  // Runs `block`, whose x is also given as `x`. A copy's rows are padded with zeros to whole
+  // vectors. `k` says which inputs it holds; they come in ascending order.
+  virtual void multiply(Tile<float> x, Range k, const PanelBlock& block) = 0;
 };
 
 // A block of sums in scratch memory, onto which products are added.
@@ -62,6 +62,8 @@ class PanelProduct {
   void finish(const KernelSet& kernels, const Finish& finish, const Output& y);
 
   Tile<float> sums();
+  Range rows() const { return rows_; }
+  Range columns() const { return columns_; }
 
  private:
   void start(Range rows, Range columns);

@@ -136,6 +136,7 @@ OURS = {
     **{f"sparse 8x1 {share:.0%}": _sparse(share, (8, 1)) for share in (0.5, 0.7)},
     "fp16 sums": Contestant(_ours(flp.Fp16Config()), 0.01),
     "fp16, fp32 sums": Contestant(_ours(flp.Fp16Config("fp32")), 1e-3),
+    "H100 fp16": Contestant(_ours(flp.TensorCoreConfig()), 1e-3),
     "float32": Contestant(_ours(flp.FloatConfig()), 1e-5),
     "float16": Contestant(_ours(flp.FloatConfig(torch.float16)), 1e-3),
 }

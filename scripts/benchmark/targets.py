@@ -45,6 +45,7 @@ TARGETS = [
     Target("sparse 1x4 50%", ("int8",)),
     Target("sparse 8x1 50%", ("int8",)),
     Target("fp16 sums", (BASELINE,), 1 / 7, batches=FROM_16),
+    Target("H100 fp16", (BASELINE,), 1 / 12, batches=FROM_16),
     Target("fp16, fp32 sums", (BASELINE,), 1),
     Target("float32", (BASELINE,), 1.15),
     Target("float32", ("MKL packed", "oneDNN packed", "ORT Gemm"), 1),

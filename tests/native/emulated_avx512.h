@@ -37,11 +37,19 @@ inline __m512i cvtepu16_epi32(__m256i words) {
       .joined();
 }
 
+inline __m512i cvttps_epi32(__m512 floats) {
+  const Floats parts = Floats::of(floats);
+  return Halves<__m256i, __m512i>{_mm256_cvttps_epi32(parts.low), _mm256_cvttps_epi32(parts.high)}
+      .joined();
+}
+
 }  // namespace emulated
 
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvttps_epi32
+#define _mm512_cvttps_epi32 emulated::cvttps_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph emulated::cvtps_ph
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32

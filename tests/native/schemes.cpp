@@ -7,6 +7,7 @@
 #include "linear/float.h"
 #include "linear/fp16.h"
 #include "linear/integer_call.h"
+#include "linear/tensor_core.h"
 
 namespace fakelowp::testing {
 namespace {
@@ -104,6 +105,20 @@ void run_unpacked(const Runtime& runtime, Packed packed, const Operands& operand
   fp16_linear(runtime, weight, operands.x, operands.bias, {.clamp_result = true}, operands.y);
 }
 
+Scheme tensor_core(const char* gpu, InputFormat inputs, bool half_sums, int64_t promote,
+                   float scale) {
+  const auto pack = [=](const Input& weight, const Allocator& to) {
+    pack_tensor_core(weight, inputs, to);
+  };
+  const auto run = [=](const Runtime& runtime, Packed packed, const Operands& operands) {
+    const PanelWeight weight = open_panels(packed, Kind::kTensorCore);
+    tensor_core_linear(
+        runtime, find_tensor_core(gpu, weight.fields.inputs, half_sums, promote), weight,
+        {.x = operands.x, .c = operands.bias, .bias = operands.bias, .y = operands.y});
+  };
+  return {std::string(gpu) + " " + facts_of(inputs).name, from_floats(pack, scale), run};
+}
+
 std::vector<Scheme> make_schemes() {
   using enum Activations;
   using enum Dtype;
@@ -134,6 +149,12 @@ std::vector<Scheme> make_schemes() {
       {"float32", floats(kFloat32), run_float},
       {"float16", floats(kFloat16), run_float},
       {"bfloat16", floats(kBFloat16), run_float},
+      tensor_core("H100", InputFormat::kFp16, false, 0, 1),
+      tensor_core("V100", InputFormat::kFp16, true, 12, 1e-3F),
+      tensor_core("A100", InputFormat::kBf16, false, 0, 1e-25F),
+      tensor_core("B200", InputFormat::kTf32, false, 0, 1),
+      tensor_core("H100", InputFormat::kE4M3, false, 128, 1),
+      tensor_core("Ada", InputFormat::kE5M2, true, 0, 1),
   };
 }
 

@@ -23,6 +23,7 @@ constexpr TileShape kBandShape = {4, 1};
 constexpr TileShape kSaturatingShape = {4, 2};
 constexpr TileShape kFloatShape = {6, 1};
 constexpr TileShape kHalfShape = {4, 1};
+constexpr int kTensorCoreRows = 2;
 constexpr int kSparseAccumulators = 8;
 
 constexpr ByteEncoding kByteEncoding = {.flip = 0x80, .adds_negative_weights = true};
@@ -39,6 +40,8 @@ FLP_INLINE void pin(Vector& value) {
 }
 
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+FLP_INLINE I32 truncate(F32 values) { return as<I32>(_mm256_cvttps_epi32(values)); }
+FLP_INLINE bool any_negative(I32 lanes) { return _mm256_movemask_ps(as<F32>(lanes)) != 0; }
 FLP_INLINE F32 widen_halves(Narrow halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
 
 FLP_INLINE Narrow narrow_to_halves(F32 floats) {

@@ -27,6 +27,7 @@ constexpr TileShape kBandShape = {6, 2};
 constexpr TileShape kSaturatingShape = {6, 4};
 constexpr TileShape kFloatShape = {6, 4};
 constexpr TileShape kHalfShape = {6, 2};
+constexpr int kTensorCoreRows = 6;
 constexpr int kSparseAccumulators = 16;
 
 constexpr ByteEncoding kByteEncoding = {.flip = 0, .adds_negative_weights = false};
@@ -45,6 +46,8 @@ FLP_INLINE void pin([[maybe_unused]] Vector& value) {
 }
 
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+FLP_INLINE I32 truncate(F32 values) { return as<I32>(_mm512_cvttps_epi32(values)); }
+FLP_INLINE bool any_negative(I32 lanes) { return _mm512_movepi32_mask(raw(lanes)) != 0; }
 FLP_INLINE F32 widen_halves(Narrow halves) { return _mm512_cvtph_ps(as<__m256i>(halves)); }
 
 FLP_INLINE Narrow narrow_to_halves(F32 floats) {

@@ -19,6 +19,7 @@ constexpr TileShape kBandShape = {3, 1};
 constexpr TileShape kSaturatingShape = {4, 1};
 constexpr TileShape kFloatShape = {6, 1};
 constexpr TileShape kHalfShape = {3, 1};
+constexpr int kTensorCoreRows = 2;
 constexpr int kSparseAccumulators = 16;
 
 // NEON multiplies bytes of the same signedness only.
@@ -31,6 +32,8 @@ FLP_INLINE void pin(Vector& /*value*/) {}
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c) {
   return as<F32>(vfmaq_f32(as<float32x4_t>(c), as<float32x4_t>(a), as<float32x4_t>(b)));
 }
+
+FLP_INLINE I32 truncate(F32 values) { return as<I32>(vcvtq_s32_f32(as<float32x4_t>(values))); }
 
 FLP_INLINE F32 widen_halves(Narrow halves) {
   return as<F32>(vcvt_f32_f16(as<float16x4_t>(halves)));

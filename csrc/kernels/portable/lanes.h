@@ -6,6 +6,8 @@ namespace {
 
 FLP_INLINE U32 widen_words(Narrow words) { return __builtin_convertvector(words, U32); }
 
+FLP_INLINE bool any_negative(I32 lanes) { return (lanes[0] | lanes[1] | lanes[2] | lanes[3]) < 0; }
+
 // The low word of each lane from one vector, and the high word from another.
 FLP_INLINE U32 blend_words(U32 low, U32 high) { return (low & 0xFFFFU) | (high & 0xFFFF0000U); }
 

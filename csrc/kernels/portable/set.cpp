@@ -16,6 +16,7 @@ constexpr TileShape kBandShape = {1, 1};
 constexpr TileShape kSaturatingShape = {2, 1};
 constexpr TileShape kFloatShape = {2, 1};
 constexpr TileShape kHalfShape = {1, 1};
+constexpr int kTensorCoreRows = 1;
 constexpr int kSparseAccumulators = 8;
 
 constexpr ByteEncoding kByteEncoding = {.flip = 0, .adds_negative_weights = false};
@@ -29,6 +30,11 @@ FLP_INLINE void pin(Vector& /*value*/) {}
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c) {
   FLP_UNROLL for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
   return c;
+}
+
+// Toward zero. Out of range, a lane may hold anything.
+FLP_INLINE I32 truncate(F32 values) {
+  return __builtin_convertvector(abs(values) < 0x1p31F ? values : F32{}, I32);
 }
 
 F32 widen_halves(Narrow halves) {

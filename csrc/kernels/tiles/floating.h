@@ -5,6 +5,24 @@
 namespace fakelowp {
 namespace {
 
+// The vector forms of the conversions in base/narrow_float.h.
+template <Dtype kStorage>
+FLP_INLINE F32 load_stored(const uint8_t* source) {
+  if constexpr (kStorage == Dtype::kFloat32) {
+    return load<F32>(source);
+  } else if constexpr (kStorage == Dtype::kFloat16) {
+    return widen_halves(load<Narrow>(source));
+  } else if constexpr (kStorage == Dtype::kBFloat16) {
+    return as<F32>(widen_words(load<Narrow>(source)) << 16);
+  } else {
+    using Codes = uint8_t __attribute__((vector_size(kLanes)));
+    const auto codes = __builtin_convertvector(load<Codes>(source), Narrow);
+    if constexpr (kStorage == Dtype::kE5M2) return widen_halves(codes << 8);
+    const Narrow magnitudes = (codes & 0x7F) == 0x7F ? Narrow{} + 0x7E00 : (codes & 0x7F) << 7;
+    return widen_halves((codes & 0x80) << 8 | magnitudes) * 256.0F;
+  }
+}
+
 template <Dtype kStorage>
 struct FusedArithmetic {
   static constexpr TileShape kShape = kFloatShape;
@@ -12,10 +30,7 @@ struct FusedArithmetic {
   using Weights = F32;
 
   FLP_INLINE static F32 load_weights(const uint8_t* source) {
-    if constexpr (kStorage == Dtype::kFloat16) return widen_halves(load<Narrow>(source));
-    if constexpr (kStorage == Dtype::kBFloat16)
-      return as<F32>(widen_words(load<Narrow>(source)) << 16);
-    return load<F32>(source);
+    return load_stored<kStorage>(source);
   }
   FLP_INLINE static F32 add(F32 sum, F32 x, F32 w) { return fma(x, w, sum); }
   FLP_INLINE static F32 fold(F32 total, F32 sum) { return total + sum; }

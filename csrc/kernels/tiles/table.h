@@ -12,6 +12,7 @@
 #include "kernels/tiles/sparse_tile.h"
 #include "kernels/tiles/floating.h"
 #include "kernels/tiles/half_sums.h"
+#include "kernels/tiles/tensor_core.h"
 #include "kernels/tiles/finish.h"
 // clang-format on
 
@@ -47,6 +48,7 @@ consteval KernelSet make_kernel_set(const char* name) {
       .half_sums = {multiply_panels<HalfArithmetic<false>>, multiply_panels<HalfArithmetic<true>>},
       .bounded_half_sums = {multiply_panels<BoundedHalfArithmetic<false>>,
                             multiply_panels<BoundedHalfArithmetic<true>>},
+      .multiply_tensor_core = multiply_tensor_core,
       .finish_floats = finish_floats,
   };
 }

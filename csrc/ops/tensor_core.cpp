@@ -1,0 +1,69 @@
+#include "linear/tensor_core.h"
+
+#include "ops/matmul_glue.h"
+#include "ops/straight_through.h"
+
+namespace fakelowp::ops {
+namespace {
+
+InputFormat parse_inputs(std::string_view name) {
+  return static_cast<InputFormat>(choose("inputs", name, {"fp16", "bf16", "tf32", "e4m3", "e5m2"}));
+}
+
+TensorCore parse_core(std::string_view gpu, InputFormat inputs, std::string_view accumulate,
+                      int64_t promote) {
+  return find_tensor_core(gpu, inputs, choose("accumulate", accumulate, {"fp32", "fp16"}) == 1,
+                          promote);
+}
+
+Tensor tensor_core_pack(const Tensor& weight, std::string_view inputs) {
+  return named("tensor_core_pack", [&] {
+    const Input source = view_weight(weight, floating_dtype(weight, "weight"));
+    const InputFormat format = parse_inputs(inputs);
+    return pack_into_tensor(
+        [&](const Allocator& allocator) { pack_tensor_core(source, format, allocator); });
+  });
+}
+
+Tensor tensor_core_linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
+                             std::string_view gpu, std::string_view accumulate, int64_t promote,
+                             bool relu) {
+  return named("tensor_core_linear", [&] {
+    const PanelWeight weight = open_panels(view_packed(packed), Kind::kTensorCore);
+    const TensorCore core = parse_core(gpu, weight.fields.inputs, accumulate, promote);
+    const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
+    tensor_core_linear(
+        runtime(), core, weight,
+        {.x = tensors.x, .bias = view_bias(bias, weight.outputs), .relu = relu, .y = tensors.y});
+    return tensors.result;
+  });
+}
+
+Tensor tensor_core_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                          std::string_view gpu, std::string_view inputs,
+                          std::string_view accumulate, int64_t promote) {
+  return named("tensor_core_matmul", [&] {
+    const TensorCore core = parse_core(gpu, parse_inputs(inputs), accumulate, promote);
+    return batched_matmul(a, b, c, [&](const Runtime& threads, const Product& product) {
+      tensor_core_linear(threads, core, product.b,
+                         {.x = product.a, .c = product.c, .y = product.y});
+    });
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
+  define<tensor_core_pack>(library,
+                           "tensor_core_pack(Tensor weight, *, str inputs='fp16') -> Tensor");
+  define_linear<tensor_core_linear_op>(
+      library,
+      "tensor_core_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str gpu='H100', "
+      "str accumulate='fp32', int promote=0, bool relu=False) -> Tensor");
+  define<tensor_core_matmul>(
+      library,
+      "tensor_core_matmul(Tensor a, Tensor b, Tensor? c=None, *, str gpu='H100', "
+      "str inputs='fp16', str accumulate='fp32', int promote=0) -> Tensor");
+}
+
+}  // namespace fakelowp::ops

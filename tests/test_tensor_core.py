@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from helpers import assert_same_bits, error_of, laid_out, layouts, ops, random_values, seeds
+from hypothesis import given
+from hypothesis import strategies as st
+
+import torch_fakelowp as flp
+from torch_fakelowp import reference
+
+CORES = [
+    dict(zip(("gpu", "inputs", "accumulate"), key, strict=True)) for key in reference.TENSOR_CORES
+]
+every_core = pytest.mark.parametrize("core", CORES, ids=lambda core: "-".join(core.values()))
+
+
+def captured_sets(folder):
+    captures = np.load(folder / "gpu_captures.npz")
+    names = sorted({key.split("/")[0] for key in captures})
+    assert len(names) == 24
+    for name in names:
+        core = dict(zip(("gpu", "inputs", "accumulate"), name.split("_"), strict=True))
+        yield core, *(torch.from_numpy(captures[f"{name}/{part}"]).float() for part in "abcd")
+
+
+def test_matches_every_dot_product_captured_on_gpus(isa, data_dir):
+    for core, a, b, c, d in captured_sets(data_dir):
+        y = ops.tensor_core_matmul(a[:, None, :], b[:, :, None], c[:, None, None], **core)
+        assert_same_bits(y.flatten(), d)
+
+
+def test_the_reference_matches_them_too(data_dir):
+    for core, *tensors in captured_sets(data_dir):
+        for a, b, c, d in zip(*(tensor.split(25) for tensor in tensors), strict=True):
+            assert_same_bits(
+                reference.tensor_core_matmul(a, b.t(), c[:, None], **core).diagonal().copy(), d
+            )
+
+
+@every_core
+def test_every_supported_combination_on_long_rows(isa, core):
+    a, b, c = torch.randn(3, 4200), torch.randn(4200, 5), torch.randn(3, 5)
+    assert_same_bits(
+        ops.tensor_core_matmul(a, b, c, **core), reference.tensor_core_matmul(a, b, c, **core)
+    )
+
+
+@pytest.mark.parametrize("inputs", ["fp16", "bf16", "tf32", "e4m3", "e5m2"])
+@given(
+    data=st.data(),
+    seed=seeds,
+    shape=st.tuples(st.integers(0, 14), st.integers(0, 70) | st.just(300), st.integers(0, 35)),
+    kind=st.sampled_from(["normal", "positive", "wide", "special"]),
+    exponents=st.sampled_from(
+        [(0, 0), (-12, -12), (-20, 0), (-70, -70), (-130, 0), (7, 7), (63, 63)]
+    ),
+    promote=st.sampled_from([0, 0, 32, 288]),
+    layout=layouts,
+)
+def test_matches_reference(isa, inputs, data, seed, shape, kind, exponents, promote, layout):
+    torch.manual_seed(seed)
+    m, k, n = shape
+    core = data.draw(st.sampled_from([core for core in CORES if core["inputs"] == inputs])) | {
+        "promote": promote
+    }
+    x, w = (
+        laid_out(random_values(kind, rows, k) * 2.0**e, layout)
+        for rows, e in zip((m, n), exponents, strict=True)
+    )
+    c = random_values(kind, n) * 2.0 ** sum(exponents)
+    assert_same_bits(
+        ops.tensor_core_matmul(x, w.t(), c, **core),
+        reference.tensor_core_matmul(x, w.t(), c, **core),
+    )
+    expected = reference.tensor_core_linear(x, w, c, **core)
+    packed = ops.tensor_core_pack(w, inputs=core.pop("inputs"))
+    assert_same_bits(ops.tensor_core_linear(x, packed, c, **core), expected)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_step_whose_units_overflow_32_bits(isa, sign):
+    a, c = torch.full((1, 16), 2 - 2**-10), torch.tensor(sign * 1.9)
+    y = ops.tensor_core_matmul(a, sign * a.t(), c)
+    assert_same_bits(y, reference.tensor_core_matmul(a, sign * a.t(), c))
+    assert y.item() == pytest.approx(sign * 65.8375, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)]
+)
+def test_fp8_rounds_like_torch_and_saturates(inputs, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+    values, largest = values[~values.isnan()], torch.finfo(dtype).max
+    rounded = ops.tensor_core_matmul(values[:, None], torch.ones(1), inputs=inputs)
+    assert torch.equal(rounded, values.clamp(-largest, largest).to(dtype).float())
+
+
+@pytest.mark.parametrize(
+    ("inputs", "size"), [("fp16", 2), ("bf16", 2), ("tf32", 4), ("e4m3", 1), ("e5m2", 1)]
+)
+def test_weights_are_stored_at_their_own_width(inputs, size):
+    w = torch.randn(64, 1024)
+    packed = ops.tensor_core_pack(w, inputs=inputs)
+    assert packed.numel() == pytest.approx(size * w.numel(), rel=0.01)
+    torch.testing.assert_close(ops.unpack(packed), w, rtol=0.13, atol=1e-4)
+
+
+def test_unsupported_combinations_are_refused():
+    messages = [
+        error_of(flp.TensorCoreConfig, "B200", "e4m3"),
+        error_of(flp.TensorCoreConfig, inputs="fp8"),
+        error_of(flp.TensorCoreConfig, promote=24),
+    ]
+    assert_expected_inline("\n".join(messages), """\
+TensorCoreConfig: gpu 'B200' with e4m3 inputs and fp32 sums is not supported. These are:
+  V100 with fp16 inputs and fp32 or fp16 sums
+  A100 A2 Ada L40S with fp16 inputs and fp32 or fp16 sums
+  A100 A2 Ada L40S with bf16 inputs and fp32 sums
+  A100 A2 Ada L40S with tf32 inputs and fp32 sums
+  Ada L40S with e4m3 inputs and fp32 or fp16 sums
+  Ada L40S with e5m2 inputs and fp32 or fp16 sums
+  H100 H200 B200 with fp16 inputs and fp32 or fp16 sums
+  H100 H200 B200 with bf16 inputs and fp32 sums
+  H100 H200 B200 with tf32 inputs and fp32 sums
+  H100 H200 with e4m3 inputs and fp32 sums
+  H100 H200 with e5m2 inputs and fp32 sums
+TensorCoreConfig: inputs is 'fp8', expected one of 'fp16', 'bf16', 'tf32', 'e4m3', 'e5m2'
+TensorCoreConfig: promote is 24, expected 0 or a multiple of the 16 products in a step""")
+    for options in ({"gpu": "H10"}, {"gpu": "A100 A2"}, {"inputs": "bf16", "accumulate": "fp16"}):
+        assert "is not supported" in error_of(flp.TensorCoreConfig, **options)
