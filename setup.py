@@ -1,33 +1,83 @@
 """Builds the operator library. It links no libpython, so a C++ program can load it too."""
 
+import json
+import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 from setuptools import setup
-from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+OLDEST_TORCH = (2, 13)
+INSTALL_TORCH = f"{sys.executable} -m pip install 'torch>={OLDEST_TORCH[0]}.{OLDEST_TORCH[1]}'"
+
+
+def reveal_users_packages() -> None:
+    """pip's isolated build hides the user's torch, which is the one to build against."""
+    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
+    environment = {name: value for name, value in os.environ.items() if name not in hiding}
+    query = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.path))"]
+    output = subprocess.run(query, env=environment, capture_output=True, text=True, check=True)
+    sys.path += [
+        path for path in json.loads(output.stdout.splitlines()[-1]) if path not in sys.path
+    ]
+
+
+reveal_users_packages()
+try:
+    import torch
+    from torch.utils.cpp_extension import BuildExtension, CppExtension
+except ModuleNotFoundError as error:
+    sys.exit(
+        f"torch_fakelowp is built against your torch, but: {error}.\n"
+        f"Install it first: {INSTALL_TORCH}\n"
+        "With uv, add --no-build-isolation; with python -m build, --no-isolation."
+    )
+if torch.__version__ < OLDEST_TORCH:
+    sys.exit(f"torch {torch.__version__} is too old for torch_fakelowp. Run: {INSTALL_TORCH}")
+
+
+class Build(BuildExtension):
+    def run(self) -> None:
+        compiler = os.environ.get("CXX", "c++").split()[0]
+        if shutil.which(compiler) is None:
+            sys.exit(
+                f"torch_fakelowp needs a C++20 compiler, and {compiler!r} was not found. Install "
+                "GCC or Clang (apt install g++, or xcode-select --install), or set CXX."
+            )
+        self.force = True  # ninja knows better what has changed
+        super().run()
+        # Importing checks this, because loading the library under another torch can abort.
+        library = Path(self.get_ext_fullpath("torch_fakelowp._C"))
+        library.with_name("built_for_torch.txt").write_text(torch.__version__)
+
 
 # Fusing a multiply with an add would change bits; the kernels write each FMA that they want.
-COMPILE_FLAGS = ["-O3", "-g0", "-std=c++20", "-ffp-contract=off", "-fvisibility=hidden"]
+compile_flags = ["-O3", "-g0", "-std=c++20", "-ffp-contract=off", "-fvisibility=hidden"]
 # Python's own flags ask for wrapping signed arithmetic, which hinders loop optimization.
-COMPILE_FLAGS += ["-fno-wrapv"]
-LINK_FLAGS = []
+compile_flags += ["-fno-wrapv"]
+link_flags = []
+# Without OpenMP, at::parallel_for silently runs on one thread.
 if sys.platform == "linux":
-    # Without OpenMP, at::parallel_for silently runs on one thread.
-    COMPILE_FLAGS += ["-fopenmp"]
-    LINK_FLAGS += ["-fopenmp"]
+    compile_flags += ["-fopenmp"]
+    link_flags += ["-fopenmp"]
+elif Path(torch.__path__[0], "include", "omp.h").exists():
+    compile_flags += ["-Xpreprocessor", "-fopenmp"]  # on macOS, torch brings the runtime
 
 setup(
     ext_modules=[
         CppExtension(
             "torch_fakelowp._C",
             sources=sorted(str(path) for path in Path("csrc").rglob("*.cpp")),
-            depends=sorted(str(path) for path in Path("csrc").rglob("*.h")),
             include_dirs=[str(Path("csrc").resolve())],
-            extra_compile_args=COMPILE_FLAGS,
-            extra_link_args=LINK_FLAGS,
+            # Unused, but another torch then makes ninja compile everything again.
+            define_macros=[("FAKELOWP_TORCH", torch.__version__.partition("+")[0])],
+            extra_compile_args=compile_flags,
+            extra_link_args=link_flags,
             py_limited_api=True,
         )
     ],
-    cmdclass={"build_ext": BuildExtension},
+    cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

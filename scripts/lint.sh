@@ -2,7 +2,7 @@
 # Checks the Python with ruff and mypy, and the C++ with clang-format and clang-tidy.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/setup.sh lint
+scripts/setup.sh models test lint
 export PATH="$PWD/.venv/bin:$PATH"
 
 ruff check .
@@ -11,6 +11,6 @@ mypy
 
 git ls-files -z '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 torch="$(python -c 'import torch; print(torch.__path__[0])')"
-git ls-files -z '*.cpp' | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
+git ls-files -z 'csrc/*.cpp' 'tests/*.cpp' 'examples/*.cpp' | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
   clang-tidy --quiet {} -- -std=c++20 -Icsrc -isystem "$torch/include" \
   -isystem "$torch/include/torch/csrc/api/include"

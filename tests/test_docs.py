@@ -32,3 +32,18 @@ def test_a_trained_model_is_served_from_cpp_with_the_same_bits(tmp_path):
     served = torch.tensor(float(run_blocks("docs/deploying.md", tmp_path, ["python", "sh"])))
     expected = torch.jit.load(tmp_path / "model.pt")(torch.tensor([0.5, 1, -0.5, 0.25]))
     assert served.item() == expected.item() == pytest.approx(1.25, abs=0.15)
+
+
+def test_the_readme_runs(tmp_path):
+    assert "output: relative error" in run_blocks("README.md", tmp_path, ["python"])
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_the_operator_example_runs(tmp_path):
+    assert "torch.Size([8, 16])" in run_blocks("docs/api.md", tmp_path, ["python"])
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)

@@ -112,7 +112,9 @@ def test_unsupported_combinations_are_refused():
         error_of(flp.TensorCoreConfig, inputs="fp8"),
         error_of(flp.TensorCoreConfig, promote=24),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 TensorCoreConfig: gpu 'B200' with e4m3 inputs and fp32 sums is not supported. These are:
   V100 with fp16 inputs and fp32 or fp16 sums
   A100 A2 Ada L40S with fp16 inputs and fp32 or fp16 sums
@@ -126,6 +128,7 @@ TensorCoreConfig: gpu 'B200' with e4m3 inputs and fp32 sums is not supported. Th
   H100 H200 with e4m3 inputs and fp32 sums
   H100 H200 with e5m2 inputs and fp32 sums
 TensorCoreConfig: inputs is 'fp8', expected one of 'fp16', 'bf16', 'tf32', 'e4m3', 'e5m2'
-TensorCoreConfig: promote is 24, expected 0 or a multiple of the 16 products in a step""")
+TensorCoreConfig: promote is 24, expected 0 or a multiple of the 16 products in a step""",
+    )
     for options in ({"gpu": "H10"}, {"gpu": "A100 A2"}, {"inputs": "bf16", "accumulate": "fp16"}):
         assert "is not supported" in error_of(flp.TensorCoreConfig, **options)

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# As a share of the mean input energy. It keeps the correction sane on little calibration data.
-DAMPING = 0.01
-# Blocks are chosen for this many columns at a time, from weights corrected up to there.
-STRIDE = 128
+# Shares of an input's energy. They keep the correction sane on little calibration data.
+DAMPING = 0.05
+QUIET_INPUT = 0.01
+STEPS = 20
+RAMP_STEPS = 14
 
 
 def keep_best_blocks(scores: Tensor, sparsity: float, block: tuple[int, int]) -> Tensor:
@@ -22,35 +23,29 @@ def keep_best_blocks(scores: Tensor, sparsity: float, block: tuple[int, int]) ->
     return mask[:rows, :columns]
 
 
-def _inverse_factor(gram: Tensor) -> Tensor:
-    """The upper triangular U for which U.T @ U inverts the damped Gram matrix."""
-    damped = (gram / gram.diagonal().mean()).double()
-    damped.diagonal().add_(DAMPING)
-    # Factoring in reverse order gives the inverse of U, and saves a second factorization.
-    upper = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1).float()
-    return torch.linalg.solve_triangular(upper, torch.eye(len(gram)), upper=True)
-
-
 def reconstruct(
     weight: Tensor, gram: Tensor, sparsity: float, block: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """The pruned weight and its mask, by the method of SparseGPT (Frantar and Alistarh, 2023).
+    """The pruned weight whose outputs stay closest to the dense one's, and its mask.
 
-    ``gram`` is x.T @ x over the layer's inputs. Columns are settled from left to right, and what
-    each loses is made up, by least squares, in those to its right.
+    ``gram`` is x.T @ x over the layer's inputs. This is SparseGPT's problem (Frantar and Alistarh,
+    2023), solved by ADMM as Boza (2024) proposed: a least-squares fit and its pruned copy are pulled
+    together while the sparsity rises.
     """
-    factor = _inverse_factor(gram)
-    columns = weight.t().float().clone(memory_format=torch.contiguous_format)
-    kept = torch.empty_like(columns, dtype=torch.bool)
-    stride = max(STRIDE // block[1], 1) * block[1]
-    for start in range(0, len(columns), stride):
-        here = slice(start, start + stride)
-        part, local = columns[here], factor[here, here]
-        costs = (part / local.diagonal()[:, None]).square()
-        kept[here] = keep_best_blocks(costs.t(), sparsity, block).t()
-        losses = torch.empty_like(part)
-        for k in range(len(part)):
-            losses[k] = part[k] * ~kept[start + k] / local[k, k]
-            part[k:].addr_(local[k, k:], losses[k], alpha=-1)
-        columns[here.stop :].addmm_(factor[here, here.stop :].t(), losses, alpha=-1)
-    return columns.masked_fill_(~kept, 0).t(), kept.t()
+    # In units of each input's size, a weight's magnitude is its effect on the output.
+    energies = gram.diagonal()
+    sizes = (energies + QUIET_INPUT * energies[energies > 0].median()).sqrt()
+    identity = torch.eye(len(gram))
+    gram = gram / sizes / sizes[:, None] + DAMPING * identity
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram + identity))
+
+    fit = weight.float() * sizes
+    target, gap = fit @ gram, torch.zeros_like(fit)
+    for step in range(1, STEPS + 1):
+        if step <= RAMP_STEPS:
+            share = sparsity * (1 - (1 - step / RAMP_STEPS) ** 2)
+            mask = keep_best_blocks((fit + gap).square(), share, block)
+        pruned = (fit + gap) * mask
+        gap += fit - pruned
+        fit = (target + pruned - gap) @ inverse
+    return ((fit + gap) / sizes).masked_fill(~mask, 0), mask

@@ -3,6 +3,9 @@
 
 #ifdef FAKELOWP_HAS_AVX512
 
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own intrinsics
+#endif
 #include <immintrin.h>
 
 #include "kernels/tiles/prelude.h"
