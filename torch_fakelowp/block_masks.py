@@ -29,8 +29,8 @@ def reconstruct(
     """The pruned weight whose outputs stay closest to the dense one's, and its mask.
 
     ``gram`` is x.T @ x over the layer's inputs. This is SparseGPT's problem (Frantar and Alistarh,
-    2023), solved by ADMM as Boza (2024) proposed: a least-squares fit and its pruned copy are pulled
-    together while the sparsity rises.
+    2023), solved by ADMM: a least-squares fit and its pruned copy are pulled together
+    while the sparsity rises.
     """
     # In units of each input's size, a weight's magnitude is its effect on the output.
     energies = gram.diagonal()

@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
@@ -20,7 +21,8 @@ from .pruning import prune
 from .tables import format_bytes, format_table
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-SPARSITY = 0.5
+# A small sentence encoder stays useful only up to about here.
+SPARSITY = 0.3
 ROUNDS = 7
 SENTENCES = [
     "The night train to Vienna was late again, so we played cards on the platform.",
@@ -95,11 +97,14 @@ def run_demo(model_name: str | None = None) -> None:
     subject = _load_subject(model_name)
     pruned = copy.deepcopy(subject.model)
     prune(pruned, SPARSITY, calibration=subject.calibration)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*mostly dense")  # said below the table instead
+        sparse = convert(pruned, SparseConfig())
     versions = {
         "float32": subject.model,
         "int8": convert(subject.model),
         "fp16 sums (emulated)": convert(subject.model, Fp16Config()),
-        f"sparse int8, {SPARSITY:.0%} pruned": convert(pruned, SparseConfig()),
+        f"sparse int8, {SPARSITY:.0%} pruned": sparse,
     }
     expected = subject.run(subject.model)
     times = _best_times(subject, versions)
@@ -109,3 +114,4 @@ def run_demo(model_name: str | None = None) -> None:
         speed = [f"{times[name] * 1e3:.1f} ms", f"{times['float32'] / times[name]:.2f}x"]
         rows.append([name, *speed, format_bytes(summary(version).nbytes), f"{cosine:.5f}"])
     print(f"Model: {subject.label}\n{machine_summary()}\n\n{format_table(rows, '<>>>>')}")
+    print("\nSparse layers beat int8 from about 50% zeros, which few models take without tuning.")

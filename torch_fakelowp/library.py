@@ -25,11 +25,12 @@ def _source() -> str:
 
 def _check_build() -> None:
     record = _PACKAGE / "built_for_torch.txt"
-    if not (record.exists() and _LIBRARY.exists()):
+    built_for = record.read_text() if record.exists() and _LIBRARY.exists() else None
+    if built_for is None:
         problem = f"torch_fakelowp in {_PACKAGE} is not built"
     # The part after "+" names the accelerator, which does not matter here.
-    elif record.read_text().partition("+")[0] != torch.__version__.partition("+")[0]:
-        problem = f"torch_fakelowp was built for torch {record.read_text()}, but this is {torch.__version__}"
+    elif built_for.partition("+")[0] != torch.__version__.partition("+")[0]:
+        problem = f"torch_fakelowp was built for torch {built_for}, but this is {torch.__version__}"
     else:
         return
     pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir"
