@@ -31,8 +31,9 @@ check() { # label, the set that must be the last one available (or "any"), comma
 }
 
 check_arm() { # folder
-  check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester"
+  check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester" &
   check "$1, qemu Neoverse N1" neon_dot qemu-aarch64 -cpu neoverse-n1 "build/native/$1/tester"
+  wait $!
 }
 
 run_step() {

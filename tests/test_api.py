@@ -21,7 +21,35 @@ def test_operator_schemas():
     schemas = sorted(
         str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("fakelowp::")
     )
-    assert_expected_inline("\n".join(schemas).replace("fakelowp::", ""), """""")
+    assert_expected_inline(
+        "\n".join(schemas).replace("fakelowp::", ""),
+        """\
+_available_isas() -> str[]
+_describe(Tensor packed, bool verify) -> str
+_input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
+_isa() -> str
+_use_isa(str name) -> ()
+float_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int in_num_col_dims=1, bool padding_weights=False, bool relu=False) -> Tensor
+float_linear(Tensor x, Tensor packed, Tensor? bias=None, *, float alpha=1., float beta=1., bool relu=False) -> Tensor
+float_matmul(Tensor a, Tensor b, Tensor? c=None, *, float alpha=1., float beta=1.) -> Tensor
+float_pack(Tensor weight, *, ScalarType? dtype=None) -> Tensor
+fp16_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int axis=1, int axis_w=1, str accumulate="fp16", int chunk=128, bool bias_first=False, bool clamp=True) -> Tensor
+fp16_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str accumulate="fp16", int chunk=128, bool bias_first=False, bool relu=False) -> Tensor
+fp16_matmul(Tensor a, Tensor b, *, str accumulate="fp16", int chunk=0, bool clamp=True) -> Tensor
+fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor
+int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations="group", str accumulate="int32", int spill=256, bool relu=False) -> Tensor
+int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, float? y_scale=None, int y_zero_point=0, str accumulate="int32", int spill=256, bool relu=False) -> Tensor
+int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
+int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor
+sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
+sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
+sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int[2] block=[1, 4], int? index_bits=None) -> Tensor
+tensor_core_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str gpu="H100", str accumulate="fp32", int promote=0, bool relu=False) -> Tensor
+tensor_core_matmul(Tensor a, Tensor b, Tensor? c=None, *, str gpu="H100", str inputs="fp16", str accumulate="fp32", int promote=0) -> Tensor
+tensor_core_pack(Tensor weight, *, str inputs="fp16") -> Tensor
+unpack(Tensor packed) -> Tensor
+unpack_quantized(Tensor packed) -> (Tensor values, Tensor scale, Tensor zero_point)""",
+    )
 
 
 def test_signatures():
@@ -30,7 +58,41 @@ def test_signatures():
     methods += [flp.MultiheadAttention.forward, description.offset, description.tiles]
     methods += [flp.report.Report.to_json, flp.report.Report.plot]
     lines = [f"{item.__qualname__}{signature(item)}" for item in (*PUBLIC.values(), *methods)]
-    assert_expected_inline("\n".join(lines), """""")
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+FloatConfig(weight_dtype=torch.float32)
+FloatLinear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
+Fp16Config(accumulate='fp16', chunk=128, bias_first=False, clamp=True)
+Fp16Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
+Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None)
+Int8Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
+MultiheadAttention(*args, config=None, **kwargs)
+SparseConfig(block=(1, 4))
+SparseLinear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
+TensorCoreConfig(gpu='H100', inputs='fp16', accumulate='fp32', promote=0)
+TensorCoreLinear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
+apply_masks(model, masks)
+available_isas()
+choose_overrides(model, config, batches, *, max_error)
+compare(reference, converted, /, *args, **kwargs)
+convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None), *, include=None, exclude=None, overrides=None, inplace=False)
+describe(packed, *, verify=False)
+isa()
+library_path()
+load(model, path)
+prune(model, sparsity, *, block=(1, 4), calibration=None, include=None, exclude=None)
+save(model, path)
+summary(model)
+PackedLinear.from_float(layer, config=None, *, relu=False)
+PackedLinear.to_float(self)
+Fp16Config.caffe2(op_name)
+MultiheadAttention.forward(self, query, key, value, key_padding_mask=None, need_weights=True, attn_mask=None, average_attn_weights=True, is_causal=False)
+Description.offset(self, k, n)
+Description.tiles(self)
+Report.to_json(self)
+Report.plot(self, path)""",
+    )
 
 
 def test_every_public_name_has_a_docstring_and_is_in_the_manual():

@@ -169,3 +169,15 @@ c        int8        0          -            -              -              -    
     )
     report.plot(tmp_path / "errors.png")
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_both_runs_draw_the_same_random_numbers():
+    class Noise(nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+
+    model = nn.Sequential(Noise(), nn.Linear(8, 8), Noise(), nn.Linear(8, 8), Noise())
+    assert (
+        flp.compare(model, flp.convert(model, flp.FloatConfig()), torch.ones(8)).relative_error
+        < 1e-5
+    )

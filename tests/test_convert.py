@@ -85,8 +85,8 @@ def test_mistakes_are_errors():
         """\
 include pattern 'block.0' matches no module; did you mean 'blocks.0'?
 exclude pattern 'lm_head' matches no module; did you mean 'head'?
-config is 'int8', expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig()
-config is <class 'torch_fakelowp.configs.Int8Config'>, expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig()
+config is 'int8', expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
+config is <class 'torch_fakelowp.configs.Int8Config'>, expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
 convert found no layer to convert
 convert found no layer to convert
   blocks.0.up: excluded
@@ -209,3 +209,35 @@ convert left 4 layer(s) in float; summary() lists all
 def test_heads_and_excluded_layers_cause_no_warning():
     model = flp.convert(nn.ModuleList([TinyLanguageModel(), Doubled(8, 8)]), exclude=["1"])
     assert schemes(model) == "int8 int8 int8 int8 - -"
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+        self.steps = [{"first": self.layer}]
+
+    def forward(self, x):
+        return self.steps[0]["first"](x)
+
+
+@both_ways
+def test_plain_containers_get_the_converted_layer(inplace):
+    converted = flp.convert(Listed(), inplace=inplace)
+    assert converted.steps[0]["first"] is converted.layer
+
+
+def test_a_wrapped_forward_cannot_be_copied():
+    model = Listed()
+    model.forward = torch.no_grad()(model.forward)
+    assert "would go on calling the original's layers" in error_of(flp.convert, model)
+
+
+def test_lazy_scripted_and_silently_hooked_layers_are_accounted_for():
+    attention = nn.MultiheadAttention(8, 2)
+    attention.out_proj.register_forward_hook(lambda _, args, y: 2 * y)
+    model = nn.ModuleList(
+        [nn.LazyLinear(4), torch.jit.script(nn.Linear(4, 4)), attention, nn.Linear(4, 4)]
+    )
+    with pytest.warns(UserWarning, match="left 6 layer"):
+        assert schemes(flp.convert(model)) == "- - - - - - int8"

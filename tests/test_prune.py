@@ -91,3 +91,12 @@ def test_the_digits_example_stays_close_to_dense(capsys):
     dense, _, sparse = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert dense > 95
     assert sparse >= dense - 1.5
+
+
+def test_shared_and_computed_weights_are_left_with_a_warning():
+    attention = nn.utils.parametrizations.weight_norm(nn.MultiheadAttention(8, 2), "in_proj_weight")
+    model = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), attention])
+    model[1].weight = model[0].weight
+    with pytest.warns(UserWarning, match="prune left .*: 0, 3.q_proj"):
+        assert list(flp.prune(model, 0.5, exclude=["1"])) == ["2"]
+    assert model[1].weight.all()

@@ -121,3 +121,20 @@ cannot load FILE: its encoder.linear1.bias has shape (16,), but the model's has 
 cannot load FILE: the model has no linear layer 'encoder.self_attn.q_proj'
 cannot load FILE: layer 'encoder.self_attn.q_proj': the checkpoint has {"accumulate":"int32","activations":"group","outlier_bits":null,"relu":false,"scheme":"int8","spill":256}, but this layer has {"relu":false,"scheme":"float","weight_dtype":"float32"}""",
     )
+
+
+def test_mixed_modes_and_filled_caches_come_back(path):
+    saved, architecture = flp.convert(Model()), Model()
+    saved.encoder.eval()
+    saved.cache, architecture.cache = torch.ones(2), None
+    flp.save(saved, path)
+    loaded = flp.load(architecture, path)
+    assert [m.training for m in loaded.modules()] == [m.training for m in saved.modules()]
+    assert loaded.cache.tolist() == [1, 1]
+
+
+def test_a_meta_tensor_that_the_file_cannot_fill_is_an_error(path):
+    with torch.device("meta"):
+        architecture = Model()
+        architecture.tables = {"mixing": torch.eye(8)}
+    assert "tables holds meta tensors" in error_of(flp.load, architecture, path)

@@ -97,3 +97,21 @@ def test_prune_masks_have_the_shape_of_a_conv1d_weight():
     for name, mask in masks.items():
         assert torch.equal(model.get_submodule(name).weight != 0, mask)
         assert torch.equal(mask[::4], mask[3::4])
+
+
+def test_a_float_checkpoint_loads_into_layers_that_were_conv1d():
+    model = build("distilbert/distilgpt2")
+    converted = flp.convert(build("distilbert/distilgpt2"))
+    converted.load_state_dict(model.state_dict())
+    assert_same_bits(converted(TOKENS).logits, flp.convert(model)(TOKENS).logits)
+
+
+@torch.no_grad()
+def test_compare_gives_each_model_its_own_cache():
+    model = build("HuggingFaceTB/SmolLM2-135M-Instruct")
+    cache = model(TOKENS).past_key_values
+    report = flp.compare(
+        model, flp.convert(model, flp.FloatConfig()), TOKENS[:, :1], past_key_values=cache
+    )
+    assert report.relative_error < 1e-5
+    assert cache.get_seq_length() == 6

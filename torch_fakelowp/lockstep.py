@@ -25,6 +25,7 @@ class Lockstep:
         self._offers: Counter[str] = Counter()
         self._takes: Counter[str] = Counter()
         self._ended = self._released = False
+        self._random_state = torch.get_rng_state()
         autocast = torch.autocast(
             "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         )
@@ -48,6 +49,14 @@ class Lockstep:
             self._paused.release()
             self._resume.acquire()
 
+    def _advance(self) -> None:
+        """Each run has its own copy of the random stream, so that both draw the same numbers."""
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._random_state)
+            self._resume.release()
+            self._paused.acquire()
+            self._random_state = torch.get_rng_state()
+
     def take(self, name: str) -> Tensor | None:
         """The other run's output for the same call of this layer, if it makes that call."""
         self._takes[name] += 1
@@ -55,8 +64,7 @@ class Lockstep:
         while all(call != wanted for call, _ in self._offered):
             if self._ended or len(self._offered) == LOOKAHEAD:
                 return None
-            self._resume.release()
-            self._paused.acquire()
+            self._advance()
         while (entry := self._offered.popleft())[0] != wanted:
             pass
         return entry[1]
@@ -64,5 +72,6 @@ class Lockstep:
     def finish(self) -> None:
         """Lets the other run end, and waits for it."""
         self._released = True
-        self._resume.release()
+        if not self._ended:
+            self._advance()
         self._executor.shutdown()

@@ -23,7 +23,8 @@ class Manifest:
     reasons: dict[str, str]
     # A shared tensor is stored once; its other names point to the stored one.
     aliases: dict[str, str]
-    training: bool
+    # The modules that were in training mode.
+    training: list[str]
     version: int = VERSION
 
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from .configs import Config
 from .packed_linear import PackedLinear
@@ -49,7 +51,8 @@ def _summarize(site: Site) -> tuple[LayerSummary, Tensor]:
         sizes = (layer.packed.nbytes, layer.in_features, layer.out_features)
         return LayerSummary(site.name, True, None, *sizes, layer.config), layer.packed
     reason = vars(site.attention or layer).get(REASON) or site.obstacle() or "not converted"
-    weight = read_source(layer).weight
+    is_lazy = isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()
+    weight = torch.empty(0, 0) if is_lazy else read_source(layer).weight
     return LayerSummary(
         site.name, False, reason, weight.nbytes, weight.shape[1], weight.shape[0], None
     ), weight

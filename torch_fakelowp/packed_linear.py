@@ -87,6 +87,7 @@ class PackedLinear(nn.Linear):
         self.config = config
         self.relu = bool(relu) or source.relu
         self.out_features, self.in_features = source.weight.shape
+        self._loads_transposed = source.transposed
         self._read_config(config)
         bias = source.bias
         self.register_parameter("bias", bias if isinstance(bias, nn.Parameter) else _copy_of(bias))
@@ -169,12 +170,13 @@ class PackedLinear(nn.Linear):
             return entries["packed"]
         if "weight" not in entries:
             return None
-        layer_state.check_shape("weight", entries["weight"].shape, shape)
-        if not entries["weight"].is_floating_point():
-            raise ValueError(
-                f"the checkpoint's weight is {entries['weight'].dtype}, expected floats"
-            )
-        return self._pack_on_device(Source(entries["weight"].detach()))
+        weight = entries["weight"].detach()
+        if self._loads_transposed and weight.shape == shape[::-1]:
+            weight = weight.t()  # from the Conv1D that this layer replaced
+        layer_state.check_shape("weight", weight.shape, shape)
+        if not weight.is_floating_point():
+            raise ValueError(f"the checkpoint's weight is {weight.dtype}, expected floats")
+        return self._pack_on_device(Source(weight))
 
     @torch.no_grad()
     def _adopt(self, packed: Tensor | None, bias: Tensor | None, assign: bool) -> None:

@@ -24,12 +24,13 @@ def load_text_model(name: str) -> tuple[nn.Module, Any]:
 
 def tokenize(model: Any, tokenizer: Any, texts: list[str], limit: int = 512) -> dict[str, Tensor]:
     """The model's keyword arguments for a batch of texts, each cut to ``limit`` tokens."""
-    limit = min(
-        limit, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", limit)
+    limits = (
+        limit,
+        tokenizer.model_max_length,
+        getattr(model.config, "max_position_embeddings", 0),
     )
-    inputs = dict(
-        tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-    )
+    options = {"truncation": True, "max_length": min(size for size in limits if size > 0)}
+    inputs = dict(tokenizer(texts, padding=len(texts) > 1, return_tensors="pt", **options))
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     return inputs

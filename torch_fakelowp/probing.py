@@ -1,5 +1,6 @@
 """Runs a model for measurement, without touching the user's own."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
@@ -7,11 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from .packed_linear import PackedLinear
 from .replacement import copy_model, open_attention, turn_off_fused_paths
 from .sites import find_sites
+
+
+def _copy_argument(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    try:
+        return copy.deepcopy(value)
+    except RuntimeError as error:
+        name = type(value).__name__
+        raise ValueError(f"cannot copy the {name} argument; make it under no_grad()") from error
 
 
 @dataclass(frozen=True)
@@ -20,8 +31,8 @@ class Batch:
     kwargs: Mapping[str, Any]
 
     def run(self, model: nn.Module) -> Any:
-        """On copies of the tensors, in case the model writes to its input."""
-        args, kwargs = tree_map_only(Tensor, Tensor.clone, (self.args, dict(self.kwargs)))
+        """On copies, because a model may write to its input or grow a cache."""
+        args, kwargs = tree_map(_copy_argument, (self.args, dict(self.kwargs)))
         return model(*args, **kwargs)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .block_masks import keep_best_blocks, reconstruct
 from .configs import SparseConfig, checked_block
@@ -19,17 +20,27 @@ from .sites import Site, find_sites
 from .sources import is_conv1d, read_source
 
 
+def _weight_of(site: Site) -> Tensor | None:
+    """None for a weight that is computed on each call, since writing to that changes nothing."""
+    if site.attention is not None and parametrize.is_parametrized(site.attention):
+        return None
+    return dict(site.layer.named_parameters(recurse=False)).get("weight")
+
+
 def _prunable_sites(model: nn.Module, selection: Selection) -> list[Site]:
-    sites = [s for s in find_sites(model) if not s.converted and selection.choose(s.names).config]
-    # Writing to a weight that is computed on each call would change nothing.
-    computed = [site.name for site in sites if "weight" not in site.layer._parameters]
-    if len(computed) == len(sites):
+    candidates = [site for site in find_sites(model) if not site.converted]
+    chosen = [site for site in candidates if selection.choose(site.names).config]
+    names = {site.name for site in chosen}
+    spared = {_weight_of(site) for site in candidates if site.name not in names} | {None}
+    sites = [site for site in chosen if _weight_of(site) not in spared]
+    if not sites:
         raise ValueError("prune found no float layer to prune")
-    if computed:
-        warnings.warn(
-            f"prune left layers without a plain weight: {', '.join(computed)}", stacklevel=4
-        )
-    sites = [site for site in sites if site.name not in computed]
+    if left := [site.name for site in chosen if _weight_of(site) in spared]:
+        message = "prune left layers whose weight is computed, or shared with one that is left"
+        warnings.warn(f"{message}: {', '.join(left)}", stacklevel=4)
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    if tied := [site.name for site in sites if _weight_of(site) in embeddings]:
+        warnings.warn(f"pruning {tied[0]} also prunes the embedding tied to it", stacklevel=4)
     for site in sites:
         weight = read_source(site.layer).weight
         if weight.device.type != "cpu" or not weight.isfinite().all():

@@ -1,12 +1,14 @@
 """Swaps layers inside a model, keeping what the user attached to them."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 from tqdm.auto import tqdm
 
 from .attention import PROJECTIONS, MultiheadAttention
@@ -53,6 +55,12 @@ def progress(items: Any, description: str, unit: str = "layer") -> Any:
 
 def copy_model(model: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
     """A deep copy, in which the tensor with each given ``id`` is replaced instead of copied."""
+    for name, module in model.named_modules():
+        if isinstance(vars(module).get("forward"), FunctionType) and any(module.children()):
+            raise ValueError(
+                f"cannot copy {name or 'the model'}: its forward was replaced by a function, which "
+                "would go on calling the original's layers; undo that, or convert in place"
+            )
     memo = dict(stand_ins)
     for value in chain.from_iterable(vars(module).values() for module in model.modules()):
         # weight_norm and pruning leave such a tensor behind, and deepcopy refuses it.
@@ -68,6 +76,29 @@ def carry_over(old: nn.Module, new: nn.Module) -> None:
         if name != REASON and not hasattr(new, name):
             vars(new)[name] = value
     new.training = old.training
+
+
+def plain_attributes(root: nn.Module, holding: type) -> Iterator[tuple[str, nn.Module, str]]:
+    """The unregistered attributes that are, or hold in a list or dict, an instance of ``holding``.
+
+    Each comes as its module's name, the module, and the attribute's name.
+    """
+    registries = ("_modules", "_parameters", "_buffers")
+    for prefix, module in root.named_modules():
+        for name, value in vars(module).items():
+            if name not in registries and any(
+                isinstance(leaf, holding) for leaf in tree_leaves(value)
+            ):
+                yield prefix, module, name
+
+
+def _rebind(holders: list[tuple[str, nn.Module, str]], old: nn.Module, new: nn.Module) -> None:
+    """A plain list of layers would otherwise go on calling the float ones."""
+    for _, module, name in holders:
+        if any(leaf is old for leaf in tree_leaves(vars(module)[name])):
+            vars(module)[name] = tree_map(
+                lambda leaf: new if leaf is old else leaf, vars(module)[name]
+            )
 
 
 def put(root: nn.Module, names: Iterable[str], module: nn.Module) -> nn.Module:
@@ -91,6 +122,7 @@ def open_attention(root: nn.Module, names: list[str]) -> nn.Module:
     places = [
         name for name, module in root.named_modules(remove_duplicate=False) if module is parent
     ]
+    _rebind(list(plain_attributes(root, nn.Module)), parent, ours)
     return put(root, places, ours)
 
 
@@ -117,6 +149,7 @@ def build_layer(
 def replace_layers(root: nn.Module, replacements: list[Replacement]) -> nn.Module:
     """Replaces one layer at a time, so that each float weight is freed as the next is packed."""
     shared: dict[object, Tensor] = {}
+    holders = list(plain_attributes(root, nn.Module))
     for replacement in progress(replacements, "Converting"):
         root = open_attention(root, replacement.names)
         old = root.get_submodule(replacement.names[0])
@@ -126,6 +159,7 @@ def replace_layers(root: nn.Module, replacements: list[Replacement]) -> nn.Modul
             shared[key] = new.packed
         carry_over(old, new)
         root = put(root, replacement.names, new)
+        _rebind(holders, old, new)
         del old
     for module in root.modules():
         if isinstance(module, MultiheadAttention):

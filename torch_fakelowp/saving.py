@@ -7,13 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .attention import MultiheadAttention
 from .configs import config_from_dict
 from .model_file import Manifest, open_file, write_file
 from .opaque_weight import OpaqueWeight
 from .packed_linear import PackedLinear
-from .replacement import REASON, Replacement, copy_model, memory_key, record_reasons, replace_layers
+from .replacement import (
+    REASON,
+    Replacement,
+    copy_model,
+    memory_key,
+    plain_attributes,
+    record_reasons,
+    replace_layers,
+)
 from .sites import find_sites, join
 
 
@@ -67,7 +76,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     reasons = {
         s.name: reason for s in sites if (reason := vars(s.attention or s.layer).get(REASON))
     }
-    write_file(Path(path), stored, Manifest(layers, reasons, aliases, model.training))
+    training = [name for name, module in model.named_modules() if module.training]
+    write_file(Path(path), stored, Manifest(layers, reasons, aliases, training))
 
 
 def _skeleton(model: nn.Module, manifest: Manifest) -> nn.Module:
@@ -102,8 +112,13 @@ def _check_names(expected: set[str], found: set[str]) -> None:
 
 
 def _fill(model: nn.Module, reader: Any, manifest: Manifest) -> None:
-    placeholders = _tensors_of(model)
-    _check_names(set(placeholders), {*reader.keys(), *manifest.aliases})
+    placeholders: dict[str, Tensor | None] = dict(_tensors_of(model))
+    found = {*reader.keys(), *manifest.aliases}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        # Such an attribute is a cache, which the saved model had filled.
+        unset = (join(prefix, name) for name, value in vars(module).items() if value is None)
+        placeholders |= dict.fromkeys(found.intersection(unset))
+    _check_names(set(placeholders), found)
     loaded: dict[str, Tensor] = {}
     parameters: dict[str, Tensor] = {}
     for name, placeholder in placeholders.items():
@@ -114,9 +129,9 @@ def _fill(model: nn.Module, reader: Any, manifest: Manifest) -> None:
         owner_name, _, attribute = name.rpartition(".")
         owner = model.get_submodule(owner_name)
         checked_below = isinstance(owner, PackedLinear) and attribute != "bias"
-        if not checked_below and tensor.shape != placeholder.shape:
-            found, expected = tuple(tensor.shape), tuple(placeholder.shape)
-            raise ValueError(f"its {name} has shape {found}, but the model's has {expected}")
+        if placeholder is not None and not checked_below and tensor.shape != placeholder.shape:
+            theirs, ours = tuple(tensor.shape), tuple(placeholder.shape)
+            raise ValueError(f"its {name} has shape {theirs}, but the model's has {ours}")
         if isinstance(placeholder, nn.Parameter):
             tensor = parameters.setdefault(
                 stored_name, nn.Parameter(tensor, placeholder.requires_grad)
@@ -136,11 +151,22 @@ def _fill(model: nn.Module, reader: Any, manifest: Manifest) -> None:
             module._describe_fused_weights()
 
 
+def _check_nothing_is_left_on_meta(model: nn.Module) -> None:
+    for prefix, module, name in plain_attributes(model, Tensor):
+        if any(
+            isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(vars(module)[name])
+        ):
+            raise ValueError(
+                f"{join(prefix, name)} holds meta tensors that are not saved; "
+                "register them as buffers, or build the model on the CPU"
+            )
+
+
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """Returns the model that `save` wrote.
 
     ``model`` gives the architecture and is not changed; built on the meta device, it costs no
-    memory. The result is in eval mode if ``model`` is, or if the saved one was.
+    memory. A module is in eval mode if it is in ``model``, or was when saved.
     """
     find_sites(model)
     reader, manifest = open_file(Path(path))
@@ -148,7 +174,11 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         try:
             result = _skeleton(model, manifest)
             _fill(result, reader, manifest)
+            _check_nothing_is_left_on_meta(result)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"cannot load {path}: {error}") from None
     record_reasons(result, manifest.reasons)
-    return result if manifest.training else result.eval()
+    training = set(manifest.training)
+    for name, module in result.named_modules():
+        module.training &= name in training
+    return result

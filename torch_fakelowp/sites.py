@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 
 from .attention import MultiheadAttention, projections_of
 from .packed_linear import PackedLinear
-from .sources import is_dynamically_quantized, is_linear_like
+from .sources import is_dynamically_quantized, is_linear_like, is_scripted_linear
 
 _STATE_HOOKS = (
     "_state_dict_hooks",
@@ -49,6 +49,10 @@ class Site:
         """Why replacing the layer would change its meaning, if it would."""
         if self.attention is not None and (reason := _obstacle(self.attention)):
             return f"its attention module {reason}"
+        if self.attention is not None:
+            out = self.attention.out_proj
+            if out._forward_hooks or out._forward_pre_hooks:
+                return "its attention module has hooks on out_proj, which would start to fire"
         reason = _obstacle(self.layer)
         return reason and f"it {reason}"
 
@@ -70,6 +74,8 @@ def _is_stock(cls: type) -> bool:
 
 
 def _obstacle(module: nn.Module) -> str | None:
+    if is_scripted_linear(module):
+        return "is scripted already; convert first"
     if parametrize.is_parametrized(module):
         return "is parametrized; remove_parametrizations() bakes the weight in"
     for cls in type(module).__mro__:
@@ -93,7 +99,7 @@ def _obstacle(module: nn.Module) -> str | None:
 def _walk(
     module: nn.Module, name: str, views: dict[nn.Module, dict[str, nn.Linear]]
 ) -> Iterator[tuple[str, Site]]:
-    children: dict[str, nn.Module | None] = dict(module._modules)
+    children: dict[str, nn.Module | None] = dict(module._modules.items())
     if is_linear_like(module):
         yield name, Site(module)
     elif isinstance(module, nn.MultiheadAttention) and is_torch_attention(module):

@@ -16,6 +16,7 @@ class Source:
     scale: Tensor | None = None
     zero_point: Tensor | None = None
     relu: bool = False
+    transposed: bool = False  # the layer stores its weight as (in_features, out_features)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -42,8 +43,17 @@ def is_dynamically_quantized(module: nn.Module) -> bool:
     return _inherits(module, "torch.ao.nn.quantized.dynamic.", "Linear")
 
 
+def is_scripted_linear(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and module.original_name == "Linear"
+
+
 def is_linear_like(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module) or is_dynamically_quantized(module)
+    return (
+        isinstance(module, nn.Linear)
+        or is_conv1d(module)
+        or is_dynamically_quantized(module)
+        or is_scripted_linear(module)
+    )
 
 
 def _read_quantized(layer: Any) -> Source:
@@ -67,7 +77,9 @@ def read_source(layer: Any) -> Source:
     if is_dynamically_quantized(layer):
         return _read_quantized(layer)
     weight = layer.weight.detach()
-    return Source(weight.t() if is_conv1d(layer) else weight, layer.bias)
+    if is_conv1d(layer):
+        return Source(weight.t(), layer.bias, transposed=True)
+    return Source(weight, layer.bias)
 
 
 def linear_from(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:

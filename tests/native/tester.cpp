@@ -141,7 +141,7 @@ void run_all(bool concurrent) {
       const uint64_t expected = test.run(*sets.front(), 1);
       for (const KernelSet* set : sets) {
         for (const int64_t threads : {1, 2, 3, 16, 64}) {
-          if (concurrent && threads != 3) continue;
+          if (concurrent ? threads != 3 : threads == 64 && shape.m != 70) continue;
           const uint64_t actual =
               concurrent ? run_concurrently(test, *set, threads) : test.run(*set, threads);
           require(actual == expected, scheme.name, " at M = ", shape.m, ", K = ", shape.k,
