@@ -4,6 +4,7 @@ Needs Linux and about 10 GB.
 """
 
 import argparse
+import warnings
 
 import torch
 from memory import resident
@@ -70,6 +71,7 @@ def flat_memory() -> bool:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", ".*mostly dense")
     results = [
         flat_memory(),
         *(check(config) for check in (large_weight, large_output) for config in CONFIGS),

@@ -13,7 +13,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 // grad @ unpack(packed). It is told `inputs` so that its shape does not depend on data.
-Tensor input_gradient(const Tensor& grad, const Tensor& packed, const c10::SymInt inputs) {
+Tensor input_gradient(const Tensor& grad, const Tensor& packed, c10::SymInt inputs) {
   return named("_input_gradient", [&] {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
     const WeightShape shape = shape_of(view_packed(packed));

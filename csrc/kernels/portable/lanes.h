@@ -14,8 +14,9 @@ FLP_INLINE U32 blend_words(U32 low, U32 high) { return (low & 0xFFFFU) | (high &
 template <typename Index>
 FLP_INLINE U32 gather_quads(const uint8_t* x, UnalignedArray<Index> indices, uint32_t mask) {
   U32 quads = {};
-  FLP_UNROLL for (int i = 0; i < kLanes; ++i) quads[i] =
-      load<uint32_t>(x + (indices[i] & mask) * kQuad);
+  FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
+    quads[i] = load<uint32_t>(x + (indices[i] & mask) * kQuad);
+  }
   return quads;
 }
 

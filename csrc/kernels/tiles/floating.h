@@ -56,7 +56,8 @@ struct PanelTileKernel {
                                       Accumulators<F32, kRows, kPanels>& sums) {
     const int64_t x_stride = block.x_stride;
     const int64_t panel_bytes = block.panel_bytes;
-    // Tall tiles pass over a panel many times, which leaves time to fetch the next one whole.
+    // With many rows a panel is passed many times, which leaves time to fetch the next one whole.
+    // Otherwise the weights stream.
     const int64_t ahead = block.totals.rows > kShape.rows ? kPanels * panel_bytes : 768;
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {

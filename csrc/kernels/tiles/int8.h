@@ -16,8 +16,9 @@ struct Int8Tile {
       : target(block.sums.row(row) + panel * kPanelWidth) {
     const int64_t panel_bytes = block.bands * kBandQuads * kQuadBytes;
     FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = block.x + (row + r) * block.x_stride;
-    FLP_UNROLL for (int p = 0; p < kPanels; ++p) weights[p] =
-        block.weights + (panel + p) * panel_bytes;
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      weights[p] = block.weights + (panel + p) * panel_bytes;
+    }
   }
 
   FLP_INLINE void advance(int64_t quads) {
@@ -31,8 +32,9 @@ struct Int8Tile {
   }
 
   FLP_INLINE void prefetch_quad(int64_t quad) const {
-    FLP_UNROLL for (int p = 0; p < kPanels; ++p)
-        prefetch(weights[p], quad * kQuadBytes + kInt8PrefetchBytes);
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      prefetch(weights[p], quad * kQuadBytes + kInt8PrefetchBytes);
+    }
   }
 
   const uint8_t* x[kRows];
@@ -45,8 +47,9 @@ template <int kRows, int kPanels>
 FLP_INLINE void add_byte_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
                               Accumulators<U32, kRows, kPanels>& sums) {
   ByteWeights w[kPanelVectors];
-  FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] =
-      prepare_bytes(tile.weights_at(p, quad, v));
+  FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    w[v] = prepare_bytes(tile.weights_at(p, quad, v));
+  }
   FLP_UNROLL for (int r = 0; r < kRows; ++r) {
     const U32 x = tile.x_at(r, quad * kQuad);
     FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -55,185 +58,47 @@ FLP_INLINE void add_byte_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64
   }
 }
 
-struct ByteKernel {
-  static constexpr TileShape kShape = kByteShape;
-  static constexpr bool kWidens = true;
-
-  template <int kRows, int kPanels>
-  [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {
-    const Int8Tile<kRows, kPanels> tile(block, row, panel);
-    Accumulators<U32, kRows, kPanels> sums;
-    for (int64_t quad = block.k.begin / kQuad; quad < block.k.end / kQuad; ++quad) {
-      tile.prefetch_quad(quad);
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_byte_quad(tile, p, quad, sums);
-    }
-    sums.move_to(tile.target, block.sums.stride);
-  }
-};
-
-struct WordKernel {
-  static constexpr TileShape kShape = kWordShape;
-  static constexpr bool kWidens = true;
-
-  template <int kRows, int kPanels>
-  [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {
-    const Int8Tile<kRows, kPanels> tile(block, row, panel);
-    Accumulators<U32, kRows, kPanels> sums;
-    for (int64_t quad = block.k.begin / kQuad; quad < block.k.end / kQuad; ++quad) {
-      tile.prefetch_quad(quad);
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        FLP_UNROLL for (int odd = 0; odd < 2; ++odd) {
-          U32 w[kPanelVectors];
-          FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const U32 quads = tile.weights_at(p, quad, v);
-            w[v] = as<U32>(odd == 1 ? odd_bytes(quads) : even_bytes(quads));
-          }
-          FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-            const U32 x = tile.x_at(r, (2 * quad + odd) * 4);
-            FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-              sums.at[r][p][v] = dot_words(sums.at[r][p][v], x, w[v]);
-            }
-          }
-        }
-      }
-    }
-    sums.move_to(tile.target, block.sums.stride);
-  }
-};
-
-// The "group" scheme: the sum over bands of step * (levels . w) + offset * sum(w), all in integers.
-struct BandKernel {
-  static constexpr TileShape kShape = kBandShape;
-  // Bands are independent of each other, and one stream of weights prefetches best.
-  static constexpr bool kWidens = false;
-
-  template <int kRows, int kPanels>
-  [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {
-    Int8Tile<kRows, kPanels> tile(block, row, panel);
-    const Range bands{block.k.begin / kBandDepth, block.k.end / kBandDepth};
-    const int64_t row_bands = block.bands;
-    Accumulators<U32, kRows, kPanels> sums;
-    add_offsets(block, tile, panel, bands, sums);
-    const uint8_t* pairing = block.pairings + panel * row_bands + bands.begin;
-    int64_t step = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
-    tile.advance(bands.begin * kBandQuads);
-    // Four tiles that pass over the same panels each fetch a quarter of the next ones.
-    const bool spread = kRows == kShape.rows && block.sums.rows >= 4 * kRows;
-    const int64_t ahead = (kPanels * row_bands * kBandQuads + row / kRows % 4 * 2) * kQuadBytes;
-    for (const uint8_t* end = pairing + bands.size(); pairing < end; ++pairing) {
-      if (spread) {
-        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          prefetch(tile.weights[p], ahead);
-          prefetch(tile.weights[p], ahead + kQuadBytes);
-        }
-      } else if (row == 0) {
-        FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) tile.prefetch_quad(quad);
-      }
-      if constexpr (kSumsPairsInInt16) {
-        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          add_band_in_int16(tile, p, step, pairing[p * row_bands], sums);
-        }
-      } else {
-        add_band(tile, step, sums);
-      }
-      tile.advance(kBandQuads);
-      step += 4 - kBandDepth;
-    }
-    sums.move_to(tile.target, block.sums.stride);
-  }
-
-  // A small product of its own, two bands at a time. A missing last band has sums of zero.
-  template <int kRows, int kPanels>
-  FLP_INLINE static void add_offsets(const Int8Block& block, const Int8Tile<kRows, kPanels>& tile,
-                                     int64_t panel, Range bands,
-                                     Accumulators<U32, kRows, kPanels>& sums) {
-    const int64_t panel_bytes = ceil_div(block.bands, 2) * kQuadBytes;
-    const int64_t offsets = BandRow{block.bands}.offsets();
-    const uint8_t* band_sums = block.band_sums + panel * panel_bytes;
-    for (int64_t pair = bands.begin / 2; 2 * pair < bands.end; ++pair) {
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        prefetch(band_sums, (p + kPanels) * panel_bytes + pair * kQuadBytes);
-      }
-      FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-        const U32 offset = tile.x_at(r, offsets + 4 * pair);
-        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const auto w =
-                load<U32>(band_sums + p * panel_bytes + pair * kQuadBytes + v * kVectorBytes);
-            sums.at[r][p][v] = dot_words(sums.at[r][p][v], offset, w);
-          }
-        }
-      }
-    }
-  }
-
-  // Levels stop at 127, so they are the same bytes signed or unsigned, in any ByteEncoding.
-  template <int kRows, int kPanels>
-  FLP_INLINE static void add_band(const Int8Tile<kRows, kPanels>& tile, int64_t step,
-                                  Accumulators<U32, kRows, kPanels>& sums) {
-    Accumulators<U32, kRows, kPanels> band;
-    FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_byte_quad(tile, p, quad, band);
-    }
-    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          sums.at[r][p][v] += band.at[r][p][v] * tile.x_at(r, step);
-        }
-      }
-    }
-  }
-
-  // Without a dot-product instruction, int16 pair sums must be widened by a multiply, which
-  // applies the step for free. Where the packer found a pairing, two quads share that multiply.
-  template <int kRows, int kPanels>
-  FLP_INLINE static void add_band_in_int16(const Int8Tile<kRows, kPanels>& tile, int p,
-                                           int64_t step, int64_t pairing,
-                                           Accumulators<U32, kRows, kPanels>& sums) {
-    if (pairing != 0) [[likely]] {
-      Partner partner{partner_quad(0, pairing) * kQuad, partner_quad(0, pairing) * kQuadBytes};
-      FLP_UNROLL for (int quad = 0; quad < kBandQuads / 2; ++quad) {
-        add_quads<true>(tile, p, quad, partner, step, sums);
-        const int64_t change = quad ^ (quad + 1);  // to partner_quad(quad + 1, pairing)
-        hide(partner.in_x ^= change * kQuad);
-        hide(partner.in_weights ^= change * kQuadBytes);
-      }
-    } else {
-      FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad)
-          add_quads<false>(tile, p, quad, {}, step, sums);
-    }
-  }
-
-  struct Partner {
-    int64_t in_x;
-    int64_t in_weights;
-  };
-
-  template <bool kPaired, int kRows, int kPanels>
-  FLP_INLINE static void add_quads(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
-                                   Partner partner, int64_t step,
-                                   Accumulators<U32, kRows, kPanels>& sums) {
-    forget_loads();
-    U32 w[2][kPanelVectors];
+// Likewise for a quad of int16 inputs: first the even weights, then the odd ones.
+template <int kRows, int kPanels>
+FLP_INLINE void add_word_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
+                              Accumulators<U32, kRows, kPanels>& sums) {
+  FLP_UNROLL for (int odd = 0; odd < 2; ++odd) {
+    U32 w[kPanelVectors];
     FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      w[0][v] = tile.weights_at(p, quad, v);
-      w[1][v] = load<U32>(tile.weights[p] + partner.in_weights + v * kVectorBytes);
+      const U32 quads = tile.weights_at(p, quad, v);
+      w[v] = as<U32>(odd == 1 ? odd_bytes(quads) : even_bytes(quads));
     }
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-      U16 pairs[kPanelVectors];
+      const U32 x = tile.x_at(r, (2 * quad + odd) * 4);
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        pairs[v] = multiply_pairs(tile.x_at(r, quad * kQuad), w[0][v]);
-        if (kPaired) pairs[v] += multiply_pairs(tile.x_at(r, partner.in_x), w[1][v]);
-        pin(pairs[v]);
-      }
-      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums.at[r][p][v] = dot_words(sums.at[r][p][v], as<U32>(pairs[v]), tile.x_at(r, step));
+        sums.at[r][p][v] = dot_words(sums.at[r][p][v], x, w[v]);
       }
     }
   }
+}
 
-  // Broadcasting a step again is cheaper than the spill that keeping it would cause.
-  FLP_INLINE static void forget_loads() { asm volatile("" ::: "memory"); }
+// For a row of uint8_t or int16_t.
+template <typename Level>
+struct QuadKernel {
+  static constexpr TileShape kShape = sizeof(Level) == 1 ? kByteShape : kWordShape;
+  static constexpr bool kWidens = true;
+
+  template <int kRows, int kPanels>
+  [[gnu::noinline]] static void run(const Int8Block& block, int64_t row, int64_t panel) {
+    const Int8Tile<kRows, kPanels> tile(block, row, panel);
+    Accumulators<U32, kRows, kPanels> sums;
+    for (int64_t quad = block.k.begin / kQuad; quad < block.k.end / kQuad; ++quad) {
+      tile.prefetch_quad(quad);
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        if constexpr (sizeof(Level) == 1) {
+          add_byte_quad(tile, p, quad, sums);
+        } else {
+          add_word_quad(tile, p, quad, sums);
+        }
+      }
+    }
+    sums.move_to(tile.target, block.sums.stride);
+  }
 };
 
 template <typename Kernel>

@@ -5,6 +5,7 @@
 #include "kernels/tiles/sweep.h"
 #include "kernels/tiles/quantize.h"
 #include "kernels/tiles/int8.h"
+#include "kernels/tiles/bands.h"
 #include "kernels/tiles/int16_sums.h"
 #include "kernels/tiles/outliers.h"
 #include "kernels/tiles/sparse.h"
@@ -27,8 +28,8 @@ consteval KernelSet make_kernel_set(const char* name) {
       .quantize_words = quantize_words,
       .quantize_bands = quantize_bands,
       .bytes = kByteEncoding,
-      .multiply_bytes = multiply_int8<ByteKernel>,
-      .multiply_words = multiply_int8<WordKernel>,
+      .multiply_bytes = multiply_int8<QuadKernel<uint8_t>>,
+      .multiply_words = multiply_int8<QuadKernel<int16_t>>,
       .multiply_bands = multiply_int8<BandKernel>,
       .multiply_pairs = multiply_int8<SaturatingKernel>,
       .multiply_outliers = multiply_outliers,

@@ -109,8 +109,9 @@ FLP_INLINE void add_step(const TensorCoreStep& step, const StepWeights& w, const
     results[i] = round_step(step, units[i], c, largest[i], unsafe);
   }
   if (!any_negative(unsafe)) [[likely]] {
-    FLP_UNROLL for (int i = 0; i < kVectors; ++i)
-        store(sums + row(i) * stride + column(i), results[i]);
+    FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      store(sums + row(i) * stride + column(i), results[i]);
+    }
     return;
   }
   for (int r = 0; r < kRows; ++r) {
