@@ -9,6 +9,7 @@ constexpr int64_t kRowBlockBytes = 384 << 10;
 constexpr int64_t kMostBlockRows = 22 * kRowMultiple;
 constexpr int64_t kTileRows = 2 * kRowMultiple;
 constexpr int64_t kTilePanels = 4;
+constexpr int64_t kThinRows = 5;  // under the height of any two-panel register tile
 static_assert(kTileRows <= kOutlierTileRows);
 
 int64_t block_rows_for(const Int8Weight& weight, const IntegerCall& call) {
@@ -46,7 +47,9 @@ class Int8Task {
     x_.load(rows);
     if (has_outliers()) transpose_for_outliers(rows.size());
     // When K is cut into runs, narrow tiles keep the weights in the order that prefetching expects.
-    const int64_t width = wide_ ? kernels_.band_panels : kTilePanels;
+    const int64_t width = !wide_                     ? kTilePanels
+                          : rows.size() <= kThinRows ? 1
+                                                     : kernels_.band_panels;
     const int64_t per_group = weight_.group_panels;
     for (int64_t group = panels.begin / per_group; group * per_group < panels.end; ++group) {
       const Range in_group = panels.clipped_to({group * per_group, (group + 1) * per_group});

@@ -7,14 +7,14 @@ namespace {
 constexpr int64_t kQuadBytes = kPanelWidth * kQuad;
 
 // Far enough ahead to cover a read from memory. Panels are contiguous, so this runs into the next.
-constexpr int64_t kInt8PrefetchBytes = 2048;
+constexpr int64_t kInt8PrefetchBytes = 8192;
 
 // The operands of one tile. Offsets count from the quad that `advance` has reached.
 template <int kRows, int kPanels>
 struct Int8Tile {
   FLP_INLINE Int8Tile(const Int8Block& block, int64_t row, int64_t panel)
-      : target(block.sums.row(row) + panel * kPanelWidth) {
-    const int64_t panel_bytes = block.bands * kBandQuads * kQuadBytes;
+      : panel_bytes(block.bands * kBandQuads * kQuadBytes),
+        target(block.sums.row(row) + panel * kPanelWidth) {
     FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = block.x + (row + r) * block.x_stride;
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
       weights[p] = block.weights + (panel + p) * panel_bytes;
@@ -32,13 +32,15 @@ struct Int8Tile {
   }
 
   FLP_INLINE void prefetch_quad(int64_t quad) const {
+    const int64_t ahead = kPanels == 1 ? kInt8PrefetchBytes : kPanels * panel_bytes;
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-      prefetch(weights[p], quad * kQuadBytes + kInt8PrefetchBytes);
+      prefetch<Into::kL2>(weights[p], quad * kQuadBytes + ahead);
     }
   }
 
   const uint8_t* x[kRows];
   const uint8_t* weights[kPanels];
+  int64_t panel_bytes;
   uint32_t* target;
 };
 

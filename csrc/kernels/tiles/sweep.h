@@ -15,20 +15,20 @@ FLP_INLINE void sweep_rows(const Block& block, int64_t row, int64_t rows, int64_
 }
 
 // With `kWidens`, a block with few rows spends the spare accumulators on more panels.
+// Without, it takes one panel at a time.
 template <typename Kernel, int kRows = Kernel::kShape.rows, typename Block>
 void sweep(const Block& block, int64_t rows, int64_t columns) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return sweep<Kernel, kRows - 1>(block, rows, columns);
   }
+  constexpr bool kIsThin = kRows < Kernel::kShape.rows;
   constexpr int kAffordable =
-      Kernel::kWidens ? Kernel::kShape.rows * Kernel::kShape.panels / kRows : Kernel::kShape.panels;
+      kIsThin && !Kernel::kWidens ? 1 : Kernel::kShape.rows * Kernel::kShape.panels / kRows;
   constexpr int kPanels = kAffordable >= 4 ? 4 : kAffordable >= 2 ? 2 : 1;
-  // Below the full height, `rows` is kRows and there is no remainder.
-  constexpr bool kSingleTile = kRows < Kernel::kShape.rows;
   const int64_t panels = ceil_div(columns, kPanelWidth);
   int64_t panel = 0;
   for (; panel + kPanels <= panels; panel += kPanels) {
-    if constexpr (kSingleTile) {
+    if constexpr (kIsThin) {  // `rows` is kRows, so there is no remainder
       Kernel::template run<kRows, kPanels>(block, 0, panel);
     } else {
       sweep_rows<Kernel, kRows, kPanels>(block, 0, rows, panel);

@@ -42,10 +42,16 @@ FLP_INLINE void hide(Scalar& value) {
   asm("" : "+r"(value));
 }
 
+// A core can have many more lines on their way to L2 than to L1, which counts when they come from
+// memory.
+enum class Into : int { kL2 = 1, kL1 = 3 };
+
 // The address may lie outside any buffer.
+template <Into kCache = Into::kL1>
 FLP_INLINE void prefetch(const void* base, int64_t offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     static_cast<int>(kCache));
 }
 
 // Stores at most `count` lanes.
