@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks the Python with ruff and mypy, and the C++ with clang-format and clang-tidy.
+# It needs libFuzzer's header, which `scripts/test_isas.sh install` fetches.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh models test lint
@@ -13,4 +14,5 @@ git ls-files -z '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 torch="$(python -c 'import torch; print(torch.__path__[0])')"
 git ls-files -z 'csrc/*.cpp' 'tests/*.cpp' 'examples/*.cpp' | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
   clang-tidy --quiet {} -- -std=c++20 -Icsrc -isystem "$torch/include" \
-  -isystem "$torch/include/torch/csrc/api/include"
+  -isystem "$torch/include/torch/csrc/api/include" \
+  -idirafter "$(clang++ -print-resource-dir)/include"

@@ -24,9 +24,9 @@ jobs:
         with:
           python-version: "3.11"
       - run: scripts/test.sh
-      - if: matrix.os == 'ubuntu-24.04'
-        run: scripts/lint.sh
       - if: runner.os == 'Linux'
         run: sudo scripts/test_isas.sh install && scripts/test_isas.sh
+      - if: matrix.os == 'ubuntu-24.04'
+        run: scripts/lint.sh
       - if: runner.os == 'macOS'
         run: scripts/test_isas.sh clang

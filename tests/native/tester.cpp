@@ -3,6 +3,7 @@
 // it. That must agree between builds; the Python tests tie the same kernels to reference.py. Usage:
 // tester [--concurrent]
 #include <cfenv>
+#include <cmath>
 #include <future>
 #include <iostream>
 #include <memory>
@@ -33,7 +34,7 @@ uint64_t digest_of(const Output& y, int64_t rows) {
     for (int64_t n = 0; n < y.columns; ++n) {
       const uint32_t bits =
           y.dtype == Dtype::kInt32 ? read<uint32_t>(y.address(m, n)) : bits_of(row[n]);
-      digest = mix(digest, row[n] == row[n] ? bits : 1);  // NaN payloads may differ
+      digest = mix(digest, std::isnan(row[n]) ? 1 : bits);  // NaN payloads may differ
     }
   }
   return digest;
