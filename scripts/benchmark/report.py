@@ -73,7 +73,7 @@ def plot(points: list[Point], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = _by_batch(points)
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
     for axes, (panel, names) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
         for name in (name for name in names if name in points[0].seconds):
             speeds = [_speed_up(group, name) for group in groups.values()]
@@ -88,6 +88,6 @@ def plot(points: list[Point], title: str, path: Path) -> None:
         axes.set(
             title=panel, xlabel="rows in the batch", ylabel="speed over float32 F.linear", ylim=0
         )
-        axes.legend(fontsize=8)
+        axes.legend(fontsize=8, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.16))
     figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=110)
