@@ -12,7 +12,7 @@ for extra in base "$@"; do
   cmp -s pyproject.toml "$stamp" && continue
   echo "Installing $extra requirements into .venv" >&2
   if [ "$extra" = base ]; then
-    pip install --quiet "torch==${TORCH_VERSION:-2.13.0}" "setuptools>=77" ninja
+    pip install --quiet "torch==${TORCH_VERSION:-2.13.0}" "setuptools>=77" ninja numpy
     # Writes the package's metadata, which lists the requirements, and builds nothing.
     python setup.py --quiet egg_info
   fi
