@@ -27,7 +27,7 @@ CONFIGS = [
     flp.FloatConfig(),
     flp.FloatConfig(torch.float16),
     flp.TensorCoreConfig(),
-    flp.TensorCoreConfig("Ada", "e4m3", "fp16", 64),
+    flp.TensorCoreConfig("Ada", "e4m3", promote=64),
 ]
 
 

@@ -17,6 +17,7 @@ X, Y = TENSORS["x"][:, :37], TENSORS["y"]
 def test_a_saved_model(isa):
     model = flp.load(SideBySide(len(Y)), FOLDER / "model.safetensors")
     assert_same_bits(model(X), Y)
+    assert Y.isfinite().all()
     assert len({layer.config.scheme for layer in model.layers}) == 5
 
 
