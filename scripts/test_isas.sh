@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the torch-free tester in several ways, and checks that each gives the committed digest.
+# Builds the torch-free tester in several ways, and checks that each gives the committed digests.
 # Usage: scripts/test_isas.sh [STEP...]
 # Steps: gcc clang arm-gcc arm-clang simde asan tsan fuzz. The default is all that this host needs;
 # on Debian or Ubuntu, `install` fetches the tools. FUZZ_SECONDS sets the length of the fuzzer's run.
@@ -9,7 +9,6 @@ cd "$(dirname "$0")/.."
 SANITIZE="-O1 -gline-tables-only -DFAKELOWP_SANITIZING"
 ASAN="$SANITIZE -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp"
 ASAN+=" -fno-sanitize-recover=all"
-digest="$(cat tests/native/digest.txt)"
 
 build() { # folder, compiler, flags, program
   make -s -j"$(getconf _NPROCESSORS_ONLN)" -f tests/native/Makefile \
@@ -17,14 +16,15 @@ build() { # folder, compiler, flags, program
 }
 
 check() { # label, the set that must be the last one available (or "any"), command
-  local label=$1 last=$2 result
+  local label=$1 last=$2 result sets
   shift 2
   result="$("$@")"
-  printf '%-28s %s\n' "$label" "$result"
-  if [ "${result%% *}" != "$digest" ]; then
-    echo "FAILED: expected the digest $digest" >&2
+  sets="${result%%$'\n'*}"
+  printf '%-28s %s\n' "$label" "$sets"
+  if ! diff tests/native/digest.txt - <<<"${result#*$'\n'}"; then
+    echo "FAILED: these digests differ from the committed ones" >&2
     exit 1
-  elif [ "$last" != any ] && [ "${result##* }" != "$last" ]; then
+  elif [ "$last" != any ] && [ "${sets##* }" != "$last" ]; then
     echo "FAILED: expected $last to be the fastest set" >&2
     exit 1
   fi

@@ -1,10 +1,13 @@
 // Runs every scheme on every available kernel set at several thread counts, with its buffers
-// against guard pages. It prints the digest of all packed bytes and outputs, and the sets that gave
-// it. That must agree between builds; the Python tests tie the same kernels to reference.py. Usage:
-// tester [--concurrent]
+// against guard pages. It prints the sets that it ran, and then a digest of each scheme's packed
+// bytes and outputs. Those must agree between builds; the Python tests tie the same kernels to the
+// NumPy reference.
+//
+// Usage: tester [--concurrent]
 #include <cfenv>
 #include <cmath>
 #include <future>
+#include <iomanip>
 #include <iostream>
 #include <memory>
 
@@ -131,30 +134,41 @@ void check_that_64_threads_get_work() {
   }
 }
 
-void run_all(bool concurrent) {
-  check_that_64_threads_get_work();
+// From the name and the shape alone, so that adding a scheme changes no other's inputs.
+uint64_t seed_for(const Scheme& scheme, Shape shape) {
+  uint64_t seed = 0;
+  for (const char letter : scheme.name) seed = mix(seed, letter);
+  return mix(mix(mix(seed, shape.m), shape.k), shape.n);
+}
+
+uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
   const std::vector<const KernelSet*> sets = available_kernel_sets();
   uint64_t digest = 0;
-  uint64_t seed = 0;
-  for (const Scheme& scheme : schemes()) {
-    for (const Shape shape : kShapes) {
-      const Case test(scheme, shape, ++seed);
-      const uint64_t expected = test.run(*sets.front(), 1);
-      for (const KernelSet* set : sets) {
-        for (const int64_t threads : {1, 2, 3, 16, 64}) {
-          if (concurrent ? threads != 3 : threads == 64 && shape.m != 70) continue;
-          const uint64_t actual =
-              concurrent ? run_concurrently(test, *set, threads) : test.run(*set, threads);
-          require(actual == expected, scheme.name, " at M = ", shape.m, ", K = ", shape.k,
-                  ", N = ", shape.n, " differs on ", set->name, " with ", threads, " threads");
-        }
+  for (const Shape shape : kShapes) {
+    const Case test(scheme, shape, seed_for(scheme, shape));
+    const uint64_t expected = test.run(*sets.front(), 1);
+    for (const KernelSet* set : sets) {
+      for (const int64_t threads : {1, 2, 3, 16, 64}) {
+        if (concurrent ? threads != 3 : threads == 64 && shape.m != 70) continue;
+        const uint64_t actual =
+            concurrent ? run_concurrently(test, *set, threads) : test.run(*set, threads);
+        require(actual == expected, scheme.name, " at M = ", shape.m, ", K = ", shape.k,
+                ", N = ", shape.n, " differs on ", set->name, " with ", threads, " threads");
       }
-      digest = mix(digest, expected);
     }
+    digest = mix(digest, expected);
   }
-  std::cout << std::hex << digest;
-  for (const KernelSet* set : sets) std::cout << ' ' << set->name;
-  std::cout << '\n';
+  return digest;
+}
+
+void run_all(bool concurrent) {
+  check_that_64_threads_get_work();
+  std::cout << "sets:";
+  for (const KernelSet* set : available_kernel_sets()) std::cout << ' ' << set->name;
+  std::cout << '\n' << std::hex << std::setfill('0');
+  for (const Scheme& scheme : schemes()) {
+    std::cout << std::setw(16) << check_scheme(scheme, concurrent) << ' ' << scheme.name << '\n';
+  }
 }
 
 }  // namespace
