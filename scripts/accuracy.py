@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from evaluation import kl_divergence, prose_tokens, read_sst2
 
 import torch_fakelowp as flp
-from torch_fakelowp.pretrained import embed, load_text_model, tokenize
-from torch_fakelowp.tables import format_table
+from torch_fakelowp.cli.pretrained import embed, load_text_model, tokenize
+from torch_fakelowp.display.tables import format_table
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LANGUAGE_MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]

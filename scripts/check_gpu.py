@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import torch_fakelowp as flp
-from torch_fakelowp.tables import format_table
+from torch_fakelowp.display.tables import format_table
 
 SHAPES = [(64, 32, 64), (128, 256, 128), (256, 1024, 256), (512, 4096, 512)]
 GPUS_BY_CAPABILITY = {

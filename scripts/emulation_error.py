@@ -9,8 +9,8 @@ import torch
 from evaluation import kl_divergence, prose_tokens
 
 import torch_fakelowp as flp
-from torch_fakelowp.pretrained import load_text_model
-from torch_fakelowp.tables import format_table
+from torch_fakelowp.cli.pretrained import load_text_model
+from torch_fakelowp.display.tables import format_table
 
 CONFIGS = [
     flp.TensorCoreConfig(),

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_fakelowp as flp
-from torch_fakelowp.tables import format_bytes
+from torch_fakelowp.display.tables import format_bytes
 
 
 def resident(field: str) -> int:

@@ -12,9 +12,9 @@ from benchmark.timing import time_in_turns
 from evaluation import read_sst2
 
 import torch_fakelowp as flp
-from torch_fakelowp.machine import machine_summary
-from torch_fakelowp.pretrained import load_text_model, tokenize
-from torch_fakelowp.tables import format_table
+from torch_fakelowp.cli.pretrained import load_text_model, tokenize
+from torch_fakelowp.display.tables import format_table
+from torch_fakelowp.native.host import machine_summary
 
 SCORED = 600
 

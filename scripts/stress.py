@@ -11,7 +11,7 @@ from memory import resident
 from torch import nn
 
 import torch_fakelowp as flp
-from torch_fakelowp.tables import format_bytes
+from torch_fakelowp.display.tables import format_bytes
 
 CONFIGS = [
     flp.Int8Config(),

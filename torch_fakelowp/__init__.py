@@ -1,16 +1,17 @@
 """Exact, fast low-precision linear layers for PyTorch on the CPU."""
 
-from .attention import MultiheadAttention
-from .budget import choose_overrides
-from .comparison import compare
-from .configs import FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
-from .conversion import convert
-from .description import describe
-from .library import available_isas, isa, library_path
-from .model_summary import summary
-from .modules import FloatLinear, Fp16Linear, Int8Linear, SparseLinear, TensorCoreLinear
-from .pruning import apply_masks, prune
-from .saving import load, save
+from . import pickled_paths  # noqa: F401  (registers them)
+from .analysis.comparison import compare
+from .analysis.overrides import choose_overrides
+from .conversion.convert import convert
+from .conversion.summary import summary
+from .layers.attention import MultiheadAttention
+from .layers.linear import FloatLinear, Fp16Linear, Int8Linear, SparseLinear, TensorCoreLinear
+from .native.description import describe
+from .native.library import available_isas, isa, library_path
+from .schemes.configs import FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
+from .storage.saving import load, save
+from .training.pruning import apply_masks, prune
 from .version import __version__
 
 __all__ = [

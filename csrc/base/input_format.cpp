@@ -34,7 +34,7 @@ float fp8_row_scale(const Input& matrix, int64_t row, InputFormat format) {
   std::array<float, 256> part;
   uint32_t largest = 0;
   for (const Range k : Pieces{{0, matrix.columns}, part.size()}) {
-    read_block(matrix, {row, row + 1}, k, part.data(), 0);
+    read_floats(matrix, {row, row + 1}, k, part.data(), 0);
     largest = std::max(largest, largest_magnitude_bits(part.data(), k.size()));
   }
   if (largest == 0) return 1;

@@ -48,7 +48,7 @@ void write_as(const float* source, int64_t stride, Range rows, Range columns,
 
 }  // namespace
 
-void read_block(const Input& source, Range rows, Range columns, float* target, int64_t stride) {
+void read_floats(const Input& source, Range rows, Range columns, float* target, int64_t stride) {
   if (rows.size() == 0 || columns.size() == 0) return;
   switch (source.dtype) {
     case Dtype::kFloat32: return read_as<float>(source, rows, columns, target, stride);
@@ -67,8 +67,8 @@ void read_block(const Input& source, Range rows, Range columns, float* target, i
   }
 }
 
-void write_block(const float* source, int64_t stride, Range rows, Range columns,
-                 const Output& target) {
+void write_floats(const float* source, int64_t stride, Range rows, Range columns,
+                  const Output& target) {
   switch (target.dtype) {
     case Dtype::kFloat32: return write_as<float>(source, stride, rows, columns, target);
     case Dtype::kFloat16:

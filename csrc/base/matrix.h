@@ -62,11 +62,11 @@ struct Output {
   }
 };
 
-// Converts a block of `source` to float32 rows that lie `stride` apart.
-void read_block(const Input& source, Range rows, Range columns, float* target, int64_t stride);
+// Converts part of `source` to float32 rows that lie `stride` apart.
+void read_floats(const Input& source, Range rows, Range columns, float* target, int64_t stride);
 
 // The reverse, for a floating-point `target`.
-void write_block(const float* source, int64_t stride, Range rows, Range columns,
-                 const Output& target);
+void write_floats(const float* source, int64_t stride, Range rows, Range columns,
+                  const Output& target);
 
 }  // namespace fakelowp

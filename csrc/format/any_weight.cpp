@@ -16,13 +16,13 @@ concept Quantized = requires(const Weight& weight) { weight.unpack_quantized(); 
 
 template <typename Visit>
 auto with_weight(Packed packed, const Visit& visit) {
-  const Kind kind = read_header(packed).kind;
+  const PackedKind kind = read_header(packed).kind;
   switch (kind) {
-    case Kind::kInt8: return visit(open_int8(packed));
-    case Kind::kSparse: return visit(open_sparse(packed));
-    case Kind::kFp16:
-    case Kind::kFloat:
-    case Kind::kTensorCore: return visit(open_panels(packed, kind));
+    case PackedKind::kInt8: return visit(open_int8(packed));
+    case PackedKind::kSparse: return visit(open_sparse(packed));
+    case PackedKind::kFp16:
+    case PackedKind::kFloat:
+    case PackedKind::kTensorCore: return visit(open_panels(packed, kind));
   }
   fail("packed holds a weight of kind ", name_of(kind));
 }

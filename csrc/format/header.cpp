@@ -26,13 +26,13 @@ uint64_t checksum_of(Packed packed) {
 
 }  // namespace
 
-const char* name_of(Kind kind) {
+const char* name_of(PackedKind kind) {
   switch (kind) {
-    case Kind::kFp16: return "fp16";
-    case Kind::kInt8: return "int8";
-    case Kind::kSparse: return "sparse";
-    case Kind::kFloat: return "float";
-    case Kind::kTensorCore: return "tensor_core";
+    case PackedKind::kFp16: return "fp16";
+    case PackedKind::kInt8: return "int8";
+    case PackedKind::kSparse: return "sparse";
+    case PackedKind::kFloat: return "float";
+    case PackedKind::kTensorCore: return "tensor_core";
   }
   fail("packed holds an unknown kind of weight (", static_cast<uint32_t>(kind),
        "): it is damaged, or from a newer torch_fakelowp");
@@ -48,7 +48,7 @@ uint8_t* Sections::take_bytes(int64_t bytes, std::initializer_list<int64_t> coun
   return size_ <= packed_.size() ? packed_.data + offset : nullptr;
 }
 
-Header make_header(Kind kind, int64_t outputs, int64_t inputs) {
+Header make_header(PackedKind kind, int64_t outputs, int64_t inputs) {
   require(outputs <= kMaxFeatures && inputs <= kMaxFeatures, "weight has ", outputs,
           " outputs and ", inputs, " inputs; the limit for each is ", kMaxFeatures);
   return {kMagic,
@@ -75,7 +75,7 @@ Header read_header(Packed packed) {
   return header;
 }
 
-Header read_header(Packed packed, Kind expected) {
+Header read_header(Packed packed, PackedKind expected) {
   const Header header = read_header(packed);
   if (header.kind != expected) {
     fail("packed comes from ", name_of(header.kind), "_pack, expected one from ", name_of(expected),

@@ -23,15 +23,15 @@ constexpr uint32_t kFormatVersion = 1;
 // Dense layouts keep this many outputs side by side: one cache line of float32 or of int8 quads.
 constexpr int64_t kPanelWidth = 16;
 
-enum class Kind : uint32_t { kFp16 = 1, kInt8 = 2, kSparse = 3, kFloat = 4, kTensorCore = 5 };
+enum class PackedKind : uint32_t { kFp16 = 1, kInt8 = 2, kSparse = 3, kFloat = 4, kTensorCore = 5 };
 
-const char* name_of(Kind kind);
+const char* name_of(PackedKind kind);
 
 struct Header {
   std::array<char, 8> magic;
   uint64_t checksum;
   uint32_t version;
-  Kind kind;
+  PackedKind kind;
   uint32_t outputs;
   uint32_t inputs;
   std::array<uint8_t, 32> fields;  // each kind has its own struct for these
@@ -74,11 +74,11 @@ class Sections {
   int64_t size_ = sizeof(Header);
 };
 
-Header make_header(Kind kind, int64_t outputs, int64_t inputs);
+Header make_header(PackedKind kind, int64_t outputs, int64_t inputs);
 
 // These check the header against the tensor, but not the checksum, which costs a pass over it.
 Header read_header(Packed packed);
-Header read_header(Packed packed, Kind expected);
+Header read_header(Packed packed, PackedKind expected);
 void check_size(Packed packed, int64_t size);
 void check_checksum(Packed packed);
 

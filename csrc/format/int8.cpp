@@ -22,8 +22,8 @@ int64_t panel_offset(int64_t k, int64_t n) {
   return (k / kQuad * kPanelWidth + n) * kQuad + k % kQuad;
 }
 
-// Calls `visit(offset in the panel, offset in the tiles, count)` for the runs of values that a
-// panel and the tiles both keep contiguous.
+// Calls `visit(offset in the panel, offset in the bricks, count)` for the runs of values that a
+// panel and the bricks both keep contiguous.
 template <typename Visit>
 void for_each_run(const Int8Weight& weight, int64_t panel, const Visit& visit) {
   const int64_t group = panel / weight.group_panels;
@@ -102,8 +102,8 @@ void store_panel(const QuantizedWeight& source, const Int8Weight& weight, int64_
   for (int64_t band = 0; band < weight.bands; ++band) {
     weight.pairings.set(panel * weight.bands + band, find_pairing(&buffer[band * kBandBytes]));
   }
-  for_each_run(weight, panel, [&](int64_t in_panel, int64_t in_tiles, int64_t count) {
-    std::memcpy(weight.values.address(in_tiles), &buffer[in_panel], count);
+  for_each_run(weight, panel, [&](int64_t in_panel, int64_t in_bricks, int64_t count) {
+    std::memcpy(weight.values.address(in_bricks), &buffer[in_panel], count);
   });
 }
 
@@ -160,8 +160,8 @@ Int8Fields checked_fields(const Input& weight, const Int8PackOptions& options) {
           outlier_bits, ", expected 1 to 8");
   Int8Fields fields{};
   fields.groups = options.groups;
-  fields.tile_depth = blocking.depth;
-  fields.tile_width = blocking.width;
+  fields.brick_depth = blocking.depth;
+  fields.brick_width = blocking.width;
   fields.interleave = blocking.interleave;
   fields.outlier_bits = outlier_bits;
   return fields;
@@ -177,7 +177,7 @@ Int8Weight::Int8Weight(const Header& header, Packed packed)
   check_field(
       groups >= 1 && groups <= kMaxFeatures && outputs % groups == 0 && inputs % groups == 0,
       "groups");
-  check_field(is_valid({fields.tile_depth, fields.tile_width, fields.interleave}), "blocking");
+  check_field(is_valid({fields.brick_depth, fields.brick_width, fields.interleave}), "blocking");
   check_field(fields.outlier_bits <= 8 && (fields.outlier_bits > 0 || fields.outlier_count == 0),
               "outliers");
   check_field(fields.word_depth > 0 && fields.word_depth % kSafeWordDepth == 0, "run length");
@@ -188,8 +188,8 @@ Int8Weight::Int8Weight(const Header& header, Packed packed)
 
   Sections sections(packed);
   tables = OutputTables(sections, outputs, fields.asymmetric != 0);
-  values = sections.take<int8_t>({groups, round_up(group_inputs, fields.tile_depth),
-                                  round_up(group_outputs, fields.tile_width)});
+  values = sections.take<int8_t>({groups, round_up(group_inputs, fields.brick_depth),
+                                  round_up(group_outputs, fields.brick_width)});
   band_sums = sections.take<int16_t>({groups, group_panels, band_sums_per_panel()});
   pairings = sections.take<uint8_t>({groups, group_panels, bands});
   if (fields.outlier_bits > 0) {
@@ -200,25 +200,25 @@ Int8Weight::Int8Weight(const Header& header, Packed packed)
 }
 
 int64_t Int8Weight::offset(int64_t group, int64_t k, int64_t n) const {
-  const int64_t depth = fields.tile_depth;
-  const int64_t width = fields.tile_width;
+  const int64_t depth = fields.brick_depth;
+  const int64_t width = fields.brick_width;
   const int64_t interleave = fields.interleave;
-  const int64_t tile_row = group * ceil_div(group_inputs, depth) + k / depth;
-  const int64_t tile = tile_row * ceil_div(group_outputs, width) + n / width;
-  return tile * depth * width + (k % depth / interleave * width + n % width) * interleave +
+  const int64_t brick_row = group * ceil_div(group_inputs, depth) + k / depth;
+  const int64_t brick = brick_row * ceil_div(group_outputs, width) + n / width;
+  return brick * depth * width + (k % depth / interleave * width + n % width) * interleave +
          k % interleave;
 }
 
 bool Int8Weight::is_native() const {
-  return fields.tile_depth == bands * kBandDepth && fields.tile_width == kPanelWidth &&
+  return fields.brick_depth == bands * kBandDepth && fields.brick_width == kPanelWidth &&
          fields.interleave == kQuad;
 }
 
 void Int8Weight::copy_panels(Range panels, int8_t* target) const {
   for (int64_t panel = panels.begin; panel < panels.end; ++panel, target += panel_bytes()) {
     std::fill_n(target, panel_bytes(), 0);
-    for_each_run(*this, panel, [&](int64_t in_panel, int64_t in_tiles, int64_t count) {
-      std::memcpy(target + in_panel, values.address(in_tiles), count);
+    for_each_run(*this, panel, [&](int64_t in_panel, int64_t in_bricks, int64_t count) {
+      std::memcpy(target + in_panel, values.address(in_bricks), count);
     });
   }
 }
@@ -226,7 +226,7 @@ void Int8Weight::copy_panels(Range panels, int8_t* target) const {
 Properties Int8Weight::describe() const {
   Properties properties = {
       {"groups", std::to_string(groups)},
-      {"blocking", json_list({fields.tile_depth, fields.tile_width, fields.interleave})},
+      {"blocking", json_list({fields.brick_depth, fields.brick_width, fields.interleave})},
       {"zero_points", fields.asymmetric != 0 ? "true" : "false"}};
   if (fields.outlier_bits > 0) {
     properties.push_back({"outlier_bits", std::to_string(fields.outlier_bits)});
@@ -267,14 +267,14 @@ Range outliers_of(const Int8Weight& weight, int64_t output) {
 }
 
 Int8Weight open_int8(Packed packed) {
-  return open_weight<Int8Weight>(packed, read_header(packed, Kind::kInt8));
+  return open_weight<Int8Weight>(packed, read_header(packed, PackedKind::kInt8));
 }
 
 void pack_int8(const WeightSource& source, const Int8PackOptions& options,
                const Allocator& allocator) {
   Int8Fields fields = checked_fields(source.values, options);
   Header header =
-      make_header(Kind::kInt8, source.values.rows, source.values.columns * fields.groups);
+      make_header(PackedKind::kInt8, source.values.rows, source.values.columns * fields.groups);
   QuantizedWeight quantized = quantize(source);
   fields.largest_row_norm = quantized.largest_row_norm();
   fields.word_depth = find_word_depth(quantized);

@@ -1,4 +1,4 @@
-// Dense int8 weights, in FBGEMM's tiled layout.
+// Dense int8 weights, in FBGEMM's layout.
 #pragma once
 
 #include <optional>
@@ -28,8 +28,8 @@ struct Blocking {
 
 struct Int8Fields {
   uint32_t groups;
-  uint32_t tile_depth;
-  uint32_t tile_width;
+  uint32_t brick_depth;
+  uint32_t brick_width;
   uint32_t interleave;
   uint32_t largest_row_norm;
   uint8_t asymmetric;
@@ -41,9 +41,9 @@ struct Int8Fields {
 struct Int8Weight {
   Int8Weight(const Header& header, Packed packed);
 
-  // Where a group's tiles hold (k, n), counted from the start of `values`.
+  // Where a group's bricks hold (k, n), counted from the start of `values`.
   int64_t offset(int64_t group, int64_t k, int64_t n) const;
-  // Whether the tiles are the panels that kernels read: one tile deep, 16 wide, in quads.
+  // Whether the bricks are the panels that kernels read: one brick deep, 16 wide, in quads.
   bool is_native() const;
   int64_t panel_bytes() const { return bands * kBandDepth * kPanelWidth; }
   int64_t band_sums_per_panel() const { return round_up(bands, 2) * kPanelWidth; }

@@ -26,9 +26,9 @@ void refuse_overflow(std::span<const float> values, Dtype storage) {
   }
 }
 
-bool has_valid_storage(Kind kind, const PanelFields& fields) {
-  if (kind == Kind::kFp16) return fields.storage == Dtype::kFloat16;
-  if (kind == Kind::kFloat) return fields.storage <= Dtype::kBFloat16;
+bool has_valid_storage(PackedKind kind, const PanelFields& fields) {
+  if (kind == PackedKind::kFp16) return fields.storage == Dtype::kFloat16;
+  if (kind == PackedKind::kFloat) return fields.storage <= Dtype::kBFloat16;
   return fields.inputs <= InputFormat::kE5M2 && fields.storage == facts_of(fields.inputs).storage;
 }
 
@@ -51,25 +51,26 @@ float fill_panels(const Input& source, const PanelWeight& weight) {
     if (outputs.size() < kPanelWidth) strip.fill(0);
     for (const Range inputs : Pieces{{0, weight.inputs}, kStripDepth}) {
       const int64_t count = inputs.size() * kPanelWidth;
-      read_block(source.transposed(), inputs, outputs, strip.data(), kPanelWidth);
+      read_floats(source.transposed(), inputs, outputs, strip.data(), kPanelWidth);
       if (weight.fields.clamp != 0) {
         for (int64_t i = 0; i < count; ++i) strip[i] = clamp_to_half_range(strip[i]);
       }
-      if (weight.kind == Kind::kTensorCore)
+      if (weight.kind == PackedKind::kTensorCore)
         round_for_tensor_cores(weight, outputs, std::span(strip).first(count));
       const uint32_t strip_largest = largest_magnitude_bits(strip.data(), count);
-      if (weight.kind == Kind::kFloat && strip_largest > bits_of(kHalfMax)) {
+      if (weight.kind == PackedKind::kFloat && strip_largest > bits_of(kHalfMax)) {
         refuse_overflow(std::span(strip).first(count), weight.fields.storage);
       }
       largest = std::max(largest, strip_largest);
-      write_block(strip.data(), count, {0, 1}, {0, count},
-                  {weight.address(outputs.begin, inputs.begin), weight.fields.storage, count});
+      write_floats(strip.data(), count, {0, 1}, {0, count},
+                   {weight.address(outputs.begin, inputs.begin), weight.fields.storage, count});
     }
   }
   return float_of(std::min(largest, bits_of(INFINITY)));
 }
 
-void pack_panels(Kind kind, const Input& source, PanelFields fields, const Allocator& allocator) {
+void pack_panels(PackedKind kind, const Input& source, PanelFields fields,
+                 const Allocator& allocator) {
   const IeeeArithmetic ieee;
   Header header = make_header(kind, source.rows, source.columns);
   write(header.fields.data(), fields);
@@ -96,8 +97,9 @@ PanelWeight::PanelWeight(const Header& header, Packed packed)
 Properties PanelWeight::describe() const {
   Properties properties = {{"storage", json_string(name_of(fields.storage))},
                            {"blocking", json_list({std::max<int64_t>(inputs, 1), kPanelWidth, 1})}};
-  if (kind == Kind::kFp16) properties.push_back({"clamp", fields.clamp != 0 ? "true" : "false"});
-  if (kind == Kind::kTensorCore)
+  if (kind == PackedKind::kFp16)
+    properties.push_back({"clamp", fields.clamp != 0 ? "true" : "false"});
+  if (kind == PackedKind::kTensorCore)
     properties.push_back({"inputs", json_string(facts_of(fields.inputs).name)});
   return properties;
 }
@@ -106,7 +108,7 @@ void PanelWeight::unpack(float* weight) const {
   for (const Range panel : Pieces{{0, outputs}, kPanelWidth}) {
     const Input source{
         address(panel.begin, 0), fields.storage, kPanelWidth, inputs, 1, kPanelWidth};
-    read_block(source, {0, panel.size()}, {0, inputs}, weight + panel.begin * inputs, inputs);
+    read_floats(source, {0, panel.size()}, {0, inputs}, weight + panel.begin * inputs, inputs);
   }
   for (int64_t n = 0; n < outputs && scales.bytes != nullptr; ++n) {
     const float scale = scales[n];
@@ -114,7 +116,7 @@ void PanelWeight::unpack(float* weight) const {
   }
 }
 
-PanelWeight open_panels(Packed packed, Kind kind) {
+PanelWeight open_panels(Packed packed, PackedKind kind) {
   return open_weight<PanelWeight>(packed, read_header(packed, kind));
 }
 
@@ -122,20 +124,20 @@ void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator) {
   PanelFields fields{};
   fields.storage = Dtype::kFloat16;
   fields.clamp = clamp ? 1 : 0;
-  pack_panels(Kind::kFp16, weight, fields, allocator);
+  pack_panels(PackedKind::kFp16, weight, fields, allocator);
 }
 
 void pack_float(const Input& weight, Dtype storage, const Allocator& allocator) {
   PanelFields fields{};
   fields.storage = storage;
-  pack_panels(Kind::kFloat, weight, fields, allocator);
+  pack_panels(PackedKind::kFloat, weight, fields, allocator);
 }
 
 void pack_tensor_core(const Input& weight, InputFormat inputs, const Allocator& allocator) {
   PanelFields fields{};
   fields.storage = facts_of(inputs).storage;
   fields.inputs = inputs;
-  pack_panels(Kind::kTensorCore, weight, fields, allocator);
+  pack_panels(PackedKind::kTensorCore, weight, fields, allocator);
 }
 
 }  // namespace fakelowp

@@ -8,8 +8,8 @@ namespace fakelowp {
 
 struct PanelFields {
   Dtype storage;
-  uint8_t clamp;       // for Kind::kFp16
-  InputFormat inputs;  // for Kind::kTensorCore
+  uint8_t clamp;       // for PackedKind::kFp16
+  InputFormat inputs;  // for PackedKind::kTensorCore
   uint8_t padding;
   float largest;  // the largest magnitude, or infinity if a weight is NaN
   std::array<uint8_t, 24> reserved;
@@ -28,7 +28,7 @@ struct PanelWeight {
   Properties describe() const;
   void unpack(float* weight) const;
 
-  Kind kind;
+  PackedKind kind;
   PanelFields fields;
   int64_t outputs;
   int64_t inputs;
@@ -37,7 +37,7 @@ struct PanelWeight {
   int64_t size;
 };
 
-PanelWeight open_panels(Packed packed, Kind kind);
+PanelWeight open_panels(Packed packed, PackedKind kind);
 
 void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator);
 void pack_float(const Input& weight, Dtype storage, const Allocator& allocator);

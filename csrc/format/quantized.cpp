@@ -14,11 +14,11 @@ namespace {
 // transposed weight from missing the cache on every element.
 template <typename Visit>
 void for_each_row(const Input& weight, const Visit& visit) {
-  std::vector<float> block(std::min(weight.rows, kPanelWidth) * weight.columns);
+  std::vector<float> floats(std::min(weight.rows, kPanelWidth) * weight.columns);
   for (const Range rows : Pieces{{0, weight.rows}, kPanelWidth}) {
-    read_block(weight, rows, {0, weight.columns}, block.data(), weight.columns);
+    read_floats(weight, rows, {0, weight.columns}, floats.data(), weight.columns);
     for (int64_t row = 0; row < rows.size(); ++row) {
-      visit(rows.begin + row, std::span(block).subspan(row * weight.columns, weight.columns));
+      visit(rows.begin + row, std::span(floats).subspan(row * weight.columns, weight.columns));
     }
   }
 }

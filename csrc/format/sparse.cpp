@@ -192,12 +192,12 @@ QuantizedWeight SparseWeight::unpack_quantized() const {
 }
 
 SparseWeight open_sparse(Packed packed) {
-  return open_weight<SparseWeight>(packed, read_header(packed, Kind::kSparse));
+  return open_weight<SparseWeight>(packed, read_header(packed, PackedKind::kSparse));
 }
 
 void pack_sparse(const WeightSource& source, const SparsePackOptions& options,
                  const Allocator& allocator) {
-  Header header = make_header(Kind::kSparse, source.values.rows, source.values.columns);
+  Header header = make_header(PackedKind::kSparse, source.values.rows, source.values.columns);
   SparseFields fields = checked_fields(header.inputs, options);
   write(header.fields.data(), fields);
   const QuantizedWeight quantized = quantize(source);

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "format/panels.h"
-#include "kernels/tile.h"
+#include "kernels/sheet.h"
 
 namespace fakelowp {
 
@@ -15,13 +15,13 @@ struct HalfRounding {
 
 // Adds `depth` products onto `totals`, in ascending k. With a `chunk`, they are summed in runs that
 // each start from +0; `partials` carries a run that spans two calls.
-struct PanelBlock {
+struct PanelArgs {
   const float* x;
   int64_t x_stride;
   const uint8_t* weights;
   int64_t panel_bytes;
   int64_t depth;
-  Tile<float> totals;
+  Sheet<float> totals;
   bool fresh;  // `totals` stands for +0 and need not be read
 
   int64_t chunk;
@@ -30,7 +30,7 @@ struct PanelBlock {
   float* partials;         // laid out like `totals`
 };
 
-using PanelKernel = void (*)(const PanelBlock& block);
+using PanelKernel = void (*)(const PanelArgs& args);
 
 struct HalfSumKernels {
   PanelKernel chunked;
@@ -41,7 +41,7 @@ struct HalfSumKernels {
 struct FloatFinish {
   float alpha;
   float beta;
-  Tile<float> bias;  // null for none; a stride of 0 repeats one row
+  Sheet<float> bias;  // null for none; a stride of 0 repeats one row
   bool relu;
   float* y;
   int64_t y_stride;

@@ -6,7 +6,7 @@
 
 #include "format/int8.h"
 #include "format/sparse.h"
-#include "kernels/tile.h"
+#include "kernels/sheet.h"
 
 namespace fakelowp {
 
@@ -48,7 +48,7 @@ struct BandRow {
   constexpr int64_t bytes() const { return offsets() + padded_bands() * 2; }
 };
 
-struct Int8Block {
+struct Int8Args {
   const uint8_t* x;
   int64_t x_stride;
   // Of the first panel; the others follow as in Int8Weight.
@@ -58,45 +58,45 @@ struct Int8Block {
   int64_t bands;  // in a whole row
   Range k;        // whole bands, starting at an even one; for int16 sums, whole spills
   int64_t spill;
-  Tile<uint32_t> sums;
+  Sheet<uint32_t> sums;
 };
 
-constexpr int64_t kOutlierTileRows = 32;
+constexpr int64_t kOutlierBundleRows = 32;
 
-struct OutlierBlock {
+struct OutlierArgs {
   const Int8Weight* weight;
   int64_t first_output;
   Range entries;     // of each output's outliers
-  const int16_t* x;  // [k][kOutlierTileRows], with one spare k
+  const int16_t* x;  // [k][kOutlierBundleRows], with one spare k
   bool add;          // to `sums`, rather than replacing them
-  Tile<uint32_t> sums;
+  Sheet<uint32_t> sums;
 };
 
-struct SparseTileSource {
+struct BundleSource {
   const uint8_t* x;
   int64_t stride;  // rows may be read 64 bytes at a time
   int64_t rows;
   int64_t quads;
 };
 
-struct SparseBlock {
+struct SparseArgs {
   const SparseWeight* weight;
   int64_t first_output;  // of a window
   Range steps;
-  // `sparse_rows` takes rows of at least kMinSparseRowBytes; `sparse_tile` takes a tile.
+  // `sparse_rows` takes rows of at least kMinSparseRowBytes; `sparse_bundle` takes a bundle.
   const uint8_t* x;
   int64_t x_stride;
   // x has room for quad_mask + 1 quads, a power of two: no index can lead outside it.
   uint32_t quad_mask;
-  const int32_t* shifts;  // flip - zero point, for each row of a whole tile
-  uint32_t* by_output;    // scratch for a window of whole tiles
-  Tile<uint32_t> sums;
+  const int32_t* shifts;  // flip - zero point, for each row of a whole bundle
+  uint32_t* by_output;    // scratch for a window of whole bundles
+  Sheet<uint32_t> sums;
 };
 
 // `sparse_rows` takes 1x4 blocks, and blocks of this many outputs.
 constexpr int64_t kRowKernelHeight = 8;
 
-// With room for every 8-bit index in a tile, and every 16-bit one in a row, those need no mask.
+// With room for every 8-bit index in a bundle, and every 16-bit one in a row, those need no mask.
 constexpr int64_t kMinSparseQuads = 1 << 8;
 constexpr int64_t kMinSparseRowBytes = kQuad << 16;
 
@@ -122,8 +122,8 @@ struct Rescale {
 
 template <typename Sum>
 struct FinishKernels {
-  void (*correct)(Tile<Sum> sums, const Correction& correction);
-  void (*rescale)(Tile<Sum> sums, const Rescale& rescale);
+  void (*correct)(Sheet<Sum> sums, const Correction& correction);
+  void (*rescale)(Sheet<Sum> sums, const Rescale& rescale);
 };
 
 }  // namespace fakelowp

@@ -24,23 +24,23 @@ struct KernelSet {
   ByteEncoding bytes;
 
   // Dense integer products, one for each way to quantize.
-  void (*multiply_bytes)(const Int8Block& block);
-  void (*multiply_words)(const Int8Block& block);
-  void (*multiply_bands)(const Int8Block& block);
-  void (*multiply_pairs)(const Int8Block& block);  // with FBGEMM's saturating int16 sums
-  void (*multiply_outliers)(const OutlierBlock& block);
+  void (*multiply_bytes)(const Int8Args& args);
+  void (*multiply_words)(const Int8Args& args);
+  void (*multiply_bands)(const Int8Args& args);
+  void (*multiply_pairs)(const Int8Args& args);  // with FBGEMM's saturating int16 sums
+  void (*multiply_outliers)(const OutlierArgs& args);
   int64_t band_panels;  // in a register tile of `multiply_bands`
 
-  // Sparse products: row by row, or on a tile of up to `sparse_tile_rows` transposed rows.
-  void (*sparse_rows)(const SparseBlock& block);
-  void (*sparse_tile)(const SparseBlock& block);
-  void (*make_sparse_tile)(const SparseTileSource& source, uint8_t* tile);
-  int64_t sparse_tile_rows;
+  // Sparse products: row by row, or on a bundle of up to `bundle_rows` transposed rows.
+  void (*sparse_rows)(const SparseArgs& args);
+  void (*sparse_bundle)(const SparseArgs& args);
+  void (*make_bundle)(const BundleSource& source, uint8_t* bundle);
+  int64_t bundle_rows;
 
   // From integer sums to results.
   FinishKernels<uint32_t> narrow;
   FinishKernels<double> wide;
-  void (*add_to_wide)(Tile<uint32_t> sums, Tile<double> totals);
+  void (*add_to_wide)(Sheet<uint32_t> sums, Sheet<double> totals);
 
   // Floating-point products.
   float (*round_to_half)(float* x, int64_t count, HalfRounding rounding);
@@ -48,8 +48,8 @@ struct KernelSet {
   std::array<PanelKernel, 3> multiply_floats;  // by the weight's Dtype
   HalfSumKernels half_sums;
   HalfSumKernels bounded_half_sums;  // faster, but only where no sum can overflow
-  void (*multiply_tensor_core)(const TensorCoreBlock& block);
-  void (*finish_floats)(Tile<float> sums, const FloatFinish& finish);
+  void (*multiply_tensor_core)(const TensorCoreArgs& args);
+  void (*finish_floats)(Sheet<float> sums, const FloatFinish& finish);
 };
 
 // The sets that this processor can run, slowest first.

@@ -25,8 +25,8 @@ struct TensorCoreStep {
 float exact_step(const TensorCoreStep& step, const float* x, const float* w, int64_t count,
                  float c);
 
-struct TensorCoreBlock {
-  PanelBlock panels;  // its x holds rounded inputs, and its chunks are whole steps
+struct TensorCoreArgs {
+  PanelArgs panels;  // its x holds rounded inputs, and its chunks are whole steps
   Dtype storage;
   TensorCoreStep step;
   int32_t* x_exponents;  // scratch, laid out like x

@@ -1,8 +1,8 @@
-#include "linear/float.h"
+#include "drivers/float.h"
 
 #include <ATen/ops/matmul.h>
 
-#include "ops/matmul_glue.h"
+#include "ops/matmul_shapes.h"
 #include "ops/straight_through.h"
 
 namespace fakelowp::ops {
@@ -30,7 +30,7 @@ Tensor float_pack(const Tensor& weight, std::optional<at::ScalarType> dtype) {
 Tensor float_linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
                        double alpha, double beta, bool relu) {
   return named("float_linear", [&] {
-    const PanelWeight weight = open_panels(view_packed(packed), Kind::kFloat);
+    const PanelWeight weight = open_panels(view_packed(packed), PackedKind::kFloat);
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
     PanelProduct::Finish finish{.alpha = to_float32(alpha), .beta = to_float32(beta), .relu = relu};
     Tensor bias_rows;

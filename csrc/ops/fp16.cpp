@@ -1,6 +1,6 @@
-#include "linear/fp16.h"
+#include "drivers/fp16.h"
 
-#include "ops/matmul_glue.h"
+#include "ops/matmul_shapes.h"
 #include "ops/straight_through.h"
 
 namespace fakelowp::ops {
@@ -22,7 +22,7 @@ Tensor fp16_pack(const Tensor& weight, bool clamp) {
 Tensor fp16_linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
                       std::string_view accumulate, int64_t chunk, bool bias_first, bool relu) {
   return named("fp16_linear", [&] {
-    const PanelWeight weight = open_panels(view_packed(packed), Kind::kFp16);
+    const PanelWeight weight = open_panels(view_packed(packed), PackedKind::kFp16);
     Fp16Options options = parse_options(accumulate, chunk);
     options.bias_first = bias_first;
     options.clamp = weight.fields.clamp != 0;

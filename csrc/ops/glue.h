@@ -10,8 +10,8 @@
 
 #include "base/error.h"
 #include "base/matrix.h"
+#include "drivers/runtime.h"
 #include "format/header.h"
-#include "linear/runtime.h"
 
 namespace fakelowp::ops {
 

@@ -1,4 +1,4 @@
-#include "ops/integer_glue.h"
+#include "ops/integer_arguments.h"
 #include "ops/straight_through.h"
 
 namespace fakelowp::ops {

@@ -1,6 +1,6 @@
-#include "linear/tensor_core.h"
+#include "drivers/tensor_core.h"
 
-#include "ops/matmul_glue.h"
+#include "ops/matmul_shapes.h"
 #include "ops/straight_through.h"
 
 namespace fakelowp::ops {
@@ -29,7 +29,7 @@ Tensor tensor_core_linear_op(const Tensor& x, const Tensor& packed, const Option
                              std::string_view gpu, std::string_view accumulate, int64_t promote,
                              bool relu) {
   return named("tensor_core_linear", [&] {
-    const PanelWeight weight = open_panels(view_packed(packed), Kind::kTensorCore);
+    const PanelWeight weight = open_panels(view_packed(packed), PackedKind::kTensorCore);
     const TensorCore core = parse_core(gpu, weight.fields.inputs, accumulate, promote);
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
     tensor_core_linear(

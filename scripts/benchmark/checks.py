@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torch_fakelowp as flp
-from torch_fakelowp.pretrained import load_text_model
+from torch_fakelowp.cli.pretrained import load_text_model
 
 from .contestants import OURS, quantize_dynamic, trained_like
 from .timing import Call, time_in_turns

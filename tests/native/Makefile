@@ -12,7 +12,7 @@ $(OUT)/fuzzer: $(OBJECTS) $(OUT)/tests/native/fuzzer.o
 	$(CXX) $(COMMON) -fsanitize=fuzzer $^ -o $@
 
 ifneq ($(findstring FAKELOWP_EMULATE_AVX512,$(FLAGS)),)
-$(OUT)/csrc/kernels/avx512/set.o: COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
+$(OUT)/csrc/kernels/x86/avx512.o: COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
 	-include tests/native/emulated_avx512.h
 endif
 

@@ -18,9 +18,9 @@ namespace {
 constexpr int64_t kMostElements = 1 << 17;
 
 int64_t size_for(const Header& header) {
-  if (header.kind == Kind::kInt8) return Int8Weight(header, {}).size;
-  return header.kind == Kind::kSparse ? SparseWeight(header, {}).size
-                                      : PanelWeight(header, {}).size;
+  if (header.kind == PackedKind::kInt8) return Int8Weight(header, {}).size;
+  return header.kind == PackedKind::kSparse ? SparseWeight(header, {}).size
+                                            : PanelWeight(header, {}).size;
 }
 
 void fuzz(FuzzedDataProvider& input) {

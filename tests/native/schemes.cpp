@@ -3,11 +3,11 @@
 #include <cmath>
 #include <future>
 
+#include "drivers/float.h"
+#include "drivers/fp16.h"
+#include "drivers/integer_call.h"
+#include "drivers/tensor_core.h"
 #include "format/any_weight.h"
-#include "linear/float.h"
-#include "linear/fp16.h"
-#include "linear/integer_call.h"
-#include "linear/tensor_core.h"
 
 namespace fakelowp::testing {
 namespace {
@@ -87,18 +87,18 @@ Run run_sparse(Activations activations = Activations::kRow) {
 
 Run run_fp16(Fp16Options options) {
   return [=](const Runtime& runtime, Packed packed, const Operands& operands) {
-    fp16_linear(runtime, open_panels(packed, Kind::kFp16), operands.x, operands.bias, options,
+    fp16_linear(runtime, open_panels(packed, PackedKind::kFp16), operands.x, operands.bias, options,
                 operands.y);
   };
 }
 
 void run_float(const Runtime& runtime, Packed packed, const Operands& operands) {
-  float_linear(runtime, open_panels(packed, Kind::kFloat), operands.x,
+  float_linear(runtime, open_panels(packed, PackedKind::kFloat), operands.x,
                {operands.bias, 0.5F, -2, true}, operands.y);
 }
 
 void run_unpacked(const Runtime& runtime, Packed packed, const Operands& operands) {
-  const PanelWeight shape = open_panels(packed, Kind::kFloat);
+  const PanelWeight shape = open_panels(packed, PackedKind::kFloat);
   std::vector<float> values(shape.outputs * shape.inputs);
   unpack(packed, values.data());
   const Input weight{values.data(), Dtype::kFloat32, shape.outputs, shape.inputs, shape.inputs, 1};
@@ -111,7 +111,7 @@ Scheme tensor_core(const char* gpu, InputFormat inputs, bool half_sums, int64_t 
     pack_tensor_core(weight, inputs, to);
   };
   const auto run = [=](const Runtime& runtime, Packed packed, const Operands& operands) {
-    const PanelWeight weight = open_panels(packed, Kind::kTensorCore);
+    const PanelWeight weight = open_panels(packed, PackedKind::kTensorCore);
     tensor_core_linear(
         runtime, find_tensor_core(gpu, weight.fields.inputs, half_sums, promote), weight,
         {.x = operands.x, .c = operands.bias, .bias = operands.bias, .y = operands.y});
@@ -185,7 +185,7 @@ void fill_input(void* x, Dtype dtype, int64_t rows, int64_t columns, Random& ran
       const uint32_t place = random.below(columns);
       row[place] = kExtremes[random.below(6)];
     }
-    write_block(row.data(), 0, {m, m + 1}, {0, columns}, {x, dtype, columns});
+    write_floats(row.data(), 0, {m, m + 1}, {0, columns}, {x, dtype, columns});
   }
 }
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/matrix.h"
+#include "drivers/runtime.h"
 #include "format/header.h"
-#include "linear/runtime.h"
 
 namespace fakelowp::testing {
 

@@ -32,8 +32,8 @@ uint64_t digest_of(const Output& y, int64_t rows) {
   uint64_t digest = 0;
   std::vector<float> row(y.columns);
   for (int64_t m = 0; m < rows; ++m) {
-    read_block({y.data, y.dtype, rows, y.columns, y.columns, 1}, {m, m + 1}, {0, y.columns},
-               row.data(), 0);
+    read_floats({y.data, y.dtype, rows, y.columns, y.columns, 1}, {m, m + 1}, {0, y.columns},
+                row.data(), 0);
     for (int64_t n = 0; n < y.columns; ++n) {
       const uint32_t bits =
           y.dtype == Dtype::kInt32 ? read<uint32_t>(y.address(m, n)) : bits_of(row[n]);

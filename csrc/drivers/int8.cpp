@@ -1,0 +1,169 @@
+// The dense int8 driver. A task quantizes a slab of rows once, which then stays in L2 while the
+// weights stream past it, a few panels at a time.
+#include "drivers/integer_results.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr int64_t kSlabBytes = 384 << 10;
+constexpr int64_t kMostSlabRows = 22 * kRowMultiple;
+constexpr int64_t kSheetRows = 2 * kRowMultiple;
+constexpr int64_t kSheetPanels = 4;
+constexpr int64_t kThinRows = 5;  // under the height of any two-panel register tile
+static_assert(kSheetRows <= kOutlierBundleRows);
+
+int64_t slab_rows_for(const Int8Weight& weight, const IntegerCall& call) {
+  const int64_t row_bytes =
+      weight.groups * QuantizedRows::slice_bytes(row_form(call), weight.group_inputs) + 64;
+  return std::clamp(kSlabBytes / row_bytes / kRowMultiple * kRowMultiple, kRowMultiple,
+                    kMostSlabRows);
+}
+
+class Int8Task {
+ public:
+  Int8Task(const KernelSet& kernels, const Int8Weight& weight, const IntegerCall& call,
+           int64_t slab_rows)
+      : kernels_(kernels),
+        weight_(weight),
+        call_(call),
+        wide_(!sums_fit_32_bits(call, weight.fields.largest_row_norm)),
+        x_(kernels, call,
+           {.capacity = slab_rows,
+            .groups = weight.groups,
+            .with_sums = weight.fields.asymmetric != 0},
+           scratch_),
+        results_(kernels, call, weight.tables,
+                 {.rows = kSheetRows, .columns = kSheetPanels * kPanelWidth, .wide = wide_},
+                 scratch_),
+        copied_panels_(
+            scratch_.take<int8_t>(weight.is_native() ? 0 : kSheetPanels * weight.panel_bytes())),
+        transposed_(scratch_.take<int16_t>(has_outliers()
+                                               ? ceil_div(slab_rows, kSheetRows) *
+                                                     (weight.inputs + 1) * kOutlierBundleRows
+                                               : 0)) {}
+
+  // Panels are counted across groups.
+  void run(Range rows, Range panels) {
+    x_.load(rows);
+    if (has_outliers()) transpose_for_outliers(rows.size());
+    // When K is cut into runs, narrow sheets keep the weights in the order that prefetching
+    // expects.
+    const int64_t width = !wide_                     ? kSheetPanels
+                          : rows.size() <= kThinRows ? 1
+                                                     : kernels_.band_panels;
+    const int64_t per_group = weight_.group_panels;
+    for (int64_t group = panels.begin / per_group; group * per_group < panels.end; ++group) {
+      const Range in_group = panels.clipped_to({group * per_group, (group + 1) * per_group});
+      for (const Range sheet_panels : Pieces{in_group, width})
+        run_panels(rows, group, sheet_panels);
+    }
+  }
+
+ private:
+  bool has_outliers() const { return weight_.fields.outlier_count > 0; }
+
+  void run_panels(Range rows, int64_t group, Range panels) {
+    const int64_t group_start = group * weight_.group_outputs;
+    const int64_t first = group_start + (panels.begin - group * weight_.group_panels) * kPanelWidth;
+    results_.select_outputs({first, std::min(first + panels.size() * kPanelWidth,
+                                             group_start + weight_.group_outputs)});
+    Int8Args args{};
+    args.x_stride = x_.stride();
+    args.weights = native_panels(panels);
+    args.band_sums = weight_.band_sums.address(panels.begin * weight_.band_sums_per_panel());
+    args.pairings = weight_.pairings.address(panels.begin * weight_.bands);
+    args.bands = weight_.bands;
+    args.spill = std::min(call_.spill, kMaxFeatures);
+    for (const Range sheet_rows : Pieces{rows, kSheetRows}) {
+      const int64_t first_row = sheet_rows.begin - rows.begin;
+      args.x = x_.slice(first_row, group);
+      args.sums = results_.start(sheet_rows.size());
+      multiply(args);
+      if (has_outliers()) add_outliers(first, outlier_bundle(first_row, group), args.sums);
+      results_.finish(x_, first_row, sheet_rows,
+                      weight_.fields.asymmetric != 0 ? x_.sums(group) + first_row : nullptr);
+    }
+  }
+
+  const uint8_t* native_panels(Range panels) {
+    if (weight_.is_native()) return weight_.values.address(panels.begin * weight_.panel_bytes());
+    weight_.copy_panels(panels, copied_panels_);
+    return reinterpret_cast<const uint8_t*>(copied_panels_);
+  }
+
+  // How many products can be summed in 32 bits.
+  int64_t safe_depth() const {
+    if (!wide_) return kMaxFeatures;
+    return is_8_bit(x_.form()) ? kSafeByteDepth : weight_.fields.word_depth;
+  }
+
+  void multiply(Int8Args& args) {
+    const std::array by_form = {kernels_.multiply_bytes, kernels_.multiply_pairs,
+                                kernels_.multiply_words, kernels_.multiply_bands};
+    const auto kernel = by_form[static_cast<int>(x_.form())];
+    const int64_t run = args.spill > 0 ? round_up(safe_depth(), args.spill) : safe_depth();
+    const int64_t depth = weight_.bands * kBandDepth;
+    args.k = {};
+    do {  // once even if K is 0, to clear the sums
+      args.k = {args.k.end, std::min(args.k.end + run, depth)};
+      kernel(args);
+      results_.add_run();
+    } while (args.k.end < depth);
+  }
+
+  int16_t* outlier_bundle(int64_t row, int64_t group) const {
+    const int64_t k = row / kSheetRows * (weight_.inputs + 1) + group * weight_.group_inputs;
+    return transposed_ + k * kOutlierBundleRows;
+  }
+
+  void transpose_for_outliers(int64_t rows) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t group = 0; group < weight_.groups; ++group) {
+        const uint8_t* slice = x_.slice(row, group);
+        int16_t* target = outlier_bundle(row, group) + row % kSheetRows;
+        for (int64_t k = 0; k < weight_.group_inputs; ++k) {
+          target[k * kOutlierBundleRows] = static_cast<int16_t>(x_.value(slice, k));
+        }
+      }
+    }
+  }
+
+  void add_outliers(int64_t first_output, const int16_t* x, Sheet<uint32_t> sums) {
+    for (const Range entries :
+         Pieces{{0, weight_.group_inputs}, wide_ ? kSafeWordDepth : kMaxFeatures}) {
+      kernels_.multiply_outliers({&weight_, first_output, entries, x, !wide_, sums});
+      results_.add_run();
+    }
+  }
+
+  const KernelSet& kernels_;
+  const Int8Weight& weight_;
+  const IntegerCall& call_;
+  bool wide_;
+  Scratch scratch_;
+  QuantizedRows x_;
+  IntegerResults results_;
+  int8_t* copied_panels_;
+  int16_t* transposed_;
+};
+
+}  // namespace
+
+void int8_linear(const Runtime& runtime, const Int8Weight& weight, const IntegerCall& call) {
+  const auto depth = static_cast<double>(weight.group_inputs);
+  const Work work{.rows = call.x.rows,
+                  .columns = weight.groups * weight.group_panels,
+                  .row_multiple = 4,
+                  .column_multiple = 1,
+                  .element_cost = kPanelWidth * (depth / 40 + 1),
+                  .row_cost = static_cast<double>(weight.inputs) / 2,
+                  .column_cost = kPanelWidth * depth / 32};
+  const auto task = [&](Range rows, Range panels) {
+    const Pieces slabs = even_pieces(rows, slab_rows_for(weight, call), kRowMultiple);
+    Int8Task task(runtime.kernels, weight, call, std::min(slabs.step, rows.size()));
+    for (const Range slab : slabs) task.run(slab, panels);
+  };
+  run_tasks(runtime, work, std::cref(task));
+}
+
+}  // namespace fakelowp

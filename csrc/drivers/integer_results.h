@@ -1,0 +1,49 @@
+// Collects a sheet of integer sums and turns it into the call's output.
+#pragma once
+
+#include "drivers/quantized_rows.h"
+
+namespace fakelowp {
+
+// Over this many k, products of bytes cannot overflow 32 bits.
+constexpr int64_t kSafeByteDepth = 32768;
+
+// Whether every finished sum fits 32 bits. Partial sums may then wrap, and K needs no cutting.
+bool sums_fit_32_bits(const IntegerCall& call, uint32_t largest_row_norm);
+
+class IntegerResults {
+ public:
+  struct Options {
+    int64_t rows;     // of the largest sheet
+    int64_t columns;  // likewise
+    bool wide;        // sums come in runs of k, and are added up in doubles, which is exact
+  };
+
+  IntegerResults(const KernelSet& kernels, const IntegerCall& call, const OutputTables& tables,
+                 Options options, Scratch& scratch);
+
+  void select_outputs(Range outputs);
+  // Starts a sheet of the selected outputs. Fill it and call `add_run`, once for each run of k.
+  Sheet<uint32_t> start(int64_t rows);
+  void add_run();
+  // The sheet holds the rows of `x` from `first` on, which are `rows` of the output.
+  // `row_sums` is null if the weight's zero points need no correction.
+  void finish(const QuantizedRows& x, int64_t first, Range rows, const int64_t* row_sums);
+
+ private:
+  template <typename Sum>
+  void finish(const FinishKernels<Sum>& kernels, Sheet<Sum> sums, const Correction& correction,
+              Rescale rescale, Range rows);
+
+  const KernelSet& kernels_;
+  const IntegerCall& call_;
+  const OutputTables& tables_;
+  Options options_;
+  Range outputs_;
+  Sheet<uint32_t> sums_;
+  Sheet<double> totals_;
+  float* bias_;
+  float* staging_;
+};
+
+}  // namespace fakelowp

@@ -1,0 +1,133 @@
+#include "drivers/panel_product.h"
+
+namespace fakelowp {
+namespace {
+
+// A panel this deep stays in L1 while the rows of x pass it; x and the sums stay in L2.
+constexpr int64_t kSlabDepth = 256;
+constexpr int64_t kSlabRows = 11 * kRowMultiple;
+constexpr int64_t kSlabColumns = 512;
+// So few rows never reuse a panel for long, and do better streaming it whole.
+constexpr int64_t kFewRows = 6;
+constexpr int64_t kStreamingDepth = 4096;
+
+// No chunk is longer than the longest row, and positions within one then cannot overflow.
+int64_t limit_chunk(int64_t chunk) { return std::min(chunk, kMaxFeatures); }
+
+}  // namespace
+
+PanelProduct::PanelProduct(Range rows, Range columns, int64_t chunk, Scratch& scratch)
+    : row_slabs_(even_pieces(rows, kSlabRows, kRowMultiple)),
+      column_slabs_(even_pieces(columns, kSlabColumns, 4 * kPanelWidth)),
+      chunk_(limit_chunk(chunk)),
+      depth_(rows.size() <= kFewRows ? kStreamingDepth : kSlabDepth) {
+  const int64_t most_rows = std::min(rows.size(), kSlabRows);
+  // The extra cache line keeps a tile's rows out of each other's cache sets.
+  x_.stride = depth_ + kPanelWidth;
+  sums_.stride = round_up(std::min(columns.size(), kSlabColumns), kPanelWidth) | kPanelWidth;
+  x_.data = scratch.take<float>(most_rows * x_.stride);
+  sums_.data = scratch.take<float>(most_rows * sums_.stride);
+  spare_ = scratch.take<float>(most_rows * sums_.stride);
+}
+
+void PanelProduct::start(Range rows, Range columns) {
+  rows_ = rows;
+  columns_ = columns;
+  x_.rows = sums_.rows = rows.size();
+  sums_.columns = columns.size();
+  fresh_ = true;
+}
+
+Sheet<float> PanelProduct::rows_of(const Input& x, Range k, bool copy) {
+  x_.columns = k.size();
+  // A few rows, or short ones, cannot crowd each other out of the cache.
+  if (!copy && x.has_float_rows() && (x_.rows <= kFewRows || x.row_stride <= kSlabDepth / 2)) {
+    auto* first = static_cast<float*>(const_cast<void*>(x.address(rows_.begin, k.begin)));
+    return {first, x_.rows, x_.columns, x.row_stride};
+  }
+  read_floats(x, rows_, k, x_.data, x_.stride);
+  for (int64_t row = 0; row < x_.rows; ++row) {
+    std::fill(x_.row(row) + k.size(), x_.row(row) + round_up(k.size(), kPanelWidth), 0.0F);
+  }
+  return x_;
+}
+
+Dtype PanelProduct::pack_slab(const Input& weight, Range k, PanelScheme& scheme,
+                              float* panels) const {
+  const int64_t panel_size = k.size() * kPanelWidth;
+  float* panel = panels;
+  for (const Range outputs : Pieces{columns_, kPanelWidth}) {
+    if (outputs.size() < kPanelWidth) std::fill_n(panel, panel_size, 0.0F);
+    read_floats(weight.transposed(), k, outputs, panel, kPanelWidth);
+    panel += panel_size;
+  }
+  return scheme.convert_panels(panels, panel - panels);
+}
+
+void PanelProduct::add(const Input& x, const PanelSource& weight, PanelScheme& scheme) {
+  const PanelWeight* packed = weight.packed;
+  const int64_t depth = packed != nullptr ? depth_ : kSlabDepth;
+  Scratch scratch;
+  auto* panels =
+      scratch.take<float>(packed != nullptr ? 0 : std::min(depth, x.columns) * sums_.stride);
+  for (const Range k : Pieces{{0, x.columns}, depth}) {
+    const int64_t panel_bytes =
+        packed != nullptr
+            ? packed->panel_bytes()
+            : k.size() * kPanelWidth * size_of(pack_slab(weight.unpacked, k, scheme, panels));
+    const Sheet<float> rows = rows_of(x, k, scheme.rounds_inputs());
+    scheme.multiply(rows, k,
+                    {.x = rows.data,
+                     .x_stride = rows.stride,
+                     .weights = packed != nullptr ? packed->address(columns_.begin, k.begin)
+                                                  : reinterpret_cast<uint8_t*>(panels),
+                     .panel_bytes = panel_bytes,
+                     .depth = k.size(),
+                     .totals = sums_,
+                     .fresh = fresh_,
+                     .chunk = chunk_,
+                     .chunk_position = chunk_ > 0 ? k.begin % chunk_ : 0,
+                     .last = k.end == x.columns,
+                     .partials = spare_});
+    // Until a chunk ends, nothing has reached the sums.
+    if (k.end >= chunk_ || k.end == x.columns) fresh_ = false;
+  }
+}
+
+Sheet<float> PanelProduct::sums() {
+  if (fresh_) std::fill_n(sums_.data, sums_.rows * sums_.stride, 0.0F);
+  fresh_ = false;
+  return sums_;
+}
+
+void PanelProduct::finish(const KernelSet& kernels, const Finish& finish, const Output& y) {
+  const Sheet<float> totals = sums();
+  FloatFinish terms{finish.alpha, finish.beta, {}, finish.relu, totals.data, totals.stride};
+  if (finish.bias.present() && finish.beta != 0) {
+    const bool one_row = finish.bias.row_stride == 0;
+    terms.bias = {.data = spare_, .stride = one_row ? 0 : totals.stride};
+    read_floats(finish.bias, one_row ? Range{0, 1} : rows_, columns_, spare_, totals.stride);
+  }
+  if (y.dtype == Dtype::kFloat32) {
+    terms.y = static_cast<float*>(y.address(rows_.begin, columns_.begin));
+    terms.y_stride = y.columns;
+    return kernels.finish_floats(totals, terms);
+  }
+  kernels.finish_floats(totals, terms);
+  write_floats(totals.data, totals.stride, rows_, columns_, y);
+}
+
+Work panel_work(const Input& x, const PanelSource& weight, double cost) {
+  const auto depth = static_cast<double>(x.columns);
+  return {.rows = x.rows,
+          .columns = weight.outputs,
+          .row_multiple = 6,
+          .column_multiple = kPanelWidth,
+          .element_cost = cost * (depth + 8) / 16,
+          .row_cost = depth / 2,
+          .column_cost =
+              depth *
+              (weight.packed != nullptr ? static_cast<double>(size_of(weight.storage)) / 24 : 1)};
+}
+
+}  // namespace fakelowp

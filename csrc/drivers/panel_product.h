@@ -1,0 +1,88 @@
+// Cache blocking for every product with a PanelWeight.
+#pragma once
+
+#include "base/matrix.h"
+#include "drivers/runtime.h"
+#include "format/panels.h"
+
+namespace fakelowp {
+
+// A packed weight, or an unpacked one of N by K, which each task packs as it goes.
+struct PanelSource {
+  PanelSource(const PanelWeight& weight)
+      : packed(&weight), outputs(weight.outputs), storage(weight.fields.storage) {}
+  PanelSource(const Input& weight) : unpacked(weight), outputs(weight.rows) {}
+
+  const PanelWeight* packed = nullptr;
+  Input unpacked;
+  int64_t outputs;
+  Dtype storage = Dtype::kFloat32;
+};
+
+// What a floating-point scheme adds to the blocking.
+class PanelScheme {
+ public:
+  virtual ~PanelScheme() = default;
+  // Whether `multiply` writes to x, which must then be a copy.
+  virtual bool rounds_inputs() const = 0;
+  // Converts float32 panels of an unpacked weight in place, and returns their new type.
+  virtual Dtype convert_panels(float* panels, int64_t count) = 0;
+  // Runs `args`, whose x is also given as `x`. A copy's rows are padded with zeros to whole
+  // vectors. `k` says which inputs it holds; they come in ascending order.
+  virtual void multiply(Sheet<float> x, Range k, const PanelArgs& args) = 0;
+};
+
+// A slab of sums in scratch memory, onto which products are added.
+class PanelProduct {
+ public:
+  // `rows` and `columns` are the task's.
+  PanelProduct(Range rows, Range columns, int64_t chunk, Scratch& scratch);
+
+  // Calls `compute` for each slab of the task, with `sums` standing for +0.
+  template <typename Compute>
+  void for_each_slab(const Compute& compute) {
+    for (const Range rows : row_slabs_) {
+      for (const Range columns : column_slabs_) {
+        start(rows, columns);
+        compute();
+      }
+    }
+  }
+
+  // Adds the slab's part of x times the weight.
+  void add(const Input& x, const PanelSource& weight, PanelScheme& scheme);
+
+  // Writes alpha * sums + beta * bias. `bias` has one row, or the output's shape.
+  struct Finish {
+    Input bias = {};
+    float alpha = 1;
+    float beta = 1;
+    bool relu = false;
+  };
+  void finish(const KernelSet& kernels, const Finish& finish, const Output& y);
+
+  Sheet<float> sums();
+  Range rows() const { return rows_; }
+  Range columns() const { return columns_; }
+
+ private:
+  void start(Range rows, Range columns);
+  Sheet<float> rows_of(const Input& x, Range k, bool copy);
+  Dtype pack_slab(const Input& weight, Range k, PanelScheme& scheme, float* panels) const;
+
+  Pieces row_slabs_;
+  Pieces column_slabs_;
+  int64_t chunk_;
+  int64_t depth_;
+  Sheet<float> x_;
+  Sheet<float> sums_;
+  float* spare_;  // unfinished chunks, and then the bias
+  Range rows_;
+  Range columns_;
+  bool fresh_ = true;
+};
+
+// `cost` is in units of a fused multiply-add.
+Work panel_work(const Input& x, const PanelSource& weight, double cost);
+
+}  // namespace fakelowp

@@ -1,0 +1,74 @@
+// A slab of input rows, quantized into scratch memory.
+#pragma once
+
+#include "drivers/integer_call.h"
+
+namespace fakelowp {
+
+// How a row is laid out for the kernel that reads it.
+enum class RowForm : uint8_t {
+  kBytes,  // in the set's ByteEncoding
+  kPairs,  // each two raw bytes twice over, to fill a 32-bit lane
+  kWords,
+  kBands,
+};
+
+RowForm row_form(const IntegerCall& call);
+
+// Whether the values are 8 bits wide, and so have a zero point.
+constexpr bool is_8_bit(RowForm form) { return form == RowForm::kBytes || form == RowForm::kPairs; }
+
+class QuantizedRows {
+ public:
+  struct Shape {
+    int64_t capacity;
+    int64_t groups = 1;  // each slice of a row is laid out by itself; the scale is the whole row's
+    int64_t min_stride = 0;
+    bool with_sums = false;
+  };
+
+  QuantizedRows(const KernelSet& kernels, const IntegerCall& call, Shape shape, Scratch& scratch);
+
+  static int64_t slice_bytes(RowForm form, int64_t inputs);
+
+  void load(Range rows);
+
+  const uint8_t* slice(int64_t row, int64_t group) const {
+    return data_ + row * stride_ + group * slice_bytes_;
+  }
+  int64_t stride() const { return stride_; }
+  RowForm form() const { return form_; }
+  // The integer by which the kernels multiply weight k of a slice.
+  int32_t value(const uint8_t* slice, int64_t k) const;
+
+  // One for each row: x = (value + shift) * scale * magnitude.
+  const int32_t* shifts() const { return shifts_; }
+  const float* scales() const { return scales_; }
+  const float* magnitudes() const { return magnitudes_; }
+  // The sums of value + shift, if asked for.
+  const int64_t* sums(int64_t group) const { return sums_ + group * shape_.capacity; }
+
+ private:
+  const float* float_row(int64_t row);
+  void quantize_row(int64_t row, int64_t index);
+  void copy_row(int64_t row, int64_t index);
+  void spread_pairs(int64_t index);
+  void sum_row(int64_t index);
+
+  const KernelSet& kernels_;
+  const IntegerCall& call_;
+  RowForm form_;
+  Shape shape_;
+  int64_t slice_inputs_;
+  int64_t padded_inputs_;
+  int64_t slice_bytes_;
+  int64_t stride_;
+  uint8_t* data_;
+  float* staging_;
+  int32_t* shifts_;
+  float* scales_;
+  float* magnitudes_;
+  int64_t* sums_;
+};
+
+}  // namespace fakelowp

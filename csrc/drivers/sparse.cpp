@@ -1,0 +1,99 @@
+// The sparse driver. A task quantizes a bundle of rows and runs it through its windows of outputs.
+#include <bit>
+
+#include "drivers/integer_results.h"
+
+namespace fakelowp {
+namespace {
+
+// Up to here, gathering for each row beats transposing into mostly empty lanes.
+constexpr int64_t kMostGatheredRows = 2;
+
+class SparseTask {
+ public:
+  SparseTask(const KernelSet& kernels, const SparseWeight& weight, const IntegerCall& call,
+             int64_t rows)
+      : kernels_(kernels),
+        weight_(weight),
+        by_rows_(rows <= kMostGatheredRows &&
+                 (weight.is_sliced() || weight.fields.block_outputs == kRowKernelHeight)),
+        wide_(!sums_fit_32_bits(call, weight.fields.largest_row_norm)),
+        quads_(ceil_div(weight.inputs, kQuad)),
+        quad_room_(
+            static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(quads_, kMinSparseQuads)))),
+        x_(kernels, call,
+           by_rows_ ? QuantizedRows::Shape{.capacity = rows,
+                                           .min_stride =
+                                               std::max(kMinSparseRowBytes, quad_room_ * kQuad)}
+                    : QuantizedRows::Shape{.capacity = kernels.bundle_rows},
+           scratch_),
+        results_(kernels, call, weight.tables,
+                 {.rows = kernels.bundle_rows, .columns = kWindowWidth, .wide = wide_}, scratch_),
+        bundle_(scratch_.take<uint8_t>(by_rows_ ? 0 : quad_room_ * kQuad * kernels.bundle_rows)),
+        by_output_(scratch_.take<uint32_t>(kWindowWidth * kernels.bundle_rows)) {}
+
+  void run(Range rows, Range outputs) {
+    x_.load(rows);
+    if (!by_rows_)
+      kernels_.make_bundle({x_.slice(0, 0), x_.stride(), rows.size(), quads_}, bundle_);
+    SparseArgs args{};
+    args.weight = &weight_;
+    args.x = by_rows_ ? x_.slice(0, 0) : bundle_;
+    args.x_stride = x_.stride();
+    args.quad_mask = quad_room_ - 1;
+    args.shifts = x_.shifts();
+    args.by_output = by_output_;
+    for (const Range window : Pieces{outputs, kWindowWidth}) {
+      results_.select_outputs(window);
+      args.first_output = window.begin;
+      args.sums = results_.start(rows.size());
+      multiply(args);
+      results_.finish(x_, 0, rows, nullptr);
+    }
+  }
+
+ private:
+  void multiply(SparseArgs& args) {
+    // Padding can add up to eight blocks to a full row.
+    const Range steps{0, quads_ + 2 * int64_t{weight_.fields.block_inputs} + 2};
+    for (const Range run : Pieces{steps, wide_ ? kSafeByteDepth / kQuad : steps.end}) {
+      args.steps = {run.begin, round_up(run.end, 2)};
+      (by_rows_ ? kernels_.sparse_rows : kernels_.sparse_bundle)(args);
+      results_.add_run();
+    }
+  }
+
+  const KernelSet& kernels_;
+  const SparseWeight& weight_;
+  bool by_rows_;
+  bool wide_;
+  int64_t quads_;
+  int64_t quad_room_;
+  Scratch scratch_;
+  QuantizedRows x_;
+  IntegerResults results_;
+  uint8_t* bundle_;
+  uint32_t* by_output_;
+};
+
+}  // namespace
+
+void sparse_linear(const Runtime& runtime, const SparseWeight& weight, const IntegerCall& call) {
+  const int64_t bundle_rows = runtime.kernels.bundle_rows;
+  const double depth = static_cast<double>(weight.fields.stored_blocks * weight.block_size) /
+                       static_cast<double>(std::max<int64_t>(weight.outputs, 1));
+  const Work work{.rows = call.x.rows,
+                  .columns = weight.outputs,
+                  .row_multiple = bundle_rows,
+                  .column_multiple = kWindowWidth,
+                  .element_cost = depth / 28 + 1,
+                  .row_cost = static_cast<double>(weight.inputs) / 2,
+                  .column_cost = depth / 6};
+  const auto task = [&](Range rows, Range outputs) {
+    SparseTask task(runtime.kernels, weight, call, rows.size());
+    for (const Range bundle : Pieces{rows, bundle_rows}) task.run(bundle, outputs);
+  };
+  run_tasks(runtime, work, std::cref(task));
+}
+
+}  // namespace fakelowp

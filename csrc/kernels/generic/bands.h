@@ -1,0 +1,143 @@
+// The "group" scheme: the sum over bands of step * (levels . w) + offset * sum(w), all in integers.
+#pragma once
+
+namespace fakelowp {
+namespace {
+
+struct BandKernel {
+  static constexpr TileShape kShape = kBandShape;
+  // Bands are independent of each other, and one stream of weights prefetches best.
+  static constexpr bool kWidens = false;
+
+  template <int kRows, int kPanels>
+  [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
+    Int8Tile<kRows, kPanels> tile(args, row, panel);
+    const Range bands{args.k.begin / kBandDepth, args.k.end / kBandDepth};
+    const int64_t row_bands = args.bands;
+    Accumulators<U32, kRows, kPanels> sums;
+    add_offsets(args, tile, panel, bands, sums);
+    const uint8_t* pairing = args.pairings + panel * row_bands + bands.begin;
+    // The band's step, counted from its levels.
+    int64_t step = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
+    tile.advance(bands.begin * kBandQuads);
+    // Four tiles that pass over the same panels each fetch a quarter of the next ones.
+    const bool spread = kRows == kShape.rows && args.sums.rows >= 4 * kRows;
+    const int64_t ahead = (kPanels * row_bands * kBandQuads + row / kRows % 4 * 2) * kQuadBytes;
+    for (const uint8_t* end = pairing + bands.size(); pairing < end; ++pairing) {
+      if (spread) {
+        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          prefetch(tile.weights[p], ahead);
+          prefetch(tile.weights[p], ahead + kQuadBytes);
+        }
+      } else if (row == 0) {
+        FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) tile.prefetch_quad(quad);
+      }
+      if constexpr (kSumsPairsInInt16) {
+        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          add_band_in_int16(tile, p, step, pairing[p * row_bands], sums);
+        }
+      } else {
+        add_band(tile, step, sums);
+      }
+      tile.advance(kBandQuads);
+      step += 4 - kBandDepth;
+    }
+    sums.move_to(tile.target, args.sums.stride);
+  }
+
+  // A small product of its own, two bands at a time. A missing last band has sums of zero.
+  template <int kRows, int kPanels>
+  FLP_INLINE static void add_offsets(const Int8Args& args, const Int8Tile<kRows, kPanels>& tile,
+                                     int64_t panel, Range bands,
+                                     Accumulators<U32, kRows, kPanels>& sums) {
+    const int64_t panel_bytes = ceil_div(args.bands, 2) * kQuadBytes;
+    const int64_t offsets = BandRow{args.bands}.offsets();
+    const uint8_t* band_sums = args.band_sums + panel * panel_bytes;
+    for (int64_t pair = bands.begin / 2; 2 * pair < bands.end; ++pair) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        prefetch(band_sums, (p + kPanels) * panel_bytes + pair * kQuadBytes);
+      }
+      FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+        const U32 offset = tile.x_at(r, offsets + 4 * pair);
+        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            const auto w =
+                load<U32>(band_sums + p * panel_bytes + pair * kQuadBytes + v * kVectorBytes);
+            sums.at[r][p][v] = dot_words(sums.at[r][p][v], offset, w);
+          }
+        }
+      }
+    }
+  }
+
+  // Levels stop at 127, so they are the same bytes signed or unsigned, in any ByteEncoding.
+  template <int kRows, int kPanels>
+  FLP_INLINE static void add_band(const Int8Tile<kRows, kPanels>& tile, int64_t step,
+                                  Accumulators<U32, kRows, kPanels>& sums) {
+    Accumulators<U32, kRows, kPanels> band;
+    FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_byte_quad(tile, p, quad, band);
+    }
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          sums.at[r][p][v] += band.at[r][p][v] * tile.x_at(r, step);
+        }
+      }
+    }
+  }
+
+  // Without a dot-product instruction, int16 pair sums must be widened by a multiply, which
+  // applies the step for free. Where the packer found a pairing, two quads share that multiply.
+  template <int kRows, int kPanels>
+  FLP_INLINE static void add_band_in_int16(const Int8Tile<kRows, kPanels>& tile, int p,
+                                           int64_t step, int64_t pairing,
+                                           Accumulators<U32, kRows, kPanels>& sums) {
+    if (pairing != 0) [[likely]] {
+      Partner partner{partner_quad(0, pairing) * kQuad, partner_quad(0, pairing) * kQuadBytes};
+      FLP_UNROLL for (int quad = 0; quad < kBandQuads / 2; ++quad) {
+        add_quads<true>(tile, p, quad, partner, step, sums);
+        const int64_t change = quad ^ (quad + 1);  // to partner_quad(quad + 1, pairing)
+        hide(partner.in_x ^= change * kQuad);
+        hide(partner.in_weights ^= change * kQuadBytes);
+      }
+    } else {
+      FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad)
+          add_quads<false>(tile, p, quad, {}, step, sums);
+    }
+  }
+
+  struct Partner {
+    int64_t in_x;
+    int64_t in_weights;
+  };
+
+  template <bool kPaired, int kRows, int kPanels>
+  FLP_INLINE static void add_quads(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
+                                   Partner partner, int64_t step,
+                                   Accumulators<U32, kRows, kPanels>& sums) {
+    forget_loads();
+    U32 w[2][kPanelVectors];
+    FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      w[0][v] = tile.weights_at(p, quad, v);
+      w[1][v] = load<U32>(tile.weights[p] + partner.in_weights + v * kVectorBytes);
+    }
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      U16 pairs[kPanelVectors];
+      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        pairs[v] = multiply_pairs(tile.x_at(r, quad * kQuad), w[0][v]);
+        if (kPaired) pairs[v] += multiply_pairs(tile.x_at(r, partner.in_x), w[1][v]);
+        pin(pairs[v]);
+      }
+      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        sums.at[r][p][v] = dot_words(sums.at[r][p][v], as<U32>(pairs[v]), tile.x_at(r, step));
+      }
+    }
+  }
+
+  // Broadcasting a step again is cheaper than the spill that keeping it would cause.
+  FLP_INLINE static void forget_loads() { asm volatile("" ::: "memory"); }
+};
+
+}  // namespace
+}  // namespace fakelowp

@@ -1,0 +1,111 @@
+// One tile loop for every floating-point product. An `Arithmetic` says how weights are loaded, how
+// a product joins a sum (`add`), and how a finished chunk joins the total (`fold`).
+#pragma once
+
+namespace fakelowp {
+namespace {
+
+// The vector forms of the conversions in base/narrow_float.h.
+template <Dtype kStorage>
+FLP_INLINE F32 load_stored(const uint8_t* source) {
+  if constexpr (kStorage == Dtype::kFloat32) {
+    return load<F32>(source);
+  } else if constexpr (kStorage == Dtype::kFloat16) {
+    return widen_halves(load<Narrow>(source));
+  } else if constexpr (kStorage == Dtype::kBFloat16) {
+    return as<F32>(widen_words(load<Narrow>(source)) << 16);
+  } else {
+    using Codes = uint8_t __attribute__((vector_size(kLanes)));
+    const auto codes = __builtin_convertvector(load<Codes>(source), Narrow);
+    if constexpr (kStorage == Dtype::kE5M2) return widen_halves(codes << 8);
+    const Narrow magnitudes = (codes & 0x7F) == 0x7F ? Narrow{} + 0x7E00 : (codes & 0x7F) << 7;
+    return widen_halves((codes & 0x80) << 8 | magnitudes) * 256.0F;
+  }
+}
+
+template <Dtype kStorage>
+struct FusedArithmetic {
+  static constexpr TileShape kShape = kFloatShape;
+  static constexpr int64_t kWeightBytes = size_of(kStorage);
+  using Weights = F32;
+
+  FLP_INLINE static F32 load_weights(const uint8_t* source) {
+    return load_stored<kStorage>(source);
+  }
+  FLP_INLINE static F32 add(F32 sum, F32 x, F32 w) { return fma(x, w, sum); }
+  FLP_INLINE static F32 fold(F32 total, F32 sum) { return total + sum; }
+};
+
+template <typename Arithmetic>
+struct PanelTileKernel {
+  static constexpr TileShape kShape = Arithmetic::kShape;
+  static constexpr bool kWidens = true;
+  static constexpr int64_t kStepBytes = kPanelWidth * Arithmetic::kWeightBytes;
+
+  template <bool kFresh>
+  struct Fold {
+    FLP_INLINE static F32 apply(F32 sum, float* total) {
+      store(total, Arithmetic::fold(kFresh ? F32{} : load<F32>(total), sum));
+      return F32{};
+    }
+  };
+
+  template <int kRows, int kPanels>
+  FLP_INLINE static void add_products(const PanelArgs& args, const float* x, const uint8_t* weights,
+                                      Range depth, Accumulators<F32, kRows, kPanels>& sums) {
+    const int64_t x_stride = args.x_stride;
+    const int64_t panel_bytes = args.panel_bytes;
+    // With many rows a panel is passed many times, which leaves time to fetch the next one whole.
+    // Otherwise the weights stream.
+    const int64_t ahead = args.totals.rows > kShape.rows ? kPanels * panel_bytes : 768;
+    for (int64_t k = depth.begin; k < depth.end; ++k) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        const uint8_t* step = weights + p * panel_bytes + k * kStepBytes;
+        prefetch(step, ahead);
+        typename Arithmetic::Weights w[kPanelVectors];
+        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          w[v] = Arithmetic::load_weights(step + v * kLanes * Arithmetic::kWeightBytes);
+        }
+        FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+          const F32 a = splat(x[r * x_stride + k]);
+          FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            sums.at[r][p][v] = Arithmetic::add(sums.at[r][p][v], a, w[v]);
+          }
+        }
+      }
+    }
+  }
+
+  template <int kRows, int kPanels>
+  [[gnu::noinline]] static void run(const PanelArgs& args, int64_t row, int64_t panel) {
+    const float* x = args.x + row * args.x_stride;
+    const uint8_t* weights = args.weights + panel * args.panel_bytes;
+    const int64_t stride = args.totals.stride;
+    const int64_t place = row * stride + panel * kPanelWidth;
+    const bool chunked = args.chunk > 0;
+    float* carried = (chunked ? args.partials : args.totals.data) + place;
+
+    Accumulators<F32, kRows, kPanels> sums;
+    if (chunked ? args.chunk_position > 0 : !args.fresh) sums.load_from(carried, stride);
+    bool fresh = args.fresh;
+    int64_t run_end = chunked ? args.chunk - args.chunk_position : args.depth;
+    for (int64_t k = 0; k < args.depth; k = run_end, run_end += args.chunk) {
+      add_products(args, x, weights, {k, std::min(run_end, args.depth)}, sums);
+      if (!chunked || (run_end > args.depth && !args.last)) return sums.move_to(carried, stride);
+      if (fresh) {
+        sums.template exchange_with<Fold<true>>(args.totals.data + place, stride);
+      } else {
+        sums.template exchange_with<Fold<false>>(args.totals.data + place, stride);
+      }
+      fresh = false;
+    }
+  }
+};
+
+template <typename Arithmetic>
+void multiply_panels(const PanelArgs& args) {
+  sweep<PanelTileKernel<Arithmetic>>(args, args.totals.rows, args.totals.columns);
+}
+
+}  // namespace
+}  // namespace fakelowp

@@ -1,0 +1,177 @@
+// Tensor-core steps. Each takes two passes over its products: one in integers for the largest
+// exponent, and one that scales each product to units of the last kept place and truncates it.
+#pragma once
+
+namespace fakelowp {
+namespace {
+
+// Chosen so that any sum with a zero's exponent stays below every real one, and any sum with an
+// infinity's or NaN's above.
+constexpr int32_t kZeroExponent = -1000;
+constexpr int32_t kSpecialExponent = 2000;
+// Within this of 0, nothing in a step overflows or underflows float32.
+constexpr int32_t kSafeExponent = 90;
+
+FLP_INLINE I32 exponents_of(F32 values, int32_t least) {
+  const I32 magnitude = magnitude_bits(values);
+  const I32 finite = max((magnitude >> 23) - 127, I32{} + least);
+  return magnitude == 0 ? kZeroExponent : magnitude > 0x7F7FFFFF ? kSpecialExponent : finite;
+}
+
+FLP_INLINE F32 power_of_two(I32 exponent) { return as<F32>(as<U32>(exponent + 127) << 23); }
+
+// A step's weights for one panel, decoded once for all rows.
+struct StepWeights {
+  alignas(64) float values[kMostStepProducts][kPanelWidth];
+  alignas(64) int32_t exponents[kMostStepProducts][kPanelWidth];
+  int64_t count;
+
+  template <Dtype kStorage>
+  FLP_INLINE void decode_as(const uint8_t* source, int32_t least) {
+    for (int64_t k = 0; k < count; ++k) {
+      FLP_UNROLL for (int n = 0; n < kPanelWidth; n += kLanes) {
+        const F32 w = load_stored<kStorage>(source + (k * kPanelWidth + n) * size_of(kStorage));
+        store(&values[k][n], w);
+        store(&exponents[k][n], exponents_of(w, least));
+      }
+    }
+  }
+
+  void decode(Dtype storage, const uint8_t* source, int32_t least) {
+    switch (storage) {
+      case Dtype::kFloat16: return decode_as<Dtype::kFloat16>(source, least);
+      case Dtype::kBFloat16: return decode_as<Dtype::kBFloat16>(source, least);
+      case Dtype::kE4M3: return decode_as<Dtype::kE4M3>(source, least);
+      case Dtype::kE5M2: return decode_as<Dtype::kE5M2>(source, least);
+      default: return decode_as<Dtype::kFloat32>(source, least);
+    }
+  }
+};
+
+// Adds C onto the products' units and rounds the sum. Sets `unsafe` where that cannot be trusted.
+FLP_INLINE F32 round_step(const TensorCoreStep& step, U32 products, U32 c, I32 exponent,
+                          I32& unsafe) {
+  const U32 sum = products + c;  // the products alone always fit
+  const auto magnitude = as<I32>(as<I32>(sum) < 0 ? -sum : sum);
+  unsafe |= as<I32>((sum ^ products) & (sum ^ c)) | magnitude;
+  // With the first bit that float32 drops cleared, converting rounds toward zero.
+  const F32 truncated = to_float(magnitude & ~(magnitude >> 24) & INT32_MAX);
+  const U32 bits = as<U32>(truncated) | (sum & 0x80000000U);
+  const F32 unit = power_of_two(exponent - step.fraction_bits);
+  if (!step.half_sums) return as<F32>(bits & step.sum_mask()) * unit;
+  const I32 inexact = truncate(truncated) != magnitude;
+  return to_half(as<F32>(bits | as<U32>(inexact) >> 31) * unit);
+}
+
+// One step for kRows rows of one panel.
+template <int kRows>
+FLP_INLINE void add_step(const TensorCoreStep& step, const StepWeights& w, const float* x,
+                         const int32_t* x_exponents, int64_t x_stride, float* sums,
+                         int64_t stride) {
+  // Each vector of the tile, by its row and first column.
+  constexpr int kVectors = kRows * kPanelVectors;
+  const auto row = [](int i) { return i / kPanelVectors; };
+  const auto column = [](int i) { return i % kPanelVectors * kLanes; };
+
+  I32 largest[kVectors];
+  FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+    largest[i] =
+        exponents_of(load<F32>(sums + row(i) * stride + column(i)), step.sum_min_exponent());
+  }
+  for (int64_t k = 0; k < w.count; ++k) {
+    FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      largest[i] = max(largest[i],
+                       x_exponents[row(i) * x_stride + k] + load<I32>(&w.exponents[k][column(i)]));
+    }
+  }
+
+  I32 unsafe = {};
+  F32 gains[kVectors];
+  FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+    const I32 exponent =
+        largest[i] < kZeroExponent / 2 ? 0 : max(largest[i], I32{} + step.least_exponent);
+    unsafe |= (kSafeExponent - exponent) | (kSafeExponent + exponent);
+    largest[i] = exponent;
+    gains[i] = power_of_two(step.fraction_bits - exponent);
+  }
+
+  U32 units[kVectors] = {};
+  for (int64_t k = 0; k < w.count; ++k) {
+    FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      const F32 product = x[row(i) * x_stride + k] * load<F32>(&w.values[k][column(i)]);
+      units[i] += as<U32>(truncate(product * gains[i]));
+    }
+  }
+
+  F32 results[kVectors];
+  FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+    const auto c = as<U32>(truncate(load<F32>(sums + row(i) * stride + column(i)) * gains[i]));
+    results[i] = round_step(step, units[i], c, largest[i], unsafe);
+  }
+  if (!any_negative(unsafe)) [[likely]] {
+    FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      store(sums + row(i) * stride + column(i), results[i]);
+    }
+    return;
+  }
+  for (int r = 0; r < kRows; ++r) {
+    for (int n = 0; n < kPanelWidth; ++n) {
+      float& sum = sums[r * stride + n];
+      sum = exact_step(step, x + r * x_stride, &w.values[0][n], w.count, sum);
+    }
+  }
+}
+
+// Moves a panel of finished chunks onto the totals.
+FLP_INLINE void promote(float* partials, float* totals, int64_t rows, int64_t stride) {
+  for (int64_t place = 0; place < rows * stride; place += stride) {
+    FLP_UNROLL for (int64_t n = place; n < place + kPanelWidth; n += kLanes) {
+      store(totals + n, load<F32>(totals + n) + load<F32>(partials + n));
+    }
+  }
+}
+
+// `panels.totals` must hold real values: this kernel ignores `fresh`.
+void multiply_tensor_core(const TensorCoreArgs& arguments) {
+  const auto [args, storage, step, x_exponents] = arguments;  // copies, which stores cannot alias
+  const int64_t rows = args.totals.rows;
+  const int64_t stride = args.totals.stride;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t at = row * args.x_stride; at < row * args.x_stride + args.depth; at += kLanes) {
+      store(x_exponents + at, exponents_of(load<F32>(args.x + at), step.input_min_exponent));
+    }
+  }
+  StepWeights w;
+  for (int64_t column = 0; column < args.totals.columns; column += kPanelWidth) {
+    const uint8_t* panel = args.weights + column / kPanelWidth * args.panel_bytes;
+    float* sums = (args.chunk > 0 ? args.partials : args.totals.data) + column;
+    int64_t position = args.chunk_position;
+    for (const Range k : Pieces{{0, args.depth}, step.products}) {
+      for (int64_t row = 0; row < rows && args.chunk > 0 && position == 0; ++row) {
+        std::fill_n(sums + row * stride, kPanelWidth, 0.0F);
+      }
+      w.count = k.size();
+      w.decode(storage, panel + k.begin * kPanelWidth * size_of(storage), step.input_min_exponent);
+      for (int64_t row = 0; row < rows;) {
+        const int64_t at = row * args.x_stride + k.begin;
+        if (row + kTensorCoreRows <= rows) {
+          add_step<kTensorCoreRows>(step, w, args.x + at, x_exponents + at, args.x_stride,
+                                    sums + row * stride, stride);
+          row += kTensorCoreRows;
+        } else {
+          add_step<1>(step, w, args.x + at, x_exponents + at, args.x_stride, sums + row * stride,
+                      stride);
+          ++row;
+        }
+      }
+      position += k.size();
+      if (args.chunk > 0 && (position == args.chunk || (args.last && k.end == args.depth))) {
+        promote(sums, args.totals.data + column, rows, stride);
+        position = 0;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fakelowp

@@ -1,0 +1,1 @@
+"""Measures what conversion does to a model."""

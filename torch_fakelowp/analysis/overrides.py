@@ -1,0 +1,121 @@
+"""Spends precision on the layers that need it."""
+
+import glob
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..conversion.convert import convert
+from ..conversion.finding import FoundLayer, find_layers
+from ..conversion.selection import Selection
+from ..conversion.swapping import Replacement, build_layer, carry_over, progress, put
+from ..layers.linear import layer_type_for
+from ..schemes.configs import Config, FloatConfig, Int8Config, SparseConfig
+from .observing import Batch, Distance, observable_copy, read_batches
+
+
+def _ladder(config: Config) -> list[Config | None]:
+    """From ``config`` up to leaving the layer alone."""
+    rungs: list[Config | None] = [config]
+    if isinstance(config, (Int8Config, SparseConfig)):
+        rungs.append(Int8Config(activations="int16"))
+    if config != FloatConfig():
+        rungs.append(FloatConfig(torch.float16))
+    return [*dict.fromkeys(rungs), None]
+
+
+class _Search:
+    """Swaps layers in and out of one working copy of the model."""
+
+    def __init__(self, model: nn.Module, config: Config, batches: list[Batch]) -> None:
+        self._probe, self._batches = observable_copy(model), batches
+        self._expected = [batch.run(self._probe) for batch in batches]
+        self._ladder = _ladder(config)
+        selection = Selection(model, config)
+        self.sites = {
+            site.name: site
+            for site in find_layers(self._probe)
+            if not site.converted and selection.choose(site.names).config and not site.obstacle()
+        }
+        self.rungs = dict.fromkeys(self.sites, 0)
+        self.layers = {name: self._build(site, config) for name, site in self.sites.items()}
+
+    @staticmethod
+    def _build(site: FoundLayer, config: Config) -> nn.Module:
+        layer = build_layer(site.layer, Replacement(site.names, config))
+        carry_over(site.layer, layer)
+        return layer
+
+    def error_of(self, model: nn.Module) -> float:
+        """On the worst batch."""
+        distances = [Distance() for _ in self._batches]
+        for distance, batch, expected in zip(distances, self._batches, self._expected, strict=True):
+            distance.add_outputs(batch.run(model), expected)
+        return max(distance.relative_error for distance in distances)
+
+    def error_with(self, names: Iterable[str]) -> float:
+        """With only these layers converted."""
+        model, sites = self._probe, [self.sites[name] for name in names]
+        for site in sites:
+            model = put(model, site.names, self.layers[site.name])
+        error = self.error_of(model)
+        for site in sites:
+            put(self._probe, site.names, site.layer)
+        return error
+
+    def move_up(self, name: str) -> None:
+        self.rungs[name] += 1
+        config = self._ladder[self.rungs[name]]
+        if config is None:
+            del self.layers[name]
+            return
+        try:
+            self.layers[name] = self._build(self.sites[name], config)
+        except RuntimeError:  # the weight overflows float16
+            self.move_up(name)
+
+    def overrides(self) -> dict[str, Config | None]:
+        return {glob.escape(name): self._ladder[rung] for name, rung in self.rungs.items() if rung}
+
+
+@torch.no_grad()
+def choose_overrides(
+    model: nn.Module, config: Config, batches: Iterable[Any], *, max_error: float
+) -> dict[str, Config | None]:
+    """Overrides for `convert` that keep the output's relative error within ``max_error``.
+
+    The layer that moves the output most by itself goes one step up a ladder (int16 activations,
+    float16 weights, unconverted), until a run shows that every batch is within the budget. That
+    takes a few runs of ``batches`` for each layer. Raises ``ValueError`` if only a model with
+    nothing converted would do.
+    """
+    if not max_error >= 0:
+        raise ValueError(f"max_error is {max_error!r}, expected a relative error such as 0.01")
+    layer_type_for(config)
+    search = _Search(model, config, read_batches("batches", batches))
+    if not search.layers:
+        raise ValueError("choose_overrides found no layer to convert")
+    alone: dict[str, float] = {}
+    while search.layers:
+        # Errors add roughly in squares, so a run is worth making only near the budget.
+        is_promising = math.hypot(*alone.values()) <= 2 * max_error or len(alone) == 1
+        if is_promising and (error := search.error_with(search.layers)) <= max_error:
+            converted = convert(model, config, overrides=search.overrides())
+            if (error := search.error_of(observable_copy(converted))) <= max_error:
+                return search.overrides()
+        alone = alone or {
+            name: search.error_with([name]) for name in progress(search.sites, "Ranking")
+        }
+        worst = max(alone, key=alone.__getitem__)
+        search.move_up(worst)
+        if worst in search.layers:
+            alone[worst] = search.error_with([worst])
+        else:
+            del alone[worst]
+    raise ValueError(
+        f"max_error={max_error:g} cannot be met: even with a single layer converted, "
+        f"the error is {error:.3g}"
+    )

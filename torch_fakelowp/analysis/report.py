@@ -1,0 +1,103 @@
+"""What `compare` returns."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..display.tables import format_table
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One converted layer, over all its calls. ``None`` marks what does not apply.
+
+    Attributes:
+        relative_error: what it adds by itself, given the reference's input; 0 if it never ran.
+        accumulated_error: the error of its output within the converted model.
+        outlier_ratio: the largest input channel's peak over the median channel's.
+        headroom: for fp16 layers, 65504 over the largest input or output.
+        infinities: for fp16 layers, the count of infinite outputs.
+        saturated: for int16 sums, the share of outputs that saturation changed.
+        position: its place in the order of first calls.
+    """
+
+    name: str
+    scheme: str
+    calls: int
+    position: int | None = None
+    relative_error: float = 0.0
+    accumulated_error: float | None = None
+    outlier_ratio: float | None = None
+    headroom: float | None = None
+    infinities: int | None = None
+    saturated: float | None = None
+
+
+_COLUMNS = {
+    "relative_error": ("own error", "{:.3%}"),
+    "accumulated_error": ("accumulated", "{:.3%}"),
+    "outlier_ratio": ("outlier ratio", "{:.1f}"),
+    "headroom": ("fp16 headroom", "{:.1f}x"),
+    "infinities": ("infinities", "{}"),
+    "saturated": ("saturated", "{:.2%}"),
+}
+
+
+def _json_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The error of the output, and of each converted layer, worst first."""
+
+    relative_error: float
+    cosine: float
+    layers: list[LayerReport]
+
+    def __repr__(self) -> str:
+        shown = [
+            key for key in _COLUMNS if any(getattr(row, key) is not None for row in self.layers)
+        ]
+        rows = [["layer", "scheme", "calls", *(_COLUMNS[key][0] for key in shown)]]
+        for layer in self.layers:
+            values = {key: getattr(layer, key) if layer.calls else None for key in shown}
+            cells = ["-" if v is None else _COLUMNS[key][1].format(v) for key, v in values.items()]
+            rows.append([layer.name or "(model)", layer.scheme, str(layer.calls), *cells])
+        output = f"output: relative error {self.relative_error:.3%}, cosine {self.cosine:.6f}"
+        return f"{output}\n\n{format_table(rows, '<<>' + '>' * len(shown))}"
+
+    def to_json(self) -> str:
+        """The report as JSON, in which infinity and NaN are the strings "inf" and "nan"."""
+        return json.dumps(asdict(self, dict_factory=_json_fields), indent=1)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws the errors in running order, and the worst layers by name. Needs matplotlib."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise ImportError("plotting needs matplotlib; run: pip install matplotlib") from None
+
+        def percent(error: float | None) -> float:
+            return 100 * error if error is not None and math.isfinite(error) else math.nan
+
+        ran = [layer for layer in self.layers if layer.calls]
+        figure = Figure(figsize=(11, 4), layout="constrained")
+        along, worst = figure.subplots(1, 2, width_ratios=(3, 1))
+        ordered = sorted(ran, key=lambda layer: layer.position or 0)
+        along.bar(
+            range(len(ran)), [percent(row.relative_error) for row in ordered], label="own error"
+        )
+        along.plot([percent(row.accumulated_error) for row in ordered], "C1.-", label="accumulated")
+        along.set(xlabel="layer, in running order", ylabel="relative error, %")
+        along.set_title(f"Output: relative error {self.relative_error:.2%}")
+        along.legend()
+
+        top = ran[:10]
+        names = [row.name + " (not finite)" * math.isinf(row.relative_error) for row in top]
+        worst.barh(range(len(top)), [percent(row.relative_error) for row in top])
+        worst.set_yticks(range(len(top)), names, fontsize=8, parse_math=False)
+        worst.set(title="Worst layers", xlabel="own error, %", ylim=(max(len(top), 1) - 0.5, -0.5))
+        figure.savefig(path, dpi=110)

@@ -1,0 +1,5 @@
+"""The ``fakelowp`` command."""
+
+from .commands import main
+
+__all__ = ["main"]

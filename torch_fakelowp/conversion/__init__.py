@@ -1,0 +1,1 @@
+"""Turns a model's float layers into packed ones."""

@@ -1,0 +1,1 @@
+"""The kinds of arithmetic that a layer can use, and their options."""

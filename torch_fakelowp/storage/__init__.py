@@ -1,0 +1,1 @@
+"""Saves a converted model to one file, and loads it."""

@@ -1,0 +1,1 @@
+"""Changes float weights so that they convert better."""
