@@ -13,6 +13,10 @@ constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
 }
 
+constexpr int64_t round_down(int64_t value, int64_t multiple) {
+  return value / multiple * multiple;
+}
+
 constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return ceil_div(value, multiple) * multiple;
 }
@@ -21,6 +25,7 @@ struct Range {
   int64_t begin = 0;
   int64_t end = 0;
 
+  constexpr bool operator==(const Range&) const = default;
   constexpr int64_t size() const { return end - begin; }
   constexpr Range clipped_to(Range other) const {
     const int64_t first = std::max(begin, other.begin);

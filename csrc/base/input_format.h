@@ -7,8 +7,8 @@
 
 namespace fakelowp {
 
-// The values are stored in packed headers.
-enum class InputFormat : uint8_t { kFp16, kBf16, kTf32, kE4M3, kE5M2 };
+// Packed headers store these numbers.
+enum class InputFormat : uint8_t { kFp16 = 0, kBf16 = 1, kTf32 = 2, kE4M3 = 3, kE5M2 = 4 };
 
 struct FormatFacts {
   const char* name;
@@ -17,14 +17,16 @@ struct FormatFacts {
   float fp8_max;  // 0 for the others, which need no scaling
 };
 
-constexpr FormatFacts kFormatFacts[] = {
-    {"fp16", Dtype::kFloat16, -14, 0},  {"bf16", Dtype::kBFloat16, -126, 0},
-    {"tf32", Dtype::kFloat32, -126, 0}, {"e4m3", Dtype::kE4M3, -6, 448},
-    {"e5m2", Dtype::kE5M2, -14, 57344},
-};
-
-constexpr const FormatFacts& facts_of(InputFormat format) {
-  return kFormatFacts[static_cast<int>(format)];
+// A number that names no format, as in a damaged header, has a null name.
+constexpr FormatFacts facts_of(InputFormat format) {
+  switch (format) {
+    case InputFormat::kFp16: return {"fp16", Dtype::kFloat16, -14, 0};
+    case InputFormat::kBf16: return {"bf16", Dtype::kBFloat16, -126, 0};
+    case InputFormat::kTf32: return {"tf32", Dtype::kFloat32, -126, 0};
+    case InputFormat::kE4M3: return {"e4m3", Dtype::kE4M3, -6, 448};
+    case InputFormat::kE5M2: return {"e5m2", Dtype::kE5M2, -14, 57344};
+  }
+  return {};
 }
 
 // In place: to nearest even, except that fp8 saturates and tf32 drops its low 13 bits.

@@ -7,31 +7,43 @@
 
 namespace fakelowp {
 
-// The values are stored in packed headers.
+// Packed headers store these numbers.
 enum class Dtype : uint8_t {
-  kFloat32,
-  kFloat16,
-  kBFloat16,
-  kFloat64,
-  kUInt8,
-  kInt8,
-  kInt32,
-  kE4M3,
-  kE5M2
+  kFloat32 = 0,
+  kFloat16 = 1,
+  kBFloat16 = 2,
+  kFloat64 = 3,
+  kUInt8 = 4,
+  kInt8 = 5,
+  kInt32 = 6,
+  kE4M3 = 7,
+  kE5M2 = 8,
 };
 
-constexpr int64_t size_of(Dtype dtype) {
-  constexpr int64_t kSizes[] = {4, 2, 2, 8, 1, 1, 4, 1, 1};
-  return kSizes[static_cast<int>(dtype)];
+struct DtypeFacts {
+  const char* name;
+  int64_t bytes;
+  bool is_floating;  // and is a type that callers' tensors may have, which fp8 is not
+};
+
+constexpr DtypeFacts facts_of(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::kFloat32: return {"float32", 4, true};
+    case Dtype::kFloat16: return {"float16", 2, true};
+    case Dtype::kBFloat16: return {"bfloat16", 2, true};
+    case Dtype::kFloat64: return {"float64", 8, true};
+    case Dtype::kUInt8: return {"uint8", 1, false};
+    case Dtype::kInt8: return {"int8", 1, false};
+    case Dtype::kInt32: return {"int32", 4, false};
+    case Dtype::kE4M3: return {"e4m3", 1, false};
+    case Dtype::kE5M2: return {"e5m2", 1, false};
+  }
+  return {"an unknown type", 0, false};
 }
 
-constexpr const char* name_of(Dtype dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "float64", "uint8",
-                                    "int8",    "int32",   "e4m3",     "e5m2"};
-  return kNames[static_cast<int>(dtype)];
-}
-
-constexpr bool is_floating(Dtype dtype) { return dtype <= Dtype::kFloat64; }
+constexpr int64_t size_of(Dtype dtype) { return facts_of(dtype).bytes; }
+constexpr const char* name_of(Dtype dtype) { return facts_of(dtype).name; }
+constexpr bool is_floating(Dtype dtype) { return facts_of(dtype).is_floating; }
 
 // Strides count elements. A stride of 0 repeats a row or a column, as for a bias.
 struct Input {

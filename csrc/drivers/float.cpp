@@ -1,34 +1,39 @@
 #include "drivers/float.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 namespace {
 
 class FusedSums final : public PanelScheme {
  public:
-  explicit FusedSums(PanelKernel kernel) : kernel_(kernel) {}
+  explicit FusedSums(const ProductKernel<PanelArgs>& kernel) : kernel_(kernel) {}
 
  private:
   bool rounds_inputs() const override { return false; }
   Dtype convert_panels(float* /*panels*/, int64_t /*count*/) override { return Dtype::kFloat32; }
-  void multiply(Sheet<float> /*x*/, Range /*k*/, const PanelArgs& args) override { kernel_(args); }
+  void multiply(Sheet<float> /*x*/, Range /*k*/, const PanelArgs& args) override {
+    kernel_.run(args);
+  }
 
-  PanelKernel kernel_;
+  const ProductKernel<PanelArgs>& kernel_;
 };
 
 }  // namespace
 
-void float_linear(const Runtime& runtime, const PanelSource& weight, const Input& x,
-                  const PanelProduct::Finish& finish, const Output& y) {
+void float_linear(const Cpu& cpu, const PanelSource& weight, const Input& x, float alpha,
+                  const Epilogue& epilogue) {
+  const ProductKernel<PanelArgs>& kernel = cpu.kernels.floating.multiply_floats(weight.storage);
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(rows, columns, 0, scratch);
-    FusedSums scheme(runtime.kernels.multiply_floats[static_cast<int>(weight.storage)]);
+    PanelProduct product(rows, columns, kernel.tuning.tile, 0, epilogue, scratch);
+    FusedSums scheme(kernel);
     product.for_each_slab([&] {
       product.add(x, weight, scheme);
-      product.finish(runtime.kernels, finish, y);
+      product.store(cpu.kernels.store, alpha);
     });
   };
-  run_tasks(runtime, panel_work(x, weight, 1), std::cref(task));
+  run_tasks(cpu.threads, panel_work(x, weight, kernel.tuning), std::cref(task));
 }
 
 }  // namespace fakelowp

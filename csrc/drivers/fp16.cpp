@@ -2,6 +2,8 @@
 #include "drivers/fp16.h"
 
 #include "base/narrow_float.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 namespace {
@@ -9,7 +11,7 @@ namespace {
 // The passes over one slab of sums.
 class Fp16Passes final : public PanelScheme {
  public:
-  Fp16Passes(const KernelSet& kernels, const Fp16Options& options, PanelProduct& product)
+  Fp16Passes(const FloatingKernels& kernels, const Fp16Options& options, PanelProduct& product)
       : kernels_(kernels), options_(options), product_(product) {}
 
   void add(const Input& x, const PanelSource& weight) {
@@ -45,8 +47,7 @@ class Fp16Passes final : public PanelScheme {
     for (int64_t row = 0; row < x.rows; ++row) {
       norm = std::max(norm, kernels_.round_to_half(x.row(row), x.columns, rounding));
     }
-    if (!options_.half_sums)
-      return kernels_.multiply_floats[static_cast<int>(Dtype::kFloat16)](args);
+    if (!options_.half_sums) return kernels_.multiply_float16.run(args);
     // Each chunk starts from zero, and the kernels fold it into the total by conversions.
     if (options_.chunk > 0 && k.begin % options_.chunk == 0) bound_ = 0;
     // Rounding moves a sum by no more than the product that was added, hence twice its size, with
@@ -54,10 +55,10 @@ class Fp16Passes final : public PanelScheme {
     bound_ += 2.01F * norm * largest_weight_;
     const HalfSumKernels& sums =
         bound_ < kHalfMax ? kernels_.bounded_half_sums : kernels_.half_sums;
-    (options_.chunk > 0 ? sums.chunked : sums.unchunked)(args);
+    (options_.chunk > 0 ? sums.chunked : sums.unchunked).run(args);
   }
 
-  const KernelSet& kernels_;
+  const FloatingKernels& kernels_;
   const Fp16Options& options_;
   PanelProduct& product_;
   float largest_weight_ = 0;
@@ -66,21 +67,28 @@ class Fp16Passes final : public PanelScheme {
 
 }  // namespace
 
-void fp16_linear(const Runtime& runtime, const PanelSource& weight, const Input& x,
-                 const Input& bias, const Fp16Options& options, const Output& y) {
+void fp16_linear(const Cpu& cpu, const PanelSource& weight, const Input& x,
+                 const Fp16Options& options, const Epilogue& epilogue) {
+  const FloatingKernels& kernels = cpu.kernels.floating;
+  const Tuning tuning =
+      (options.half_sums ? kernels.half_sums.chunked : kernels.multiply_float16).tuning;
+  // The bias is part of the emulated arithmetic, so the store stage must not add it again.
+  const Input& bias = epilogue.bias;
+  Epilogue rest = epilogue;
+  rest.bias = {};
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(rows, columns, options.chunk, scratch);
+    PanelProduct product(rows, columns, tuning.tile, options.chunk, rest, scratch);
     product.for_each_slab([&] {
-      Fp16Passes passes(runtime.kernels, options, product);
+      Fp16Passes passes(kernels, options, product);
       if (bias.present() && options.bias_first) passes.add_bias(bias);
       passes.add(x, weight);
       if (bias.present() && !options.bias_first) passes.add_bias(bias);
       if (options.clamp_result) passes.round_sums({.clamp = true});
-      product.finish(runtime.kernels, {.relu = options.relu}, y);
+      product.store(cpu.kernels.store);
     });
   };
-  run_tasks(runtime, panel_work(x, weight, options.half_sums ? 5 : 1), std::cref(task));
+  run_tasks(cpu.threads, panel_work(x, weight, tuning), std::cref(task));
 }
 
 }  // namespace fakelowp

@@ -1,5 +1,8 @@
 #pragma once
 
+#include "base/matrix.h"
+#include "drivers/cpu.h"
+#include "drivers/epilogue.h"
 #include "drivers/panel_product.h"
 
 namespace fakelowp {
@@ -10,10 +13,9 @@ struct Fp16Options {
   bool bias_first = false;
   bool clamp = true;  // a packed weight's own must be passed on
   bool clamp_result = false;
-  bool relu = false;
 };
 
-void fp16_linear(const Runtime& runtime, const PanelSource& weight, const Input& x,
-                 const Input& bias, const Fp16Options& options, const Output& y);
+void fp16_linear(const Cpu& cpu, const PanelSource& weight, const Input& x,
+                 const Fp16Options& options, const Epilogue& epilogue);
 
 }  // namespace fakelowp

@@ -1,44 +1,59 @@
 // The dense int8 driver. A task quantizes a slab of rows once, which then stays in L2 while the
-// weights stream past it, a few panels at a time.
+// weights stream past it, a few panels at a time. Those panels meet the slab one sheet of rows
+// after another, and each sheet's sums are stored while they are still in L1.
 #include "drivers/integer_results.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 namespace {
 
 constexpr int64_t kSlabBytes = 384 << 10;
-constexpr int64_t kMostSlabRows = 22 * kRowMultiple;
-constexpr int64_t kSheetRows = 2 * kRowMultiple;
-constexpr int64_t kSheetPanels = 4;
-constexpr int64_t kThinRows = 5;  // under the height of any two-panel register tile
-static_assert(kSheetRows <= kOutlierBundleRows);
+constexpr int64_t kMostSlabRows = 264;
+constexpr int64_t kMostSheetRows = 24;
+constexpr int64_t kSheetPanels = kMostTilePanels;
+static_assert(kMostSheetRows <= kOutlierBundleRows);
 
-int64_t slab_rows_for(const Int8Weight& weight, const IntegerCall& call) {
+const ProductKernel<Int8Args>& product_for(const IntegerKernels& kernels, RowForm form) {
+  switch (form) {
+    case RowForm::kBytes: return kernels.multiply_bytes;
+    case RowForm::kPairs: return kernels.multiply_pairs;
+    case RowForm::kWords: return kernels.multiply_words;
+    case RowForm::kBands: break;
+  }
+  return kernels.multiply_bands;
+}
+
+int64_t slab_rows_for(const Int8Weight& weight, const IntegerCall& call, TileShape tile) {
   const int64_t row_bytes =
       weight.groups * QuantizedRows::slice_bytes(row_form(call), weight.group_inputs) + 64;
-  return std::clamp(kSlabBytes / row_bytes / kRowMultiple * kRowMultiple, kRowMultiple,
-                    kMostSlabRows);
+  // However long the rows are, a few tiles share each reading of the weights.
+  const int64_t rows = std::clamp(kSlabBytes / row_bytes, kMostSheetRows / 2, kMostSlabRows);
+  return round_up(rows, tile.rows);
 }
 
 class Int8Task {
  public:
   Int8Task(const KernelSet& kernels, const Int8Weight& weight, const IntegerCall& call,
            int64_t slab_rows)
-      : kernels_(kernels),
+      : kernels_(kernels.integer),
+        product_(product_for(kernels_, row_form(call))),
+        sheet_rows_(round_down(kMostSheetRows, product_.tuning.tile.rows)),
         weight_(weight),
         call_(call),
         wide_(!sums_fit_32_bits(call, weight.fields.largest_row_norm)),
-        x_(kernels, call,
+        x_(kernels_, call,
            {.capacity = slab_rows,
             .groups = weight.groups,
             .with_sums = weight.fields.asymmetric != 0},
            scratch_),
         results_(kernels, call, weight.tables,
-                 {.rows = kSheetRows, .columns = kSheetPanels * kPanelWidth, .wide = wide_},
+                 {.rows = sheet_rows_, .columns = kSheetPanels * kPanelWidth, .wide = wide_},
                  scratch_),
         copied_panels_(
             scratch_.take<int8_t>(weight.is_native() ? 0 : kSheetPanels * weight.panel_bytes())),
         transposed_(scratch_.take<int16_t>(has_outliers()
-                                               ? ceil_div(slab_rows, kSheetRows) *
+                                               ? ceil_div(slab_rows, sheet_rows_) *
                                                      (weight.inputs + 1) * kOutlierBundleRows
                                                : 0)) {}
 
@@ -48,14 +63,14 @@ class Int8Task {
     if (has_outliers()) transpose_for_outliers(rows.size());
     // When K is cut into runs, narrow sheets keep the weights in the order that prefetching
     // expects.
-    const int64_t width = !wide_                     ? kSheetPanels
-                          : rows.size() <= kThinRows ? 1
-                                                     : kernels_.band_panels;
+    const TileShape tile = kernels_.multiply_bands.tuning.tile;
+    const int64_t width = !wide_ ? kSheetPanels : rows.size() < tile.rows ? 1 : tile.panels;
     const int64_t per_group = weight_.group_panels;
     for (int64_t group = panels.begin / per_group; group * per_group < panels.end; ++group) {
       const Range in_group = panels.clipped_to({group * per_group, (group + 1) * per_group});
-      for (const Range sheet_panels : Pieces{in_group, width})
+      for (const Range sheet_panels : Pieces{in_group, width}) {
         run_panels(rows, group, sheet_panels);
+      }
     }
   }
 
@@ -74,7 +89,7 @@ class Int8Task {
     args.pairings = weight_.pairings.address(panels.begin * weight_.bands);
     args.bands = weight_.bands;
     args.spill = std::min(call_.spill, kMaxFeatures);
-    for (const Range sheet_rows : Pieces{rows, kSheetRows}) {
+    for (const Range sheet_rows : Pieces{rows, sheet_rows_}) {
       const int64_t first_row = sheet_rows.begin - rows.begin;
       args.x = x_.slice(first_row, group);
       args.sums = results_.start(sheet_rows.size());
@@ -98,21 +113,18 @@ class Int8Task {
   }
 
   void multiply(Int8Args& args) {
-    const std::array by_form = {kernels_.multiply_bytes, kernels_.multiply_pairs,
-                                kernels_.multiply_words, kernels_.multiply_bands};
-    const auto kernel = by_form[static_cast<int>(x_.form())];
     const int64_t run = args.spill > 0 ? round_up(safe_depth(), args.spill) : safe_depth();
     const int64_t depth = weight_.bands * kBandDepth;
     args.k = {};
     do {  // once even if K is 0, to clear the sums
       args.k = {args.k.end, std::min(args.k.end + run, depth)};
-      kernel(args);
+      product_.run(args);
       results_.add_run();
     } while (args.k.end < depth);
   }
 
   int16_t* outlier_bundle(int64_t row, int64_t group) const {
-    const int64_t k = row / kSheetRows * (weight_.inputs + 1) + group * weight_.group_inputs;
+    const int64_t k = row / sheet_rows_ * (weight_.inputs + 1) + group * weight_.group_inputs;
     return transposed_ + k * kOutlierBundleRows;
   }
 
@@ -120,7 +132,7 @@ class Int8Task {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t group = 0; group < weight_.groups; ++group) {
         const uint8_t* slice = x_.slice(row, group);
-        int16_t* target = outlier_bundle(row, group) + row % kSheetRows;
+        int16_t* target = outlier_bundle(row, group) + row % sheet_rows_;
         for (int64_t k = 0; k < weight_.group_inputs; ++k) {
           target[k * kOutlierBundleRows] = static_cast<int16_t>(x_.value(slice, k));
         }
@@ -136,7 +148,9 @@ class Int8Task {
     }
   }
 
-  const KernelSet& kernels_;
+  const IntegerKernels& kernels_;
+  const ProductKernel<Int8Args>& product_;
+  int64_t sheet_rows_;
   const Int8Weight& weight_;
   const IntegerCall& call_;
   bool wide_;
@@ -149,21 +163,23 @@ class Int8Task {
 
 }  // namespace
 
-void int8_linear(const Runtime& runtime, const Int8Weight& weight, const IntegerCall& call) {
+void int8_linear(const Cpu& cpu, const Int8Weight& weight, const IntegerCall& call) {
+  const Tuning tuning = product_for(cpu.kernels.integer, row_form(call)).tuning;
   const auto depth = static_cast<double>(weight.group_inputs);
   const Work work{.rows = call.x.rows,
                   .columns = weight.groups * weight.group_panels,
-                  .row_multiple = 4,
+                  .row_multiple = tuning.tile.rows,
                   .column_multiple = 1,
-                  .element_cost = kPanelWidth * (depth / 40 + 1),
+                  .element_cost = kPanelWidth * (depth / tuning.products_per_cycle + 1),
                   .row_cost = static_cast<double>(weight.inputs) / 2,
                   .column_cost = kPanelWidth * depth / 32};
   const auto task = [&](Range rows, Range panels) {
-    const Pieces slabs = even_pieces(rows, slab_rows_for(weight, call), kRowMultiple);
-    Int8Task task(runtime.kernels, weight, call, std::min(slabs.step, rows.size()));
+    const Pieces slabs =
+        even_pieces(rows, slab_rows_for(weight, call, tuning.tile), tuning.tile.rows);
+    Int8Task task(cpu.kernels, weight, call, std::min(slabs.step, rows.size()));
     for (const Range slab : slabs) task.run(slab, panels);
   };
-  run_tasks(runtime, work, std::cref(task));
+  run_tasks(cpu.threads, work, std::cref(task));
 }
 
 }  // namespace fakelowp

@@ -4,7 +4,10 @@
 #include <cstdint>
 
 #include "base/matrix.h"
-#include "drivers/runtime.h"
+#include "drivers/cpu.h"
+#include "drivers/epilogue.h"
+#include "format/int8.h"
+#include "format/sparse.h"
 
 namespace fakelowp {
 
@@ -15,25 +18,17 @@ enum class Activations : uint8_t {
   kQuantized,  // x is uint8 already
 };
 
-struct Quantization {
-  float scale = 1;
-  int32_t zero_point = 0;
-};
-
 struct IntegerCall {
   Input x;
   Activations activations = Activations::kGroup;
   Quantization x_quantization = {};  // for kQuantized
   int64_t spill = 0;                 // if not 0, sum in saturating int16 for this many k at a time
-  Input bias = {};
-  bool relu = false;
-  Output y;                          // floats, uint8, or int32 for the sums themselves
-  Quantization y_quantization = {};  // for uint8
+  Epilogue epilogue;                 // an int32 y gets the sums themselves
 };
 
-void int8_linear(const Runtime& runtime, const Int8Weight& weight, const IntegerCall& call);
+void int8_linear(const Cpu& cpu, const Int8Weight& weight, const IntegerCall& call);
 
 // Takes kRow and kQuantized activations.
-void sparse_linear(const Runtime& runtime, const SparseWeight& weight, const IntegerCall& call);
+void sparse_linear(const Cpu& cpu, const SparseWeight& weight, const IntegerCall& call);
 
 }  // namespace fakelowp

@@ -1,7 +1,14 @@
 // Collects a sheet of integer sums and turns it into the call's output.
 #pragma once
 
+#include <cstdint>
+
+#include "drivers/epilogue.h"
+#include "drivers/integer_call.h"
 #include "drivers/quantized_rows.h"
+#include "format/output_tables.h"
+#include "kernels/kernel_set.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 
@@ -32,8 +39,8 @@ class IntegerResults {
 
  private:
   template <typename Sum>
-  void finish(const FinishKernels<Sum>& kernels, Sheet<Sum> sums, const Correction& correction,
-              Rescale rescale, Range rows);
+  void finish(const IntegerStoreKernels<Sum>& kernels, Sheet<Sum> sums,
+              const Correction& correction, const Scales& scales, Range rows);
 
   const KernelSet& kernels_;
   const IntegerCall& call_;
@@ -42,8 +49,7 @@ class IntegerResults {
   Range outputs_;
   Sheet<uint32_t> sums_;
   Sheet<double> totals_;
-  float* bias_;
-  float* staging_;
+  StoreStage store_;
 };
 
 }  // namespace fakelowp

@@ -5,10 +5,9 @@ namespace {
 
 // A panel this deep stays in L1 while the rows of x pass it; x and the sums stay in L2.
 constexpr int64_t kSlabDepth = 256;
-constexpr int64_t kSlabRows = 11 * kRowMultiple;
+constexpr int64_t kSlabRows = 132;
 constexpr int64_t kSlabColumns = 512;
-// So few rows never reuse a panel for long, and do better streaming it whole.
-constexpr int64_t kFewRows = 6;
+// The rows of a single tile never reuse a panel, and do better streaming it whole.
 constexpr int64_t kStreamingDepth = 4096;
 
 // No chunk is longer than the longest row, and positions within one then cannot overflow.
@@ -16,18 +15,22 @@ int64_t limit_chunk(int64_t chunk) { return std::min(chunk, kMaxFeatures); }
 
 }  // namespace
 
-PanelProduct::PanelProduct(Range rows, Range columns, int64_t chunk, Scratch& scratch)
-    : row_slabs_(even_pieces(rows, kSlabRows, kRowMultiple)),
-      column_slabs_(even_pieces(columns, kSlabColumns, 4 * kPanelWidth)),
+PanelProduct::PanelProduct(Range rows, Range columns, TileShape tile, int64_t chunk,
+                           const Epilogue& epilogue, Scratch& scratch)
+    : row_slabs_(even_pieces(rows, round_down(kSlabRows, tile.rows), tile.rows)),
+      column_slabs_(even_pieces(columns, kSlabColumns, kMostTilePanels * kPanelWidth)),
+      tile_rows_(tile.rows),
       chunk_(limit_chunk(chunk)),
-      depth_(rows.size() <= kFewRows ? kStreamingDepth : kSlabDepth) {
+      depth_(rows.size() <= tile.rows ? kStreamingDepth : kSlabDepth),
+      store_(epilogue, std::min(rows.size(), kSlabRows), std::min(columns.size(), kSlabColumns),
+             scratch) {
   const int64_t most_rows = std::min(rows.size(), kSlabRows);
   // The extra cache line keeps a tile's rows out of each other's cache sets.
   x_.stride = depth_ + kPanelWidth;
   sums_.stride = round_up(std::min(columns.size(), kSlabColumns), kPanelWidth) | kPanelWidth;
   x_.data = scratch.take<float>(most_rows * x_.stride);
   sums_.data = scratch.take<float>(most_rows * sums_.stride);
-  spare_ = scratch.take<float>(most_rows * sums_.stride);
+  partials_ = scratch.take<float>(most_rows * sums_.stride);
 }
 
 void PanelProduct::start(Range rows, Range columns) {
@@ -41,7 +44,7 @@ void PanelProduct::start(Range rows, Range columns) {
 Sheet<float> PanelProduct::rows_of(const Input& x, Range k, bool copy) {
   x_.columns = k.size();
   // A few rows, or short ones, cannot crowd each other out of the cache.
-  if (!copy && x.has_float_rows() && (x_.rows <= kFewRows || x.row_stride <= kSlabDepth / 2)) {
+  if (!copy && x.has_float_rows() && (x_.rows <= tile_rows_ || x.row_stride <= kSlabDepth / 2)) {
     auto* first = static_cast<float*>(const_cast<void*>(x.address(rows_.begin, k.begin)));
     return {first, x_.rows, x_.columns, x.row_stride};
   }
@@ -88,7 +91,7 @@ void PanelProduct::add(const Input& x, const PanelSource& weight, PanelScheme& s
                      .chunk = chunk_,
                      .chunk_position = chunk_ > 0 ? k.begin % chunk_ : 0,
                      .last = k.end == x.columns,
-                     .partials = spare_});
+                     .partials = partials_});
     // Until a chunk ends, nothing has reached the sums.
     if (k.end >= chunk_ || k.end == x.columns) fresh_ = false;
   }
@@ -100,30 +103,18 @@ Sheet<float> PanelProduct::sums() {
   return sums_;
 }
 
-void PanelProduct::finish(const KernelSet& kernels, const Finish& finish, const Output& y) {
-  const Sheet<float> totals = sums();
-  FloatFinish terms{finish.alpha, finish.beta, {}, finish.relu, totals.data, totals.stride};
-  if (finish.bias.present() && finish.beta != 0) {
-    const bool one_row = finish.bias.row_stride == 0;
-    terms.bias = {.data = spare_, .stride = one_row ? 0 : totals.stride};
-    read_floats(finish.bias, one_row ? Range{0, 1} : rows_, columns_, spare_, totals.stride);
-  }
-  if (y.dtype == Dtype::kFloat32) {
-    terms.y = static_cast<float*>(y.address(rows_.begin, columns_.begin));
-    terms.y_stride = y.columns;
-    return kernels.finish_floats(totals, terms);
-  }
-  kernels.finish_floats(totals, terms);
-  write_floats(totals.data, totals.stride, rows_, columns_, y);
+void PanelProduct::store(const StoreKernels& kernels, float factor) {
+  store_.run(rows_, columns_,
+             [&](const StoreArgs& args) { kernels.store_floats(sums(), factor, args); });
 }
 
-Work panel_work(const Input& x, const PanelSource& weight, double cost) {
+Work panel_work(const Input& x, const PanelSource& weight, Tuning tuning) {
   const auto depth = static_cast<double>(x.columns);
   return {.rows = x.rows,
           .columns = weight.outputs,
-          .row_multiple = 6,
+          .row_multiple = tuning.tile.rows,
           .column_multiple = kPanelWidth,
-          .element_cost = cost * (depth + 8) / 16,
+          .element_cost = (depth + 8) / tuning.products_per_cycle,
           .row_cost = depth / 2,
           .column_cost =
               depth *

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "base/matrix.h"
-#include "drivers/runtime.h"
+#include "drivers/cpu.h"
+#include "drivers/epilogue.h"
 #include "format/panels.h"
+#include "kernels/kernel_set.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 
@@ -36,7 +40,8 @@ class PanelScheme {
 class PanelProduct {
  public:
   // `rows` and `columns` are the task's.
-  PanelProduct(Range rows, Range columns, int64_t chunk, Scratch& scratch);
+  PanelProduct(Range rows, Range columns, TileShape tile, int64_t chunk, const Epilogue& epilogue,
+               Scratch& scratch);
 
   // Calls `compute` for each slab of the task, with `sums` standing for +0.
   template <typename Compute>
@@ -52,14 +57,8 @@ class PanelProduct {
   // Adds the slab's part of x times the weight.
   void add(const Input& x, const PanelSource& weight, PanelScheme& scheme);
 
-  // Writes alpha * sums + beta * bias. `bias` has one row, or the output's shape.
-  struct Finish {
-    Input bias = {};
-    float alpha = 1;
-    float beta = 1;
-    bool relu = false;
-  };
-  void finish(const KernelSet& kernels, const Finish& finish, const Output& y);
+  // Hands factor * sums to the epilogue.
+  void store(const StoreKernels& kernels, float factor = 1);
 
   Sheet<float> sums();
   Range rows() const { return rows_; }
@@ -72,17 +71,18 @@ class PanelProduct {
 
   Pieces row_slabs_;
   Pieces column_slabs_;
+  int64_t tile_rows_;
   int64_t chunk_;
   int64_t depth_;
   Sheet<float> x_;
   Sheet<float> sums_;
-  float* spare_;  // unfinished chunks, and then the bias
+  float* partials_;  // the sums of unfinished chunks
+  StoreStage store_;
   Range rows_;
   Range columns_;
   bool fresh_ = true;
 };
 
-// `cost` is in units of a fused multiply-add.
-Work panel_work(const Input& x, const PanelSource& weight, double cost);
+Work panel_work(const Input& x, const PanelSource& weight, Tuning tuning);
 
 }  // namespace fakelowp

@@ -41,7 +41,7 @@ RowForm row_form(const IntegerCall& call) {
   return call.spill > 0 ? RowForm::kPairs : RowForm::kBytes;
 }
 
-QuantizedRows::QuantizedRows(const KernelSet& kernels, const IntegerCall& call, Shape shape,
+QuantizedRows::QuantizedRows(const IntegerKernels& kernels, const IntegerCall& call, Shape shape,
                              Scratch& scratch)
     : kernels_(kernels),
       call_(call),

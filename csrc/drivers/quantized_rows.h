@@ -1,7 +1,11 @@
 // A slab of input rows, quantized into scratch memory.
 #pragma once
 
+#include <cstdint>
+
 #include "drivers/integer_call.h"
+#include "kernels/kernel_set.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 
@@ -27,7 +31,8 @@ class QuantizedRows {
     bool with_sums = false;
   };
 
-  QuantizedRows(const KernelSet& kernels, const IntegerCall& call, Shape shape, Scratch& scratch);
+  QuantizedRows(const IntegerKernels& kernels, const IntegerCall& call, Shape shape,
+                Scratch& scratch);
 
   static int64_t slice_bytes(RowForm form, int64_t inputs);
 
@@ -55,7 +60,7 @@ class QuantizedRows {
   void spread_pairs(int64_t index);
   void sum_row(int64_t index);
 
-  const KernelSet& kernels_;
+  const IntegerKernels& kernels_;
   const IntegerCall& call_;
   RowForm form_;
   Shape shape_;

@@ -2,6 +2,8 @@
 #include <bit>
 
 #include "drivers/integer_results.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 namespace {
@@ -13,7 +15,7 @@ class SparseTask {
  public:
   SparseTask(const KernelSet& kernels, const SparseWeight& weight, const IntegerCall& call,
              int64_t rows)
-      : kernels_(kernels),
+      : kernels_(kernels.integer),
         weight_(weight),
         by_rows_(rows <= kMostGatheredRows &&
                  (weight.is_sliced() || weight.fields.block_outputs == kRowKernelHeight)),
@@ -21,21 +23,24 @@ class SparseTask {
         quads_(ceil_div(weight.inputs, kQuad)),
         quad_room_(
             static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(quads_, kMinSparseQuads)))),
-        x_(kernels, call,
+        x_(kernels.integer, call,
            by_rows_ ? QuantizedRows::Shape{.capacity = rows,
                                            .min_stride =
                                                std::max(kMinSparseRowBytes, quad_room_ * kQuad)}
-                    : QuantizedRows::Shape{.capacity = kernels.bundle_rows},
+                    : QuantizedRows::Shape{.capacity = kernels.integer.bundle_rows},
            scratch_),
         results_(kernels, call, weight.tables,
-                 {.rows = kernels.bundle_rows, .columns = kWindowWidth, .wide = wide_}, scratch_),
-        bundle_(scratch_.take<uint8_t>(by_rows_ ? 0 : quad_room_ * kQuad * kernels.bundle_rows)),
-        by_output_(scratch_.take<uint32_t>(kWindowWidth * kernels.bundle_rows)) {}
+                 {.rows = kernels.integer.bundle_rows, .columns = kWindowWidth, .wide = wide_},
+                 scratch_),
+        bundle_(scratch_.take<uint8_t>(
+            by_rows_ ? 0 : quad_room_ * kQuad * kernels.integer.bundle_rows)),
+        by_output_(scratch_.take<uint32_t>(kWindowWidth * kernels.integer.bundle_rows)) {}
 
   void run(Range rows, Range outputs) {
     x_.load(rows);
-    if (!by_rows_)
+    if (!by_rows_) {
       kernels_.make_bundle({x_.slice(0, 0), x_.stride(), rows.size(), quads_}, bundle_);
+    }
     SparseArgs args{};
     args.weight = &weight_;
     args.x = by_rows_ ? x_.slice(0, 0) : bundle_;
@@ -63,7 +68,7 @@ class SparseTask {
     }
   }
 
-  const KernelSet& kernels_;
+  const IntegerKernels& kernels_;
   const SparseWeight& weight_;
   bool by_rows_;
   bool wide_;
@@ -78,22 +83,22 @@ class SparseTask {
 
 }  // namespace
 
-void sparse_linear(const Runtime& runtime, const SparseWeight& weight, const IntegerCall& call) {
-  const int64_t bundle_rows = runtime.kernels.bundle_rows;
+void sparse_linear(const Cpu& cpu, const SparseWeight& weight, const IntegerCall& call) {
+  const int64_t bundle_rows = cpu.kernels.integer.bundle_rows;
   const double depth = static_cast<double>(weight.fields.stored_blocks * weight.block_size) /
                        static_cast<double>(std::max<int64_t>(weight.outputs, 1));
   const Work work{.rows = call.x.rows,
                   .columns = weight.outputs,
                   .row_multiple = bundle_rows,
                   .column_multiple = kWindowWidth,
-                  .element_cost = depth / 28 + 1,
+                  .element_cost = depth / cpu.kernels.integer.sparse_products_per_cycle + 1,
                   .row_cost = static_cast<double>(weight.inputs) / 2,
                   .column_cost = depth / 6};
   const auto task = [&](Range rows, Range outputs) {
-    SparseTask task(runtime.kernels, weight, call, rows.size());
+    SparseTask task(cpu.kernels, weight, call, rows.size());
     for (const Range bundle : Pieces{rows, bundle_rows}) task.run(bundle, outputs);
   };
-  run_tasks(runtime, work, std::cref(task));
+  run_tasks(cpu.threads, work, std::cref(task));
 }
 
 }  // namespace fakelowp

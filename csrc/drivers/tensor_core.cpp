@@ -1,6 +1,8 @@
 #include "drivers/tensor_core.h"
 
 #include "base/error.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 namespace {
@@ -73,7 +75,7 @@ class Steps final : public PanelScheme {
         sums.row(row)[n] *= scales_[row] * weight_.packed->scales[product_.columns().begin + n];
       }
     }
-    product_.finish(kernels_, {.bias = call.bias, .relu = call.relu}, call.y);
+    product_.store(kernels_.store);
   }
 
  private:
@@ -99,7 +101,7 @@ class Steps final : public PanelScheme {
       round_to_format(values, x.columns, core_.inputs);
     }
     Scratch scratch;
-    kernels_.multiply_tensor_core(
+    kernels_.floating.multiply_tensor_core.run(
         {args, weight_.storage, core_.step, scratch.take<int32_t>(x.rows * x.stride)});
   }
 
@@ -128,14 +130,15 @@ TensorCore find_tensor_core(std::string_view gpu, InputFormat inputs, bool half_
        " sums is not supported. These are:", supported_combinations());
 }
 
-void tensor_core_linear(const Runtime& runtime, const TensorCore& core, const PanelSource& weight,
+void tensor_core_linear(const Cpu& cpu, const TensorCore& core, const PanelSource& weight,
                         const TensorCoreCall& call) {
+  const Tuning tuning = cpu.kernels.floating.multiply_tensor_core.tuning;
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(rows, columns, core.promote, scratch);
-    product.for_each_slab([&] { Steps(runtime.kernels, core, weight, product).run(call); });
+    PanelProduct product(rows, columns, tuning.tile, core.promote, call.epilogue, scratch);
+    product.for_each_slab([&] { Steps(cpu.kernels, core, weight, product).run(call); });
   };
-  run_tasks(runtime, panel_work(call.x, weight, 7), std::cref(task));
+  run_tasks(cpu.threads, panel_work(call.x, weight, tuning), std::cref(task));
 }
 
 }  // namespace fakelowp

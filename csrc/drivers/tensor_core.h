@@ -3,7 +3,11 @@
 #include <string_view>
 
 #include "base/input_format.h"
+#include "base/matrix.h"
+#include "drivers/cpu.h"
+#include "drivers/epilogue.h"
 #include "drivers/panel_product.h"
+#include "kernels/tensor_core_step.h"
 
 namespace fakelowp {
 
@@ -20,13 +24,11 @@ TensorCore find_tensor_core(std::string_view gpu, InputFormat inputs, bool half_
 struct TensorCoreCall {
   Input x;
   Input c = {};  // where the sums start
-  Input bias = {};
-  bool relu = false;
-  Output y;
+  Epilogue epilogue;
 };
 
 // With a packed fp8 weight, rows of x are scaled as its own were.
-void tensor_core_linear(const Runtime& runtime, const TensorCore& core, const PanelSource& weight,
+void tensor_core_linear(const Cpu& cpu, const TensorCore& core, const PanelSource& weight,
                         const TensorCoreCall& call);
 
 }  // namespace fakelowp

@@ -55,21 +55,18 @@ QuantizedWeight unpack_quantized(Packed packed) {
   });
 }
 
-std::string describe(Packed packed) {
+Properties describe(Packed packed) {
   const Header header = read_header(packed);
-  std::string json = R"({"kind": )" + json_string(name_of(header.kind));
-  const auto add = [&json](const std::string& name, const std::string& value) {
-    json += ", " + json_string(name.c_str()) + ": " + value;
-  };
-  add("version", std::to_string(header.version));
-  add("out_features", std::to_string(header.outputs));
-  add("in_features", std::to_string(header.inputs));
+  Properties properties = {{"kind", std::string_view(name_of(header.kind))},
+                           {"version", int64_t{header.version}},
+                           {"out_features", int64_t{header.outputs}},
+                           {"in_features", int64_t{header.inputs}}};
   with_weight(packed, [&](const auto& weight) {
-    for (const Property& property : weight.describe()) add(property.name, property.value);
-    add("values_offset", std::to_string(weight.values.bytes - packed.data));
+    for (const Property& property : weight.describe()) properties.push_back(property);
+    properties.push_back({"values_offset", int64_t{weight.values.bytes - packed.data}});
   });
-  add("nbytes", std::to_string(packed.size()));
-  return json + '}';
+  properties.push_back({"nbytes", packed.size()});
+  return properties;
 }
 
 }  // namespace fakelowp

@@ -1,10 +1,8 @@
 // What can be asked of a packed weight of any kind.
 #pragma once
 
-#include <string>
-
 #include "format/header.h"
-#include "format/quantized.h"
+#include "quant/weights.h"
 
 namespace fakelowp {
 
@@ -21,7 +19,7 @@ void unpack(Packed packed, float* weight);
 
 QuantizedWeight unpack_quantized(Packed packed);
 
-// The header as a JSON object, less what depends on the values alone.
-std::string describe(Packed packed);
+// What the header says, less what depends on the values alone.
+Properties describe(Packed packed);
 
 }  // namespace fakelowp

@@ -108,12 +108,4 @@ void write_checksum(Packed packed) {
   write(packed.data + offsetof(Header, checksum), checksum_of(packed));
 }
 
-std::string json_string(const char* text) { return std::string("\"") + text + '"'; }
-
-std::string json_list(std::initializer_list<int64_t> values) {
-  std::string list;
-  for (const int64_t value : values) list += (list.empty() ? "" : ", ") + std::to_string(value);
-  return '[' + list + ']';
-}
-
 }  // namespace fakelowp

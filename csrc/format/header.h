@@ -7,7 +7,8 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
-#include <string>
+#include <string_view>
+#include <variant>
 #include <vector>
 
 #include "base/error.h"
@@ -105,14 +106,11 @@ void pack_weight(const Allocator& allocator, const Header& header, const Fill& f
   write_checksum(packed);
 }
 
-// One line of `describe`. The value is JSON.
+// One fact about a packed weight, for `describe`. Text is always a name of our own.
 struct Property {
-  std::string name;
-  std::string value;
+  std::string_view name;
+  std::variant<bool, int64_t, std::string_view, std::vector<int64_t>> value;
 };
 using Properties = std::vector<Property>;
-
-std::string json_string(const char* text);
-std::string json_list(std::initializer_list<int64_t> values);
 
 }  // namespace fakelowp

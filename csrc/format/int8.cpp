@@ -1,6 +1,7 @@
 #include "format/int8.h"
 
 #include "base/error.h"
+#include "runtime/partition.h"
 
 namespace fakelowp {
 namespace {
@@ -108,21 +109,27 @@ void store_panel(const QuantizedWeight& source, const Int8Weight& weight, int64_
 }
 
 // Real weights are far smaller than the worst case, which allows longer runs than kSafeWordDepth.
-uint16_t find_word_depth(const QuantizedWeight& weight) {
-  int64_t depth = 8 * kSafeWordDepth;
-  const auto fits = [&](int64_t output) {
+uint16_t find_word_depth(const Threads& threads, const QuantizedWeight& weight) {
+  constexpr uint16_t kLongest = 8 * kSafeWordDepth;
+  const auto fits = [&](int64_t output, int64_t depth) {
     for (const Range run : Pieces{{0, weight.inputs}, depth}) {
       int32_t norm = 0;
-      for (const int8_t value : std::span(weight.row(output) + run.begin, run.size()))
+      for (const int8_t value : std::span(weight.row(output) + run.begin, run.size())) {
         norm += std::abs(value);
+      }
       if (norm > INT32_MAX / INT16_MAX) return false;
     }
     return true;
   };
-  for (int64_t output = 0; output < weight.outputs; ++output) {
-    while (!fits(output)) depth /= 2;  // what fits in whole runs fits in their halves
-  }
-  return depth;
+  std::vector<uint16_t> depths(weight.outputs);
+  run_ranges(threads, weight.outputs, 1, static_cast<double>(weight.inputs) / 2, [&](Range part) {
+    uint16_t depth = kLongest;
+    for (int64_t output = part.begin; output < part.end; ++output) {
+      while (!fits(output, depth)) depth /= 2;  // what fits in whole runs fits in their halves
+      depths[output] = depth;
+    }
+  });
+  return depths.empty() ? kLongest : *std::min_element(depths.begin(), depths.end());
 }
 
 bool is_outlier(int8_t value, int bits) {
@@ -225,12 +232,12 @@ void Int8Weight::copy_panels(Range panels, int8_t* target) const {
 
 Properties Int8Weight::describe() const {
   Properties properties = {
-      {"groups", std::to_string(groups)},
-      {"blocking", json_list({fields.brick_depth, fields.brick_width, fields.interleave})},
-      {"zero_points", fields.asymmetric != 0 ? "true" : "false"}};
+      {"groups", groups},
+      {"blocking", std::vector<int64_t>{fields.brick_depth, fields.brick_width, fields.interleave}},
+      {"zero_points", fields.asymmetric != 0}};
   if (fields.outlier_bits > 0) {
-    properties.push_back({"outlier_bits", std::to_string(fields.outlier_bits)});
-    properties.push_back({"outliers", std::to_string(fields.outlier_count)});
+    properties.push_back({"outlier_bits", int64_t{fields.outlier_bits}});
+    properties.push_back({"outliers", fields.outlier_count});
   }
   return properties;
 }
@@ -270,14 +277,14 @@ Int8Weight open_int8(Packed packed) {
   return open_weight<Int8Weight>(packed, read_header(packed, PackedKind::kInt8));
 }
 
-void pack_int8(const WeightSource& source, const Int8PackOptions& options,
+void pack_int8(const Threads& threads, const WeightSource& source, const Int8PackOptions& options,
                const Allocator& allocator) {
   Int8Fields fields = checked_fields(source.values, options);
   Header header =
       make_header(PackedKind::kInt8, source.values.rows, source.values.columns * fields.groups);
-  QuantizedWeight quantized = quantize(source);
-  fields.largest_row_norm = quantized.largest_row_norm();
-  fields.word_depth = find_word_depth(quantized);
+  QuantizedWeight quantized = quantize(threads, source);
+  fields.largest_row_norm = quantized.largest_row_norm(threads);
+  fields.word_depth = find_word_depth(threads, quantized);
   fields.asymmetric = quantized.asymmetric() ? 1 : 0;
   if (fields.outlier_bits > 0) {
     fields.outlier_count = std::count_if(
@@ -288,10 +295,13 @@ void pack_int8(const WeightSource& source, const Int8PackOptions& options,
   pack_weight<Int8Weight>(allocator, header, [&](const Int8Weight& weight) {
     weight.tables.store_scales(quantized);
     if (fields.outlier_bits > 0) split_outliers(quantized, weight);
-    std::vector<int8_t> buffer;
-    for (int64_t panel = 0; panel < weight.groups * weight.group_panels; ++panel) {
-      store_panel(quantized, weight, panel, buffer);
-    }
+    const auto cycles = static_cast<double>(2 * weight.panel_bytes());
+    run_ranges(threads, weight.groups * weight.group_panels, 1, cycles, [&](Range panels) {
+      std::vector<int8_t> buffer;
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+        store_panel(quantized, weight, panel, buffer);
+      }
+    });
   });
 }
 

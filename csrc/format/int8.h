@@ -1,9 +1,26 @@
-// Dense int8 weights, in FBGEMM's layout.
+// Dense int8 weights.
+//
+// A quad is 4 consecutive inputs of one output: the bytes that a dot-product instruction adds into
+// one 32-bit lane. A panel is 16 outputs. It stores their first quads side by side, which fills a
+// cache line, then their second quads, and so on. Writing w[n][k] as n.k:
+//
+//   panel 0   line 0 |  0.0  0.1  0.2  0.3 |  1.0  1.1  1.2  1.3 | ... | 15.0 15.1 15.2 15.3 |
+//             line 1 |  0.4  0.5  0.6  0.7 |  1.4  1.5  1.6  1.7 | ... | 15.4 15.5 15.6 15.7 |
+//             ...      down to K, which zeros pad to a multiple of 32
+//   panel 1   line 0 | 16.0 16.1 16.2 16.3 | 17.0 ...
+//
+// So a kernel reads a panel front to back, and each lane keeps one output's sum.
+//
+// That is one case of FBGEMM's layout, which cuts the weight into bricks of any depth, width and
+// interleave. Other bricks are accepted for porting, and are copied into panels on each call.
 #pragma once
 
 #include <optional>
 
-#include "format/quantized.h"
+#include "format/header.h"
+#include "format/output_tables.h"
+#include "quant/weights.h"
+#include "runtime/threads.h"
 
 namespace fakelowp {
 
@@ -78,7 +95,7 @@ struct Int8PackOptions {
 
 Int8Weight open_int8(Packed packed);
 
-void pack_int8(const WeightSource& source, const Int8PackOptions& options,
+void pack_int8(const Threads& threads, const WeightSource& source, const Int8PackOptions& options,
                const Allocator& allocator);
 
 // One output's entries in `outliers`, checked against its size.

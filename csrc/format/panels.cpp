@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/float_environment.h"
 #include "base/narrow_float.h"
+#include "runtime/partition.h"
 
 namespace fakelowp {
 namespace {
@@ -28,8 +29,10 @@ void refuse_overflow(std::span<const float> values, Dtype storage) {
 
 bool has_valid_storage(PackedKind kind, const PanelFields& fields) {
   if (kind == PackedKind::kFp16) return fields.storage == Dtype::kFloat16;
-  if (kind == PackedKind::kFloat) return fields.storage <= Dtype::kBFloat16;
-  return fields.inputs <= InputFormat::kE5M2 && fields.storage == facts_of(fields.inputs).storage;
+  if (kind == PackedKind::kFloat)
+    return is_floating(fields.storage) && fields.storage != Dtype::kFloat64;
+  const FormatFacts format = facts_of(fields.inputs);
+  return format.name != nullptr && fields.storage == format.storage;
 }
 
 void round_for_tensor_cores(const PanelWeight& weight, Range outputs, std::span<float> strip) {
@@ -40,42 +43,53 @@ void round_for_tensor_cores(const PanelWeight& weight, Range outputs, std::span<
   round_to_format(strip.data(), std::ssize(strip), weight.fields.inputs);
 }
 
-// Rounds `source` into the panels, a strip at a time, and returns its largest magnitude.
-float fill_panels(const Input& source, const PanelWeight& weight) {
-  uint32_t largest = 0;
-  Strip strip;
-  for (int64_t n = 0; n < weight.outputs && weight.scales.bytes != nullptr; ++n) {
+// Rounds some outputs into their panel, a strip at a time. Returns their largest magnitude's bits.
+uint32_t fill_panel(const Input& source, const PanelWeight& weight, Range outputs) {
+  for (int64_t n = outputs.begin; n < outputs.end && weight.scales.bytes != nullptr; ++n) {
     weight.scales.set(n, fp8_row_scale(source, n, weight.fields.inputs));
   }
-  for (const Range outputs : Pieces{{0, weight.outputs}, kPanelWidth}) {
-    if (outputs.size() < kPanelWidth) strip.fill(0);
-    for (const Range inputs : Pieces{{0, weight.inputs}, kStripDepth}) {
-      const int64_t count = inputs.size() * kPanelWidth;
-      read_floats(source.transposed(), inputs, outputs, strip.data(), kPanelWidth);
-      if (weight.fields.clamp != 0) {
-        for (int64_t i = 0; i < count; ++i) strip[i] = clamp_to_half_range(strip[i]);
-      }
-      if (weight.kind == PackedKind::kTensorCore)
-        round_for_tensor_cores(weight, outputs, std::span(strip).first(count));
-      const uint32_t strip_largest = largest_magnitude_bits(strip.data(), count);
-      if (weight.kind == PackedKind::kFloat && strip_largest > bits_of(kHalfMax)) {
-        refuse_overflow(std::span(strip).first(count), weight.fields.storage);
-      }
-      largest = std::max(largest, strip_largest);
-      write_floats(strip.data(), count, {0, 1}, {0, count},
-                   {weight.address(outputs.begin, inputs.begin), weight.fields.storage, count});
+  uint32_t largest = 0;
+  Strip strip;
+  if (outputs.size() < kPanelWidth) strip.fill(0);
+  for (const Range inputs : Pieces{{0, weight.inputs}, kStripDepth}) {
+    const int64_t count = inputs.size() * kPanelWidth;
+    const std::span<float> values = std::span(strip).first(count);
+    read_floats(source.transposed(), inputs, outputs, values.data(), kPanelWidth);
+    if (weight.fields.clamp != 0) {
+      for (float& value : values) value = clamp_to_half_range(value);
     }
+    if (weight.kind == PackedKind::kTensorCore) round_for_tensor_cores(weight, outputs, values);
+    const uint32_t strip_largest = largest_magnitude_bits(values.data(), count);
+    if (weight.kind == PackedKind::kFloat && strip_largest > bits_of(kHalfMax)) {
+      refuse_overflow(values, weight.fields.storage);
+    }
+    largest = std::max(largest, strip_largest);
+    write_floats(values.data(), count, {0, 1}, {0, count},
+                 {weight.address(outputs.begin, inputs.begin), weight.fields.storage, count});
   }
-  return float_of(std::min(largest, bits_of(INFINITY)));
+  return largest;
 }
 
-void pack_panels(PackedKind kind, const Input& source, PanelFields fields,
+// Returns the largest magnitude, or infinity if there is a NaN.
+float fill_panels(const Threads& threads, const Input& source, const PanelWeight& weight) {
+  std::vector<uint32_t> largest(ceil_div(weight.outputs, kPanelWidth) + 1);  // never empty
+  const auto cycles = static_cast<double>(2 * weight.inputs);
+  run_ranges(threads, weight.outputs, kPanelWidth, cycles, [&](Range part) {
+    for (const Range outputs : Pieces{part, kPanelWidth}) {
+      largest[outputs.begin / kPanelWidth] = fill_panel(source, weight, outputs);
+    }
+  });
+  return float_of(std::min(*std::max_element(largest.begin(), largest.end()), bits_of(INFINITY)));
+}
+
+void pack_panels(const Threads& threads, PackedKind kind, const Input& source, PanelFields fields,
                  const Allocator& allocator) {
   const IeeeArithmetic ieee;
   Header header = make_header(kind, source.rows, source.columns);
   write(header.fields.data(), fields);
   const Packed packed = allocate(allocator, header, PanelWeight(header, {}).size);
-  fields.largest = as_stored(fill_panels(source, PanelWeight(header, packed)), fields.storage);
+  fields.largest =
+      as_stored(fill_panels(threads, source, PanelWeight(header, packed)), fields.storage);
   write(packed.data + offsetof(Header, fields), fields);
   write_checksum(packed);
 }
@@ -95,12 +109,13 @@ PanelWeight::PanelWeight(const Header& header, Packed packed)
 }
 
 Properties PanelWeight::describe() const {
-  Properties properties = {{"storage", json_string(name_of(fields.storage))},
-                           {"blocking", json_list({std::max<int64_t>(inputs, 1), kPanelWidth, 1})}};
-  if (kind == PackedKind::kFp16)
-    properties.push_back({"clamp", fields.clamp != 0 ? "true" : "false"});
-  if (kind == PackedKind::kTensorCore)
-    properties.push_back({"inputs", json_string(facts_of(fields.inputs).name)});
+  Properties properties = {
+      {"storage", std::string_view(name_of(fields.storage))},
+      {"blocking", std::vector<int64_t>{std::max<int64_t>(inputs, 1), kPanelWidth, 1}}};
+  if (kind == PackedKind::kFp16) properties.push_back({"clamp", fields.clamp != 0});
+  if (kind == PackedKind::kTensorCore) {
+    properties.push_back({"inputs", std::string_view(facts_of(fields.inputs).name)});
+  }
   return properties;
 }
 
@@ -120,24 +135,27 @@ PanelWeight open_panels(Packed packed, PackedKind kind) {
   return open_weight<PanelWeight>(packed, read_header(packed, kind));
 }
 
-void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator) {
+void pack_fp16(const Threads& threads, const Input& weight, bool clamp,
+               const Allocator& allocator) {
   PanelFields fields{};
   fields.storage = Dtype::kFloat16;
   fields.clamp = clamp ? 1 : 0;
-  pack_panels(PackedKind::kFp16, weight, fields, allocator);
+  pack_panels(threads, PackedKind::kFp16, weight, fields, allocator);
 }
 
-void pack_float(const Input& weight, Dtype storage, const Allocator& allocator) {
+void pack_float(const Threads& threads, const Input& weight, Dtype storage,
+                const Allocator& allocator) {
   PanelFields fields{};
   fields.storage = storage;
-  pack_panels(PackedKind::kFloat, weight, fields, allocator);
+  pack_panels(threads, PackedKind::kFloat, weight, fields, allocator);
 }
 
-void pack_tensor_core(const Input& weight, InputFormat inputs, const Allocator& allocator) {
+void pack_tensor_core(const Threads& threads, const Input& weight, InputFormat inputs,
+                      const Allocator& allocator) {
   PanelFields fields{};
   fields.storage = facts_of(inputs).storage;
   fields.inputs = inputs;
-  pack_panels(PackedKind::kTensorCore, weight, fields, allocator);
+  pack_panels(threads, PackedKind::kTensorCore, weight, fields, allocator);
 }
 
 }  // namespace fakelowp

@@ -1,8 +1,15 @@
-// Floating-point weights: panels of 16 outputs, each stored k after k.
+// Floating-point weights. A panel is 16 outputs, and stores their weights for one input side by
+// side, so that a kernel multiplies a whole vector of them by one broadcast value of x. Writing
+// w[n][k] as n.k:
+//
+//   panel 0   |  0.0  1.0 ... 15.0 |  0.1  1.1 ... 15.1 | ... to K
+//   panel 1   | 16.0 17.0 ... 31.0 | 16.1 17.1 ... 31.1 | ...       zeros pad the last panel
 #pragma once
 
 #include "base/input_format.h"
+#include "base/matrix.h"
 #include "format/header.h"
+#include "runtime/threads.h"
 
 namespace fakelowp {
 
@@ -39,8 +46,10 @@ struct PanelWeight {
 
 PanelWeight open_panels(Packed packed, PackedKind kind);
 
-void pack_fp16(const Input& weight, bool clamp, const Allocator& allocator);
-void pack_float(const Input& weight, Dtype storage, const Allocator& allocator);
-void pack_tensor_core(const Input& weight, InputFormat inputs, const Allocator& allocator);
+void pack_fp16(const Threads& threads, const Input& weight, bool clamp, const Allocator& allocator);
+void pack_float(const Threads& threads, const Input& weight, Dtype storage,
+                const Allocator& allocator);
+void pack_tensor_core(const Threads& threads, const Input& weight, InputFormat inputs,
+                      const Allocator& allocator);
 
 }  // namespace fakelowp

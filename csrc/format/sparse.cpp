@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "runtime/partition.h"
 
 namespace fakelowp {
 namespace {
@@ -29,41 +30,42 @@ void for_each_value(const SparseWeight& weight, Range blocks, int64_t lane, cons
   }
 }
 
-// For each row of blocks, the columns of those that are kept.
-std::vector<BlockColumns> find_kept_blocks(const QuantizedWeight& weight, int64_t height,
-                                           int64_t width) {
-  std::vector<BlockColumns> kept;
-  std::vector<uint8_t> used;
-  for (const Range outputs : Pieces{{0, weight.outputs}, height}) {
-    used.assign(weight.inputs, 0);
-    for (int64_t output = outputs.begin; output < outputs.end; ++output) {
-      const auto zero = static_cast<int8_t>(weight.zero_points[output]);
-      uint8_t* flag = used.data();
-      for (const int8_t value : std::span(weight.row(output), weight.inputs))
-        *flag++ |= value ^ zero;
-    }
-    BlockColumns& columns = kept.emplace_back();
-    uint32_t column = 0;
-    for (const Range inputs : Pieces{{0, weight.inputs}, width}) {
-      uint8_t any = 0;
-      for (int64_t k = inputs.begin; k < inputs.end; ++k) any |= used[k];
-      if (any != 0) columns.push_back(column);
-      ++column;
-    }
+// The columns of the blocks that one row of blocks keeps.
+BlockColumns find_kept_blocks(const QuantizedWeight& weight, Range outputs, int64_t width) {
+  std::vector<uint8_t> used(weight.inputs);
+  for (int64_t output = outputs.begin; output < outputs.end; ++output) {
+    const auto zero = static_cast<int8_t>(weight.zero_points[output]);
+    uint8_t* flag = used.data();
+    for (const int8_t value : std::span(weight.row(output), weight.inputs)) *flag++ |= value ^ zero;
   }
-  return kept;
+  BlockColumns columns;
+  uint32_t column = 0;
+  for (const Range inputs : Pieces{{0, weight.inputs}, width}) {
+    uint8_t any = 0;
+    for (int64_t k = inputs.begin; k < inputs.end; ++k) any |= used[k];
+    if (any != 0) columns.push_back(column);
+    ++column;
+  }
+  return columns;
 }
 
 // Where each kept block goes.
 struct Plan {
-  std::vector<BlockColumns> kept;
-  std::vector<int64_t> order;  // sliced only: the output in each lane
+  std::vector<BlockColumns> kept;  // for each row of blocks
+  std::vector<int64_t> order;      // sliced only: the output in each lane
   std::vector<int64_t> slice_starts = {0};
 };
 
-Plan make_plan(const QuantizedWeight& source, const SparseWeight& shape) {
+Plan make_plan(const Threads& threads, const QuantizedWeight& source, const SparseWeight& shape) {
   Plan plan;
-  plan.kept = find_kept_blocks(source, shape.fields.block_outputs, shape.fields.block_inputs);
+  const int64_t height = shape.fields.block_outputs;
+  plan.kept.resize(ceil_div(source.outputs, height));
+  run_ranges(threads, source.outputs, height, static_cast<double>(source.inputs), [&](Range part) {
+    for (const Range outputs : Pieces{part, height}) {
+      plan.kept[outputs.begin / height] =
+          find_kept_blocks(source, outputs, shape.fields.block_inputs);
+    }
+  });
   if (shape.is_sliced()) {
     plan.order.resize(shape.slices * kSliceWidth);
     plan.kept.resize(plan.order.size());
@@ -164,11 +166,11 @@ int64_t SparseWeight::output_at(int64_t slice, int64_t lane) const {
 Properties SparseWeight::describe() const {
   const int64_t blocks =
       ceil_div(outputs, fields.block_outputs) * ceil_div(inputs, fields.block_inputs);
-  return {{"block", json_list({fields.block_outputs, fields.block_inputs})},
-          {"index_bits", std::to_string(fields.index_bits)},
-          {"blocks", std::to_string(blocks)},
-          {"kept_blocks", std::to_string(fields.kept_blocks)},
-          {"zero_points", fields.asymmetric != 0 ? "true" : "false"}};
+  return {{"block", std::vector<int64_t>{fields.block_outputs, fields.block_inputs}},
+          {"index_bits", int64_t{fields.index_bits}},
+          {"blocks", blocks},
+          {"kept_blocks", fields.kept_blocks},
+          {"zero_points", fields.asymmetric != 0}};
 }
 
 QuantizedWeight SparseWeight::unpack_quantized() const {
@@ -195,14 +197,14 @@ SparseWeight open_sparse(Packed packed) {
   return open_weight<SparseWeight>(packed, read_header(packed, PackedKind::kSparse));
 }
 
-void pack_sparse(const WeightSource& source, const SparsePackOptions& options,
-                 const Allocator& allocator) {
+void pack_sparse(const Threads& threads, const WeightSource& source,
+                 const SparsePackOptions& options, const Allocator& allocator) {
   Header header = make_header(PackedKind::kSparse, source.values.rows, source.values.columns);
   SparseFields fields = checked_fields(header.inputs, options);
   write(header.fields.data(), fields);
-  const QuantizedWeight quantized = quantize(source);
-  const Plan plan = make_plan(quantized, SparseWeight(header, {}));
-  fields.largest_row_norm = quantized.largest_row_norm();
+  const QuantizedWeight quantized = quantize(threads, source);
+  const Plan plan = make_plan(threads, quantized, SparseWeight(header, {}));
+  fields.largest_row_norm = quantized.largest_row_norm(threads);
   fields.asymmetric = quantized.asymmetric() ? 1 : 0;
   for (const BlockColumns& columns : plan.kept) fields.kept_blocks += std::ssize(columns);
   fields.stored_blocks = plan.slice_starts.back();
@@ -213,8 +215,12 @@ void pack_sparse(const WeightSource& source, const SparsePackOptions& options,
     for (int64_t i = 0; i < std::ssize(plan.order); ++i) {
       weight.order.set(i, plan.order[i] % kWindowWidth);
     }
-    for (int64_t slice = 0; slice < weight.slices; ++slice)
-      store_slice(quantized, plan, weight, slice);
+    const auto cycles = static_cast<double>(weight.slice_width() * weight.inputs);
+    run_ranges(threads, weight.slices, 1, cycles, [&](Range slices) {
+      for (int64_t slice = slices.begin; slice < slices.end; ++slice) {
+        store_slice(quantized, plan, weight, slice);
+      }
+    });
   });
 }
 

@@ -1,18 +1,33 @@
-// Block-sparse int8 weights: block-CSR, in one of two orders.
+// Block-sparse int8 weights. Only blocks that are not all zero are stored, each with the index of
+// its column. The outputs are cut into slices, and a slice is stored as steps. A step holds one
+// quad for each of the slice's outputs, as a line of a dense panel does. There are two orders.
 //
-// Both cut the outputs into slices and store a slice as steps, with one quad per output in each.
+// Sliced, for 1x4 blocks. Each block is a quad with an index of its own. A slice is 16 outputs, and
+// is as long as its longest, so each window of 128 outputs is first sorted by length. With slices
+// of 2, and a letter for each block that is kept:
 //
-// Sliced (1x4 blocks). A slice is 16 outputs and a step holds one block of each, with its own
-// index. The outputs of a window are sorted by their number of blocks first, so little padding is
-// needed.
+//              column 0 1 2 3       order     step 0     step 1     step 2
+//     output 0        . a . .       2, 1      d@0 b@0    e@1 c@3    f@2 pad     first slice
+//     output 1        b . . c       0, 3      a@1 g@2                           second slice
+//     output 2        d e f .
+//     output 3        . . g .
 //
-// Shared (any other block). A slice is one row of blocks. Its outputs share one list of indices,
-// and the inputs that those cover are cut into quads as if they were adjacent.
+// Shared, for any other block. A slice is one row of blocks, whose outputs share one list of
+// indices. The inputs that those cover are cut into quads as if they were adjacent. With 2x1
+// blocks:
+//
+//               input 0 1 2 3 4 5      indices    step 0
+//     output 0        a . b c . d      0 2 3 5    a b c d | e f g h
+//     output 1        e . f g . h
 #pragma once
 
 #include <optional>
 
-#include "format/quantized.h"
+#include "base/index.h"
+#include "format/header.h"
+#include "format/output_tables.h"
+#include "quant/weights.h"
+#include "runtime/threads.h"
 
 namespace fakelowp {
 
@@ -76,7 +91,7 @@ struct SparsePackOptions {
 
 SparseWeight open_sparse(Packed packed);
 
-void pack_sparse(const WeightSource& source, const SparsePackOptions& options,
-                 const Allocator& allocator);
+void pack_sparse(const Threads& threads, const WeightSource& source,
+                 const SparsePackOptions& options, const Allocator& allocator);
 
 }  // namespace fakelowp

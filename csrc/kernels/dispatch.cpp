@@ -1,41 +1,47 @@
 #include <atomic>
 #include <cstdlib>
 #include <string>
+#include <vector>
 
-#include "base/cpu.h"
+#include "base/cpu_features.h"
 #include "base/error.h"
 #include "kernels/sets.h"
 
 namespace fakelowp {
+namespace {
 
-std::vector<const KernelSet*> available_kernel_sets() {
-  std::vector<const KernelSet*> sets = {&kPortableKernels};
+std::vector<KernelSet> find_kernel_sets() {
+  std::vector<KernelSet> sets = {portable_kernels()};
 #ifdef FAKELOWP_HAS_AVX2
-  if (cpu_has_avx2()) sets.push_back(&kAvx2Kernels);
+  if (cpu_has_avx2()) sets.push_back(avx2_kernels());
 #endif
 #ifdef FAKELOWP_HAS_AVX512
-  if (kEmulatesAvx512 ? cpu_has_avx2() : cpu_has_avx512()) sets.push_back(&kAvx512Kernels);
+  if (kEmulatesAvx512 ? cpu_has_avx2() : cpu_has_avx512()) sets.push_back(avx512_kernels());
 #endif
 #ifdef FAKELOWP_HAS_NEON
-  sets.push_back(&kNeonKernels);
+  sets.push_back(neon_kernels());
 #endif
 #ifdef FAKELOWP_HAS_NEON_DOT
-  if (cpu_has_neon_dot()) sets.push_back(&kNeonDotKernels);
+  if (cpu_has_neon_dot()) sets.push_back(neon_dot_kernels());
 #endif
   return sets;
 }
-
-namespace {
 
 std::atomic<const KernelSet*> chosen = nullptr;
 
 }  // namespace
 
+std::span<const KernelSet> available_kernel_sets() {
+  // Never freed: another thread may still be in a kernel while the process exits.
+  static const auto* const kSets = new std::vector(find_kernel_sets());
+  return *kSets;
+}
+
 void use_kernel_set(std::string_view name) {
   std::string names;
-  for (const KernelSet* set : available_kernel_sets()) {
-    if (set->name == name) return chosen.store(set);
-    names += std::string(names.empty() ? "" : ", ") + set->name;
+  for (const KernelSet& set : available_kernel_sets()) {
+    if (set.name == name) return chosen.store(&set);
+    names += std::string(names.empty() ? "" : ", ") + set.name;
   }
   fail("FAKELOWP_ISA is '", name, "', expected one that this CPU can run: ", names);
 }
@@ -44,7 +50,7 @@ const KernelSet& active_kernel_set() {
   if (chosen.load() == nullptr) {
     const char* wanted = std::getenv("FAKELOWP_ISA");
     use_kernel_set(wanted != nullptr && *wanted != '\0' ? wanted
-                                                        : available_kernel_sets().back()->name);
+                                                        : available_kernel_sets().back().name);
   }
   return *chosen.load();
 }

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "format/panels.h"
 #include "kernels/sheet.h"
+#include "kernels/tuning.h"
 
 namespace fakelowp {
 
@@ -30,21 +30,9 @@ struct PanelArgs {
   float* partials;         // laid out like `totals`
 };
 
-using PanelKernel = void (*)(const PanelArgs& args);
-
 struct HalfSumKernels {
-  PanelKernel chunked;
-  PanelKernel unchunked;
-};
-
-// y = alpha * sums + beta * bias
-struct FloatFinish {
-  float alpha;
-  float beta;
-  Sheet<float> bias;  // null for none; a stride of 0 repeats one row
-  bool relu;
-  float* y;
-  int64_t y_stride;
+  ProductKernel<PanelArgs> chunked;
+  ProductKernel<PanelArgs> unchunked;
 };
 
 }  // namespace fakelowp

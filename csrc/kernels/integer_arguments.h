@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "base/index.h"
 #include "format/int8.h"
 #include "format/sparse.h"
 #include "kernels/sheet.h"
@@ -99,31 +100,5 @@ constexpr int64_t kRowKernelHeight = 8;
 // With room for every 8-bit index in a bundle, and every 16-bit one in a row, those need no mask.
 constexpr int64_t kMinSparseQuads = 1 << 8;
 constexpr int64_t kMinSparseRowBytes = kQuad << 16;
-
-// sums += shifts[m] * weight_sums[n] - negative_sums[n] - row_sums[m] * zero_points[n]
-struct Correction {
-  const int32_t* shifts;
-  const uint8_t* weight_sums;    // null to skip
-  const uint8_t* negative_sums;  // null to skip
-  const int64_t* row_sums;
-  const uint8_t* zero_points;  // null to skip
-};
-
-// y = float(sums) * (row_scales[m] * weight_scales[n]) * row_magnitudes[m] + bias[n]
-struct Rescale {
-  const float* row_scales;
-  const float* row_magnitudes;
-  const uint8_t* weight_scales;
-  const float* bias;
-  bool relu;
-  float* y;
-  int64_t y_stride;
-};
-
-template <typename Sum>
-struct FinishKernels {
-  void (*correct)(Sheet<Sum> sums, const Correction& correction);
-  void (*rescale)(Sheet<Sum> sums, const Rescale& rescale);
-};
 
 }  // namespace fakelowp

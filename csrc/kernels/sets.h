@@ -17,11 +17,11 @@
 
 namespace fakelowp {
 
-extern const KernelSet kPortableKernels;
-extern const KernelSet kAvx2Kernels;
-extern const KernelSet kAvx512Kernels;
-extern const KernelSet kNeonKernels;
-extern const KernelSet kNeonDotKernels;
+KernelSet portable_kernels();
+KernelSet avx2_kernels();
+KernelSet avx512_kernels();
+KernelSet neon_kernels();
+KernelSet neon_dot_kernels();
 
 // The native tester can supply the AVX-512 intrinsics as plain functions over AVX2.
 #ifdef FAKELOWP_EMULATE_AVX512

@@ -4,7 +4,7 @@
 
 namespace fakelowp {
 
-// Rows of sums in scratch memory. Kernels may touch each row up to the end of its last panel.
+// Rows of numbers in scratch memory. Kernels may touch each row up to the end of its last panel.
 template <typename T>
 struct Sheet {
   T* data = nullptr;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/narrow_float.h"
+#include "format/header.h"
 
 namespace fakelowp {
 namespace {

@@ -1,8 +1,10 @@
 // One step of an NVIDIA matrix unit. docs/emulation.md describes it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "base/matrix.h"
 #include "kernels/floating_arguments.h"
 
 namespace fakelowp {

@@ -3,7 +3,11 @@
 #include <ATen/ops/matmul.h>
 
 #include "ops/matmul_shapes.h"
+#include "ops/options.h"
+#include "ops/registration.h"
 #include "ops/straight_through.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -22,8 +26,9 @@ Tensor float_pack(const Tensor& weight, std::optional<at::ScalarType> dtype) {
   return named("float_pack", [&] {
     const Input source = view_weight(weight, floating_dtype(weight, "weight"));
     const Dtype storage = storage_for(dtype.value_or(at::kFloat));
-    return pack_into_tensor(
-        [&](const Allocator& allocator) { pack_float(source, storage, allocator); });
+    return pack_into_tensor([&](const Allocator& allocator) {
+      pack_float(torch_threads(), source, storage, allocator);
+    });
   });
 }
 
@@ -32,17 +37,18 @@ Tensor float_linear_op(const Tensor& x, const Tensor& packed, const OptionalTens
   return named("float_linear", [&] {
     const PanelWeight weight = open_panels(view_packed(packed), PackedKind::kFloat);
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
-    PanelProduct::Finish finish{.alpha = to_float32(alpha), .beta = to_float32(beta), .relu = relu};
+    Epilogue epilogue{
+        .bias_factor = to_float32(beta), .function = function_for(relu), .y = tensors.y};
     Tensor bias_rows;
     if (bias && bias->dim() > 1) {
       require(bias->sizes() == tensors.result.sizes(), "bias has shape ", bias->sizes(),
               ", expected [", weight.outputs, "] or the output's ", tensors.result.sizes());
       bias_rows = flatten_at(*bias, bias->dim() - 1);
-      finish.bias = view_matrix(bias_rows, floating_dtype(bias_rows, "bias"));
+      epilogue.bias = view_matrix(bias_rows, floating_dtype(bias_rows, "bias"));
     } else {
-      finish.bias = view_bias(bias, weight.outputs);
+      epilogue.bias = view_bias(bias, weight.outputs);
     }
-    float_linear(runtime(), weight, tensors.x, finish, tensors.y);
+    float_linear(current_cpu(), weight, tensors.x, to_float32(alpha), epilogue);
     return tensors.result;
   });
 }
@@ -68,9 +74,10 @@ Tensor float_fc(const Tensor& x, const Tensor& weight, const OptionalTensor& bia
     // Paddle also stores a bias as one row.
     const OptionalTensor flat_bias = bias && bias->dim() == 2 ? bias->squeeze(0) : bias;
     Tensor y = empty_result(x, in_num_col_dims, source.rows);
-    float_linear(runtime(), source, view_matrix(rows, dtype),
-                 {.bias = view_bias(flat_bias, source.rows), .relu = relu},
-                 view_output(y, source.rows));
+    float_linear(current_cpu(), source, view_matrix(rows, dtype), 1,
+                 {.bias = view_bias(flat_bias, source.rows),
+                  .function = function_for(relu),
+                  .y = view_output(y, source.rows)});
     return y;
   });
 }
@@ -86,8 +93,9 @@ Tensor float_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c, d
     }
     const float alpha32 = to_float32(alpha);
     const float beta32 = to_float32(beta);
-    return batched_matmul(a, b, c, [&](const Runtime& threads, const Product& product) {
-      float_linear(threads, product.b, product.a, {product.c, alpha32, beta32}, product.y);
+    return batched_matmul(a, b, c, [&](const Cpu& cpu, const Product& product) {
+      float_linear(cpu, product.b, product.a, alpha32,
+                   {.bias = product.c, .bias_factor = beta32, .y = product.y});
     });
   });
 }

@@ -1,21 +1,26 @@
 #include "drivers/fp16.h"
 
 #include "ops/matmul_shapes.h"
+#include "ops/options.h"
+#include "ops/registration.h"
 #include "ops/straight_through.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
 
 Fp16Options parse_options(std::string_view accumulate, int64_t chunk) {
   require(chunk >= 0, "chunk is ", chunk, ", expected a run length, or 0 for a single run");
-  return {.half_sums = choose("accumulate", accumulate, {"fp16", "fp32"}) == 0, .chunk = chunk};
+  return {.half_sums = choose<bool>("accumulate", accumulate, {{"fp16", true}, {"fp32", false}}),
+          .chunk = chunk};
 }
 
 Tensor fp16_pack(const Tensor& weight, bool clamp) {
   return named("fp16_pack", [&] {
     const Input source = view_weight(weight, floating_dtype(weight, "weight"));
     return pack_into_tensor(
-        [&](const Allocator& allocator) { pack_fp16(source, clamp, allocator); });
+        [&](const Allocator& allocator) { pack_fp16(torch_threads(), source, clamp, allocator); });
   });
 }
 
@@ -26,9 +31,9 @@ Tensor fp16_linear_op(const Tensor& x, const Tensor& packed, const OptionalTenso
     Fp16Options options = parse_options(accumulate, chunk);
     options.bias_first = bias_first;
     options.clamp = weight.fields.clamp != 0;
-    options.relu = relu;
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
-    fp16_linear(runtime(), weight, tensors.x, view_bias(bias, weight.outputs), options, tensors.y);
+    fp16_linear(current_cpu(), weight, tensors.x, options,
+                tensors.epilogue(bias, function_for(relu)));
     return tensors.result;
   });
 }
@@ -56,8 +61,8 @@ Tensor fp16_fc(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
             " to K = ", source.columns);
     check_limits(source.columns, source.rows);
     Tensor y = empty_result(x, axis, source.rows);
-    fp16_linear(runtime(), source, input, view_bias(bias, source.rows), options,
-                view_output(y, source.rows));
+    fp16_linear(current_cpu(), source, input, options,
+                {.bias = view_bias(bias, source.rows), .y = view_output(y, source.rows)});
     return y;
   });
 }
@@ -67,8 +72,8 @@ Tensor fp16_matmul(const Tensor& a, const Tensor& b, std::string_view accumulate
   return named("fp16_matmul", [&] {
     Fp16Options options = parse_options(accumulate, chunk);
     options.clamp = options.clamp_result = clamp;
-    return batched_matmul(a, b, std::nullopt, [&](const Runtime& threads, const Product& product) {
-      fp16_linear(threads, product.b, product.a, {}, options, product.y);
+    return batched_matmul(a, b, std::nullopt, [&](const Cpu& cpu, const Product& product) {
+      fp16_linear(cpu, product.b, product.a, options, {.y = product.y});
     });
   });
 }

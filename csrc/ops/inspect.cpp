@@ -1,6 +1,12 @@
 // Operators that look at a packed weight of any kind, or at the library itself.
+
+#include <iomanip>
+#include <sstream>
+
 #include "format/any_weight.h"
-#include "ops/glue.h"
+#include "kernels/kernel_set.h"
+#include "ops/registration.h"
+#include "ops/tensor_views.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -30,11 +36,37 @@ std::tuple<Tensor, Tensor, Tensor> unpack_quantized_op(const Tensor& packed) {
   });
 }
 
+// Writes a Property's value as JSON. Its text is a plain name, so none needs escaping.
+struct JsonWriter {
+  std::ostream& out;
+
+  void operator()(bool value) const { out << (value ? "true" : "false"); }
+  void operator()(int64_t value) const { out << std::to_string(value); }
+  void operator()(std::string_view value) const { out << std::quoted(value); }
+  void operator()(const std::vector<int64_t>& values) const { list('[', values, ']'); }
+  void operator()(const Properties& properties) const { list('{', properties, '}'); }
+  void operator()(const Property& property) const {
+    out << std::quoted(property.name) << ": ";
+    std::visit(*this, property.value);
+  }
+
+  template <typename Item>
+  void list(char open, const std::vector<Item>& items, char close) const {
+    out << open;
+    for (const Item& item : items) {
+      if (&item != items.data()) out << ", ";
+      (*this)(item);
+    }
+    out << close;
+  }
+};
+
 std::string describe_op(const Tensor& packed, bool verify) {
   return named("describe", [&] {
-    std::string description = describe(view_packed(packed));
+    std::ostringstream json;
+    JsonWriter{json}(describe(view_packed(packed)));
     if (verify) check_checksum(view_packed(packed));
-    return description;
+    return json.str();
   });
 }
 
@@ -48,7 +80,7 @@ void use_isa(std::string_view name) {
 
 std::vector<std::string> available_isas() {
   std::vector<std::string> names;
-  for (const KernelSet* set : available_kernel_sets()) names.emplace_back(set->name);
+  for (const KernelSet& set : available_kernel_sets()) names.emplace_back(set.name);
   return names;
 }
 

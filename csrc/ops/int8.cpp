@@ -1,5 +1,9 @@
 #include "ops/integer_arguments.h"
+#include "ops/options.h"
+#include "ops/registration.h"
 #include "ops/straight_through.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -7,7 +11,13 @@ namespace {
 // IntegerCall::spill.
 int64_t parse_sums(std::string_view accumulate, int64_t spill) {
   require(spill >= 2 && spill % 2 == 0, "spill is ", spill, ", expected a positive even number");
-  return choose("accumulate", accumulate, {"int32", "int16"}) == 1 ? spill : 0;
+  return choose<int64_t>("accumulate", accumulate, {{"int32", 0}, {"int16", spill}});
+}
+
+Activations parse_activations(std::string_view name) {
+  using enum Activations;
+  return choose<Activations>("activations", name,
+                             {{"group", kGroup}, {"row", kRow}, {"int16", kInt16}});
 }
 
 Tensor int8_pack(const Tensor& weight, const OptionalTensor& scale,
@@ -21,8 +31,9 @@ Tensor int8_pack(const Tensor& weight, const OptionalTensor& scale,
       options.blocking = {(*blocking)[0], (*blocking)[1], (*blocking)[2]};
     }
     const WeightArguments arguments(weight, scale, zero_point);
-    return pack_into_tensor(
-        [&](const Allocator& allocator) { pack_int8(arguments.source(), options, allocator); });
+    return pack_into_tensor([&](const Allocator& allocator) {
+      pack_int8(torch_threads(), arguments.source(), options, allocator);
+    });
   });
 }
 
@@ -33,15 +44,12 @@ Tensor int8_linear_op(const Tensor& x, const Tensor& packed, const OptionalTenso
     const Int8Weight weight = open_int8(view_packed(packed));
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
     const IntegerCall call{.x = tensors.x,
-                           .activations = static_cast<Activations>(
-                               choose("activations", activations, {"group", "row", "int16"})),
+                           .activations = parse_activations(activations),
                            .spill = parse_sums(accumulate, spill),
-                           .bias = view_bias(bias, weight.outputs),
-                           .relu = relu,
-                           .y = tensors.y};
+                           .epilogue = tensors.epilogue(bias, function_for(relu))};
     require(call.spill == 0 || call.activations == Activations::kRow, "activations is '",
             activations, "', but accumulate='int16' takes only activations='row'");
-    int8_linear(runtime(), weight, call);
+    int8_linear(current_cpu(), weight, call);
     return tensors.result;
   });
 }
@@ -56,15 +64,14 @@ Tensor int8_linear_quantized(const Tensor& x, double x_scale, int64_t x_zero_poi
     const Int8Weight weight = open_int8(view_packed(packed));
     const auto tensors = LinearTensors::quantized(x, weight.inputs, weight.outputs,
                                                   y_scale ? at::kByte : at::kFloat);
-    int8_linear(runtime(), weight,
+    Epilogue epilogue = tensors.epilogue(bias, function_for(relu));
+    epilogue.y_quantization = checked_quantization("y", y_scale.value_or(1), y_zero_point);
+    int8_linear(current_cpu(), weight,
                 {.x = tensors.x,
                  .activations = Activations::kQuantized,
                  .x_quantization = checked_quantization("x", x_scale, x_zero_point),
                  .spill = parse_sums(accumulate, spill),
-                 .bias = view_bias(bias, weight.outputs),
-                 .relu = relu,
-                 .y = tensors.y,
-                 .y_quantization = checked_quantization("y", y_scale.value_or(1), y_zero_point)});
+                 .epilogue = epilogue});
     return tensors.result;
   });
 }
@@ -74,12 +81,12 @@ Tensor int8_matmul(const Tensor& x, const Tensor& packed, int64_t x_zero_point,
   return named("int8_matmul", [&] {
     const Int8Weight weight = open_int8(view_packed(packed));
     const auto tensors = LinearTensors::quantized(x, weight.inputs, weight.outputs, at::kInt);
-    int8_linear(runtime(), weight,
+    int8_linear(current_cpu(), weight,
                 {.x = tensors.x,
                  .activations = Activations::kQuantized,
                  .x_quantization = checked_quantization("x", 1, x_zero_point),
                  .spill = parse_sums(accumulate, spill),
-                 .y = tensors.y});
+                 .epilogue = {.y = tensors.y}});
     return tensors.result;
   });
 }

@@ -2,6 +2,7 @@
 
 #include "base/float_environment.h"
 #include "base/narrow_float.h"
+#include "ops/options.h"
 
 namespace fakelowp::ops {
 namespace {

@@ -1,11 +1,9 @@
 // Arguments that the int8 and sparse operators share.
 #pragma once
 
-#include <vector>
-
 #include "drivers/integer_call.h"
-#include "format/quantized.h"
-#include "ops/glue.h"
+#include "ops/tensor_views.h"
+#include "quant/weights.h"
 
 namespace fakelowp::ops {
 

@@ -3,6 +3,9 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/util/accumulate.h>
 
+#include "ops/torch_threads.h"
+#include "runtime/partition.h"
+
 namespace fakelowp::ops {
 namespace {
 
@@ -67,7 +70,7 @@ void check_limits(int64_t inputs, int64_t outputs) {
 }
 
 Tensor batched_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                      const std::function<void(const Runtime&, const Product&)>& multiply) {
+                      const std::function<void(const Cpu&, const Product&)>& multiply) {
   floating_dtype(a, "a");
   floating_dtype(b, "b");
   require(a.dim() >= 1 && b.dim() >= 1, "a has shape ", a.sizes(), " and b has shape ", b.sizes(),
@@ -103,12 +106,13 @@ Tensor batched_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c,
   const Stack rights(right.expand(join(batch, {k, n})), "b");
   const Output y = view_output(result, n);
   const double cycles = static_cast<double>(m + 16) * static_cast<double>(k * n) / 16 + 500;
-  run_batch(runtime(), c10::multiply_integers(batch), cycles,
-            [&](int64_t index, const Runtime& threads) {
-              multiply(threads, {lefts[index],
-                                 rights[index].transposed(),
-                                 addends[index],
-                                 {y.address(index * m, 0), y.dtype, n}});
+  const Cpu cpu = current_cpu();
+  run_batch(cpu.threads, c10::multiply_integers(batch), cycles,
+            [&](int64_t index, const Threads& threads) {
+              multiply({cpu.kernels, threads}, {lefts[index],
+                                                rights[index].transposed(),
+                                                addends[index],
+                                                {y.address(index * m, 0), y.dtype, n}});
             });
   return result;
 }

@@ -1,7 +1,8 @@
 // Shapes for the operators that take an unpacked weight.
 #pragma once
 
-#include "ops/glue.h"
+#include "drivers/cpu.h"
+#include "ops/tensor_views.h"
 
 namespace fakelowp::ops {
 
@@ -24,6 +25,6 @@ struct Product {
 
 // Follows torch.matmul's rules for shapes, and calls `multiply` for each product.
 Tensor batched_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                      const std::function<void(const Runtime&, const Product&)>& multiply);
+                      const std::function<void(const Cpu&, const Product&)>& multiply);
 
 }  // namespace fakelowp::ops

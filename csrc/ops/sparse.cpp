@@ -1,5 +1,9 @@
 #include "ops/integer_arguments.h"
+#include "ops/options.h"
+#include "ops/registration.h"
 #include "ops/straight_through.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -11,7 +15,7 @@ Tensor sparse_pack(const Tensor& weight, const OptionalTensor& scale,
     require(block.size() == 2, "block is ", block, ", expected [outputs, inputs]");
     const WeightArguments arguments(weight, scale, zero_point);
     return pack_into_tensor([&](const Allocator& allocator) {
-      pack_sparse(arguments.source(), {block[0], block[1], index_bits}, allocator);
+      pack_sparse(torch_threads(), arguments.source(), {block[0], block[1], index_bits}, allocator);
     });
   });
 }
@@ -21,12 +25,10 @@ Tensor sparse_linear_op(const Tensor& x, const Tensor& packed, const OptionalTen
   return named("sparse_linear", [&] {
     const SparseWeight weight = open_sparse(view_packed(packed));
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
-    sparse_linear(runtime(), weight,
+    sparse_linear(current_cpu(), weight,
                   {.x = tensors.x,
                    .activations = Activations::kRow,
-                   .bias = view_bias(bias, weight.outputs),
-                   .relu = relu,
-                   .y = tensors.y});
+                   .epilogue = tensors.epilogue(bias, function_for(relu))});
     return tensors.result;
   });
 }
@@ -36,13 +38,11 @@ Tensor sparse_linear_quantized(const Tensor& x, double x_scale, int64_t x_zero_p
   return named("sparse_linear_quantized", [&] {
     const SparseWeight weight = open_sparse(view_packed(packed));
     const auto tensors = LinearTensors::quantized(x, weight.inputs, weight.outputs, at::kFloat);
-    sparse_linear(runtime(), weight,
+    sparse_linear(current_cpu(), weight,
                   {.x = tensors.x,
                    .activations = Activations::kQuantized,
                    .x_quantization = checked_quantization("x", x_scale, x_zero_point),
-                   .bias = view_bias(bias, weight.outputs),
-                   .relu = relu,
-                   .y = tensors.y});
+                   .epilogue = tensors.epilogue(bias, function_for(relu))});
     return tensors.result;
   });
 }

@@ -5,6 +5,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "format/any_weight.h"
+#include "ops/options.h"
+#include "ops/tensor_views.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -30,6 +32,15 @@ Tensor input_gradient(const Tensor& grad, const Tensor& packed, c10::SymInt inpu
   });
 }
 
+// The gradient at the input of the epilogue's function, from the one at its result `y`.
+Tensor gradient_before(Function function, const Tensor& grad, const Tensor& y) {
+  switch (function) {
+    case Function::kIdentity: break;
+    case Function::kRelu: return at::threshold_backward(grad, y, 0);
+  }
+  return grad;
+}
+
 void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         c10::Stack* stack) {
   const at::AutoDispatchBelowADInplaceOrView below;
@@ -45,6 +56,10 @@ struct Call {
   const c10::IValue& argument(size_t index) const {
     return torch::jit::peek(*stack, index, op->schema().arguments().size());
   }
+  Function function() const {
+    const std::optional<int> index = op->schema().argumentIndexWithName(kFunctionArgument);
+    return function_for(index && argument(*index).toBool());
+  }
   double factor(const char* name) const {
     const std::optional<int> index = op->schema().argumentIndexWithName(name);
     return index ? argument(*index).toDouble() : 1.0;
@@ -57,7 +72,8 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& bias,
                         Call call) {
     const Tensor packed = call.argument(1).toTensor();
-    const bool relu = call.stack->back().toBool();
+    const auto function = call.function();
+    context->saved_data["function"] = static_cast<int64_t>(function);
     context->saved_data["alpha"] = call.factor("alpha");
     context->saved_data["beta"] = call.factor("beta");
     context->saved_data["inputs"] = x.dim() > 0 ? x.sym_size(-1) : 0;
@@ -68,7 +84,8 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
     // A layer made in inference mode must stay callable outside it, though autograd will not save
     // it.
     if (packed.is_inference()) context->saved_data["packed"] = packed;
-    context->save_for_backward({packed.is_inference() ? Tensor() : packed, relu ? y : Tensor()});
+    context->save_for_backward({packed.is_inference() ? Tensor() : packed,
+                                function == fakelowp::Function::kIdentity ? Tensor() : y});
     return y;
   }
 
@@ -79,8 +96,8 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
             .typed<Tensor(const Tensor&, const Tensor&, c10::SymInt)>();
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
-    const Tensor grad =
-        saved[1].defined() ? at::threshold_backward(grads[0], saved[1], 0) : grads[0];
+    const auto function = static_cast<fakelowp::Function>(data["function"].toInt());
+    const Tensor grad = gradient_before(function, grads[0], saved[1]);
     const auto scaled = [&data](const Tensor& tensor, const char* name) {
       const double factor = data[name].toDouble();
       return factor == 1 ? tensor : tensor * factor;

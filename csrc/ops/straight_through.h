@@ -2,13 +2,13 @@
 // so that a process without Python has them.
 #pragma once
 
-#include "ops/glue.h"
+#include "ops/registration.h"
 
 namespace fakelowp::ops {
 
 void add_autograd_and_autocast(torch::Library& library, const char* schema);
 
-// Like `define`, for a schema of the form (x, packed, bias, ..., relu).
+// Like `define`, for a schema of the form (x, packed, bias, ...).
 template <auto kKernel>
 void define_linear(torch::Library& library, const char* schema) {
   declare(library, schema, cpp_function<kKernel>());

@@ -1,27 +1,35 @@
 #include "drivers/tensor_core.h"
 
 #include "ops/matmul_shapes.h"
+#include "ops/options.h"
+#include "ops/registration.h"
 #include "ops/straight_through.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
 
 InputFormat parse_inputs(std::string_view name) {
-  return static_cast<InputFormat>(choose("inputs", name, {"fp16", "bf16", "tf32", "e4m3", "e5m2"}));
+  using enum InputFormat;
+  return choose<InputFormat>(
+      "inputs", name,
+      {{"fp16", kFp16}, {"bf16", kBf16}, {"tf32", kTf32}, {"e4m3", kE4M3}, {"e5m2", kE5M2}});
 }
 
 TensorCore parse_core(std::string_view gpu, InputFormat inputs, std::string_view accumulate,
                       int64_t promote) {
-  return find_tensor_core(gpu, inputs, choose("accumulate", accumulate, {"fp32", "fp16"}) == 1,
-                          promote);
+  const bool half_sums = choose<bool>("accumulate", accumulate, {{"fp32", false}, {"fp16", true}});
+  return find_tensor_core(gpu, inputs, half_sums, promote);
 }
 
 Tensor tensor_core_pack(const Tensor& weight, std::string_view inputs) {
   return named("tensor_core_pack", [&] {
     const Input source = view_weight(weight, floating_dtype(weight, "weight"));
     const InputFormat format = parse_inputs(inputs);
-    return pack_into_tensor(
-        [&](const Allocator& allocator) { pack_tensor_core(source, format, allocator); });
+    return pack_into_tensor([&](const Allocator& allocator) {
+      pack_tensor_core(torch_threads(), source, format, allocator);
+    });
   });
 }
 
@@ -32,9 +40,8 @@ Tensor tensor_core_linear_op(const Tensor& x, const Tensor& packed, const Option
     const PanelWeight weight = open_panels(view_packed(packed), PackedKind::kTensorCore);
     const TensorCore core = parse_core(gpu, weight.fields.inputs, accumulate, promote);
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
-    tensor_core_linear(
-        runtime(), core, weight,
-        {.x = tensors.x, .bias = view_bias(bias, weight.outputs), .relu = relu, .y = tensors.y});
+    tensor_core_linear(current_cpu(), core, weight,
+                       {.x = tensors.x, .epilogue = tensors.epilogue(bias, function_for(relu))});
     return tensors.result;
   });
 }
@@ -44,16 +51,30 @@ Tensor tensor_core_matmul(const Tensor& a, const Tensor& b, const OptionalTensor
                           std::string_view accumulate, int64_t promote) {
   return named("tensor_core_matmul", [&] {
     const TensorCore core = parse_core(gpu, parse_inputs(inputs), accumulate, promote);
-    return batched_matmul(a, b, c, [&](const Runtime& threads, const Product& product) {
-      tensor_core_linear(threads, core, product.b,
-                         {.x = product.a, .c = product.c, .y = product.y});
+    return batched_matmul(a, b, c, [&](const Cpu& cpu, const Product& product) {
+      tensor_core_linear(cpu, core, product.b,
+                         {.x = product.a, .c = product.c, .epilogue = {.y = product.y}});
     });
   });
+}
+
+// Why the operators would refuse these options, so that a config can check itself against the same
+// table of GPUs.
+std::optional<std::string> tensor_core_objection(std::string_view gpu, std::string_view inputs,
+                                                 std::string_view accumulate, int64_t promote) {
+  try {
+    parse_core(gpu, parse_inputs(inputs), accumulate, promote);
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
+  library.def("_tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?",
+              tensor_core_objection);
   define<tensor_core_pack>(library,
                            "tensor_core_pack(Tensor weight, *, str inputs='fp16') -> Tensor");
   define_linear<tensor_core_linear_op>(

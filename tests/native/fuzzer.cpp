@@ -28,8 +28,8 @@ void fuzz(FuzzedDataProvider& input) {
     return input.ConsumeIntegralInRange<int64_t>(0, most);
   };
   const Scheme& scheme = schemes()[pick(std::ssize(schemes()) - 1)];
-  const std::vector<const KernelSet*> sets = available_kernel_sets();
-  const Runtime runtime = threaded_runtime(*sets[pick(std::ssize(sets) - 1)], 1);
+  const std::span<const KernelSet> sets = available_kernel_sets();
+  const Cpu cpu{sets[pick(std::ssize(sets) - 1)], {}};
   const int64_t rows = pick(40);
   const int64_t outputs = pick(140);
   const int64_t inputs = pick(outputs < 8 ? 1100 : 70);
@@ -38,7 +38,7 @@ void fuzz(FuzzedDataProvider& input) {
   Random random(1);
   std::vector<uint8_t> bytes;
   Packed packed;
-  scheme.pack(outputs, inputs, random, [&](int64_t packed_rows, int64_t row_bytes) {
+  scheme.pack(cpu.threads, outputs, inputs, random, [&](int64_t packed_rows, int64_t row_bytes) {
     bytes.resize(packed_rows * row_bytes);
     packed = {bytes.data(), packed_rows, row_bytes};
     return packed.data;
@@ -71,7 +71,7 @@ void fuzz(FuzzedDataProvider& input) {
   const std::vector<float> bias(n, 1);
   fill_input(x.data(), scheme.x_dtype, rows, k, random);
   try {
-    scheme.run(runtime, packed,
+    scheme.run(cpu, packed,
                {{x.data(), scheme.x_dtype, rows, k, k, 1},
                 {bias.data(), Dtype::kFloat32, 1, n, 0, 1},
                 {y.data(), scheme.y_dtype, n}});

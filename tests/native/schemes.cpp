@@ -15,20 +15,23 @@ namespace {
 using Pack = decltype(Scheme::pack);
 using Run = decltype(Scheme::run);
 
-// `pack(weight, allocator)` gets a float weight.
+// `pack(threads, weight, allocator)` gets a float weight.
 template <typename PackInput>
 Pack from_floats(PackInput pack, float scale = 1) {
-  return [=](int64_t outputs, int64_t inputs, Random& random, const Allocator& allocator) {
+  return [=](const Threads& threads, int64_t outputs, int64_t inputs, Random& random,
+             const Allocator& allocator) {
     std::vector<float> values(outputs * inputs);
     for (float& value : values) value = random.value() * scale;
-    pack(Input{values.data(), Dtype::kFloat32, outputs, inputs, inputs, 1}, allocator);
+    pack(threads, Input{values.data(), Dtype::kFloat32, outputs, inputs, inputs, 1}, allocator);
   };
 }
 
-// `pack(source, allocator)` gets full-range integers, two thirds of them at their zero point.
+// `pack(threads, source, allocator)` gets full-range integers, two thirds of them at their zero
+// point.
 template <typename PackSource>
 Pack from_integers(PackSource pack, bool asymmetric, int64_t groups = 1) {
-  return [=](int64_t outputs, int64_t inputs, Random& random, const Allocator& allocator) {
+  return [=](const Threads& threads, int64_t outputs, int64_t inputs, Random& random,
+             const Allocator& allocator) {
     const int64_t rows = groups * outputs;
     std::vector<int8_t> values(rows * inputs);
     std::vector<int64_t> zeros(rows);
@@ -39,82 +42,91 @@ Pack from_integers(PackSource pack, bool asymmetric, int64_t groups = 1) {
         values[n * inputs + k] = static_cast<int8_t>(kept ? random.below(256) : zeros[n]);
       }
     }
-    pack(WeightSource{.values = {values.data(), Dtype::kInt8, rows, inputs, inputs, 1},
+    pack(threads,
+         WeightSource{.values = {values.data(), Dtype::kInt8, rows, inputs, inputs, 1},
                       .zero_points = zeros},
          allocator);
   };
 }
 
 Pack int8(Int8PackOptions options, bool asymmetric) {
-  const auto pack = [=](const WeightSource& source, const Allocator& to) {
-    pack_int8(source, options, to);
+  const auto pack = [=](const Threads& threads, const WeightSource& source, const Allocator& to) {
+    pack_int8(threads, source, options, to);
   };
   return from_integers(pack, asymmetric, options.groups);
 }
 
 Pack sparse(SparsePackOptions options, bool asymmetric) {
-  const auto pack = [=](const WeightSource& source, const Allocator& to) {
-    pack_sparse(source, options, to);
+  const auto pack = [=](const Threads& threads, const WeightSource& source, const Allocator& to) {
+    pack_sparse(threads, source, options, to);
   };
   return from_integers(pack, asymmetric);
 }
 
 Pack halves(bool clamp, float scale) {
-  return from_floats(
-      [=](const Input& weight, const Allocator& to) { pack_fp16(weight, clamp, to); }, scale);
+  return from_floats([=](const Threads& threads, const Input& weight,
+                         const Allocator& to) { pack_fp16(threads, weight, clamp, to); },
+                     scale);
 }
 
 Pack floats(Dtype storage) {
-  return from_floats(
-      [=](const Input& weight, const Allocator& to) { pack_float(weight, storage, to); });
+  return from_floats([=](const Threads& threads, const Input& weight, const Allocator& to) {
+    pack_float(threads, weight, storage, to);
+  });
 }
 
 IntegerCall integer_call(const Operands& operands, Activations activations, int64_t spill) {
-  return {operands.x, activations, {0.02F, 77}, spill, operands.bias, false, operands.y, {40, 128}};
+  return {operands.x,
+          activations,
+          {0.02F, 77},
+          spill,
+          {.bias = operands.bias, .y = operands.y, .y_quantization = {40, 128}}};
 }
 
 Run run_int8(Activations activations, int64_t spill = 0) {
-  return [=](const Runtime& runtime, Packed packed, const Operands& operands) {
-    int8_linear(runtime, open_int8(packed), integer_call(operands, activations, spill));
+  return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
+    int8_linear(cpu, open_int8(packed), integer_call(operands, activations, spill));
   };
 }
 
 Run run_sparse(Activations activations = Activations::kRow) {
-  return [=](const Runtime& runtime, Packed packed, const Operands& operands) {
-    sparse_linear(runtime, open_sparse(packed), integer_call(operands, activations, 0));
+  return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
+    sparse_linear(cpu, open_sparse(packed), integer_call(operands, activations, 0));
   };
 }
 
 Run run_fp16(Fp16Options options) {
-  return [=](const Runtime& runtime, Packed packed, const Operands& operands) {
-    fp16_linear(runtime, open_panels(packed, PackedKind::kFp16), operands.x, operands.bias, options,
-                operands.y);
+  return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
+    fp16_linear(cpu, open_panels(packed, PackedKind::kFp16), operands.x, options,
+                {.bias = operands.bias, .y = operands.y});
   };
 }
 
-void run_float(const Runtime& runtime, Packed packed, const Operands& operands) {
-  float_linear(runtime, open_panels(packed, PackedKind::kFloat), operands.x,
-               {operands.bias, 0.5F, -2, true}, operands.y);
+void run_float(const Cpu& cpu, Packed packed, const Operands& operands) {
+  float_linear(cpu, open_panels(packed, PackedKind::kFloat), operands.x, 0.5F,
+               {operands.bias, -2, Function::kRelu, operands.y});
 }
 
-void run_unpacked(const Runtime& runtime, Packed packed, const Operands& operands) {
+void run_unpacked(const Cpu& cpu, Packed packed, const Operands& operands) {
   const PanelWeight shape = open_panels(packed, PackedKind::kFloat);
   std::vector<float> values(shape.outputs * shape.inputs);
   unpack(packed, values.data());
   const Input weight{values.data(), Dtype::kFloat32, shape.outputs, shape.inputs, shape.inputs, 1};
-  fp16_linear(runtime, weight, operands.x, operands.bias, {.clamp_result = true}, operands.y);
+  fp16_linear(cpu, weight, operands.x, {.clamp_result = true},
+              {.bias = operands.bias, .y = operands.y});
 }
 
 Scheme tensor_core(const char* gpu, InputFormat inputs, bool half_sums, int64_t promote,
                    float scale) {
-  const auto pack = [=](const Input& weight, const Allocator& to) {
-    pack_tensor_core(weight, inputs, to);
+  const auto pack = [=](const Threads& threads, const Input& weight, const Allocator& to) {
+    pack_tensor_core(threads, weight, inputs, to);
   };
-  const auto run = [=](const Runtime& runtime, Packed packed, const Operands& operands) {
+  const auto run = [=](const Cpu& cpu, Packed packed, const Operands& operands) {
     const PanelWeight weight = open_panels(packed, PackedKind::kTensorCore);
-    tensor_core_linear(
-        runtime, find_tensor_core(gpu, weight.fields.inputs, half_sums, promote), weight,
-        {.x = operands.x, .c = operands.bias, .bias = operands.bias, .y = operands.y});
+    tensor_core_linear(cpu, find_tensor_core(gpu, weight.fields.inputs, half_sums, promote), weight,
+                       {.x = operands.x,
+                        .c = operands.bias,
+                        .epilogue = {.bias = operands.bias, .y = operands.y}});
   };
   return {std::string(gpu) + " " + facts_of(inputs).name, from_floats(pack, scale), run};
 }
@@ -123,7 +135,9 @@ std::vector<Scheme> make_schemes() {
   using enum Activations;
   using enum Dtype;
   const Pack quantized =
-      from_floats([](const Input& weight, const Allocator& to) { pack_int8({weight}, {}, to); });
+      from_floats([](const Threads& threads, const Input& weight, const Allocator& to) {
+        pack_int8(threads, {weight}, {}, to);
+      });
   return {
       {"group", quantized, run_int8(kGroup)},
       {"group, zero points", int8({}, true), run_int8(kGroup), kFloat16, kFloat16},
@@ -189,8 +203,6 @@ void fill_input(void* x, Dtype dtype, int64_t rows, int64_t columns, Random& ran
   }
 }
 
-Runtime threaded_runtime(const KernelSet& kernels, int64_t threads) {
-  return {kernels, threads, parallel_for, /*fork_cycles=*/0};
-}
+Threads eager_threads(int64_t count) { return {count, parallel_for, /*fork_cycles=*/0}; }
 
 }  // namespace fakelowp::testing

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/matrix.h"
-#include "drivers/runtime.h"
+#include "drivers/cpu.h"
 #include "format/header.h"
 
 namespace fakelowp::testing {
@@ -40,18 +40,20 @@ struct Operands {
 struct Scheme {
   std::string name;
   // Packs a random weight of `groups * outputs` rows of `inputs`.
-  std::function<void(int64_t outputs, int64_t inputs, Random&, const Allocator&)> pack;
-  std::function<void(const Runtime&, Packed, const Operands&)> run;
+  std::function<void(const Threads&, int64_t outputs, int64_t inputs, Random&, const Allocator&)>
+      pack;
+  std::function<void(const Cpu&, Packed, const Operands&)> run;
   Dtype x_dtype = Dtype::kFloat32;
   Dtype y_dtype = Dtype::kFloat32;
 };
 
+// tests/native/digest.txt has a line for each, under its name.
 const std::vector<Scheme>& schemes();
 
 // Fills contiguous rows. Some float rows get extreme values.
 void fill_input(void* x, Dtype dtype, int64_t rows, int64_t columns, Random& random);
 
 // Starts a thread for each task. It splits even the smallest product.
-Runtime threaded_runtime(const KernelSet& kernels, int64_t threads);
+Threads eager_threads(int64_t count);
 
 }  // namespace fakelowp::testing

@@ -10,6 +10,7 @@
 #include <iomanip>
 #include <iostream>
 #include <memory>
+#include <set>
 
 #include "base/narrow_float.h"
 #include "guarded_buffer.h"
@@ -71,13 +72,14 @@ class HostileEnvironment {
 
 class Case {
  public:
-  Case(const Scheme& scheme, Shape shape, uint64_t seed)
+  Case(const Scheme& scheme, Shape shape, uint64_t seed, int64_t packing_threads)
       : scheme_(scheme), rows_(shape.m), at_end_(seed % 4 != 0) {
     Random random(seed);
-    scheme.pack(shape.n, shape.k, random, [&](int64_t rows, int64_t row_bytes) {
-      packed_ = {buffer(rows * row_bytes), rows, row_bytes};  // its size is often odd
-      return packed_.data;
-    });
+    scheme.pack(eager_threads(packing_threads), shape.n, shape.k, random,
+                [&](int64_t rows, int64_t row_bytes) {
+                  packed_ = {buffer(rows * row_bytes), rows, row_bytes};  // its size is often odd
+                  return packed_.data;
+                });
     const Header header = read_header(packed_);
     const int64_t k = header.inputs;
     outputs_ = header.outputs;
@@ -89,12 +91,23 @@ class Case {
     bias_ = {bias, Dtype::kFloat32, 1, outputs_, 0, 1};
   }
 
+  // How many tasks the driver makes for 64 threads, with its real costs. It runs none of them.
+  int64_t count_tasks(const KernelSet& kernels) const {
+    static int64_t tasks;
+    tasks = 1;
+    const Threads counting{
+        64, [](int64_t count, const std::function<void(int64_t)>&) { tasks = count; }};
+    const GuardedBuffer y(rows_ * outputs_ * size_of(scheme_.y_dtype), at_end_);
+    scheme_.run({kernels, counting}, packed_, {x_, bias_, {y.data(), scheme_.y_dtype, outputs_}});
+    return tasks;
+  }
+
   uint64_t run(const KernelSet& kernels, int64_t threads) const {
     const GuardedBuffer memory(rows_ * outputs_ * size_of(scheme_.y_dtype), at_end_);
     const Output y{memory.data(), scheme_.y_dtype, outputs_};
     {
       const auto hostile = threads % 2 == 0 ? std::make_unique<HostileEnvironment>() : nullptr;
-      scheme_.run(threaded_runtime(kernels, threads), packed_, {x_, bias_, y});
+      scheme_.run({kernels, eager_threads(threads)}, packed_, {x_, bias_, y});
       require(!hostile || HostileEnvironment::is_in_force(), "the caller's arithmetic was changed");
     }
     check_checksum(packed_);
@@ -126,11 +139,26 @@ uint64_t run_concurrently(const Case& test, const KernelSet& kernels, int64_t th
   return digest;
 }
 
-void check_that_64_threads_get_work() {
-  const Runtime runtime{active_kernel_set(), 64, nullptr};
-  for (const int64_t rows : {1, 16, 512}) {
-    const Grid grid = choose_grid(runtime, {rows, 4096, 6, 16, 4096.0 / 16, 2048, 4096.0 / 6});
-    require(grid.row_parts * grid.column_parts == 64, rows, " rows do not occupy 64 threads");
+void check_that_threads_go_where_they_pay() {
+  struct Expected {
+    Shape shape;
+    int64_t least;
+    int64_t most;
+  };
+  constexpr Expected kExpected[] = {
+      {{1, 8, 32}, 1, 1}, {{1, 256, 4096}, 2, 64}, {{768, 128, 2048}, 64, 64}};
+  const std::set<std::string> one_for_each_driver = {"group", "sparse 1x4", "fp16 sums", "float32",
+                                                     "H100 fp16"};
+  for (const Scheme& scheme : schemes()) {
+    if (!one_for_each_driver.contains(scheme.name)) continue;
+    for (const auto& [shape, least, most] : kExpected) {
+      const Case test(scheme, shape, 1, 1);
+      for (const KernelSet& set : available_kernel_sets()) {
+        const int64_t tasks = test.count_tasks(set);
+        require(least <= tasks && tasks <= most, scheme.name, " on ", set.name, " makes ", tasks,
+                " tasks at M = ", shape.m, ", K = ", shape.k, ", N = ", shape.n);
+      }
+    }
   }
 }
 
@@ -142,18 +170,19 @@ uint64_t seed_for(const Scheme& scheme, Shape shape) {
 }
 
 uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
-  const std::vector<const KernelSet*> sets = available_kernel_sets();
+  const std::span<const KernelSet> sets = available_kernel_sets();
   uint64_t digest = 0;
   for (const Shape shape : kShapes) {
-    const Case test(scheme, shape, seed_for(scheme, shape));
-    const uint64_t expected = test.run(*sets.front(), 1);
-    for (const KernelSet* set : sets) {
+    const uint64_t seed = seed_for(scheme, shape);
+    const uint64_t expected = Case(scheme, shape, seed, 1).run(sets.front(), 1);
+    const Case test(scheme, shape, seed, 3);
+    for (const KernelSet& set : sets) {
       for (const int64_t threads : {1, 2, 3, 16, 64}) {
         if (concurrent ? threads != 3 : threads == 64 && shape.m != 70) continue;
         const uint64_t actual =
-            concurrent ? run_concurrently(test, *set, threads) : test.run(*set, threads);
+            concurrent ? run_concurrently(test, set, threads) : test.run(set, threads);
         require(actual == expected, scheme.name, " at M = ", shape.m, ", K = ", shape.k,
-                ", N = ", shape.n, " differs on ", set->name, " with ", threads, " threads");
+                ", N = ", shape.n, " differs on ", set.name, " with ", threads, " threads");
       }
     }
     digest = mix(digest, expected);
@@ -162,9 +191,9 @@ uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
 }
 
 void run_all(bool concurrent) {
-  check_that_64_threads_get_work();
+  check_that_threads_go_where_they_pay();
   std::cout << "sets:";
-  for (const KernelSet* set : available_kernel_sets()) std::cout << ' ' << set->name;
+  for (const KernelSet& set : available_kernel_sets()) std::cout << ' ' << set.name;
   std::cout << '\n' << std::hex << std::setfill('0');
   for (const Scheme& scheme : schemes()) {
     std::cout << std::setw(16) << check_scheme(scheme, concurrent) << ' ' << scheme.name << '\n';

@@ -3,24 +3,36 @@
 
 #ifdef FAKELOWP_HAS_NEON
 
-#include "kernels/simd/neon.h"
+#define FLP_LANES 4
+#define FLP_PRIMITIVES "kernels/simd/neon.h"
+
+#include "kernels/generic/floating_family.h"
+#include "kernels/generic/integer_family.h"
+#include "kernels/generic/store_family.h"
 
 namespace fakelowp {
 namespace {
 
-FLP_INLINE U32 dot_bytes(U32 sums, U32 x, ByteWeights w) {
-  const auto bytes = as<int8x16_t>(x);
-  const int32x4_t low = vpaddlq_s16(vmull_s8(vget_low_s8(bytes), vget_low_s8(w)));
-  return sums + as<U32>(vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(bytes, w))));
-}
+// The rates are estimates from instruction counts: this set has run only under emulation.
+struct Neon {
+  static constexpr Tuning kBytes = {.tile = {4, 1}, .products_per_cycle = 6};
+  static constexpr Tuning kWords = {.tile = {4, 1}, .products_per_cycle = 4};
+  static constexpr Tuning kBands = {.tile = {3, 1}, .products_per_cycle = 6};
+  static constexpr Tuning kPairs = {.tile = {4, 1}, .products_per_cycle = 6};
+  static constexpr int kSparseAccumulators = 16;
+  static constexpr double kSparseProductsPerCycle = 5;
+
+  static constexpr Tuning kFloats = {.tile = {6, 1}, .products_per_cycle = 6};
+  static constexpr Tuning kHalfSums = {.tile = {3, 1}, .products_per_cycle = 1};
+  static constexpr Tuning kTensorCore = {.tile = {2, 1}, .products_per_cycle = 1};
+};
 
 }  // namespace
-}  // namespace fakelowp
 
-#include "kernels/generic/table.h"
+KernelSet neon_kernels() {
+  return {"neon", integer_kernels<Neon>(), floating_kernels<Neon>(), store_kernels()};
+}
 
-namespace fakelowp {
-extern constinit const KernelSet kNeonKernels = make_kernel_set("neon");
 }  // namespace fakelowp
 
 #endif

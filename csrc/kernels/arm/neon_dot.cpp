@@ -1,46 +1,38 @@
-// NEON with the dot-product instructions.
+// NEON with the dot-product instructions, which only the integer kernels can use.
 #include "kernels/sets.h"
 
 #ifdef FAKELOWP_HAS_NEON_DOT
 
-#include <arm_neon.h>
-
-#include "kernels/simd/target.h"
-
-// Older Clang offers the intrinsic only to a file that is built for it whole, so the instruction is
-// written as assembly. Each assembler has its own way to be told that it is allowed.
-#if defined(__clang__)
-FLP_BEGIN_TARGET("dotprod")
-#define FLP_ALLOW_SDOT ""
-#else
-#define FLP_ALLOW_SDOT ".arch armv8.2-a+dotprod\n\t"
+#define FLP_LANES 4
+#define FLP_PRIMITIVES "kernels/simd/neon_dot.h"
+#ifdef __clang__
+#define FLP_TARGET "dotprod"
 #endif
 
-#include "kernels/simd/neon.h"
+#include "kernels/generic/integer_family.h"
 
 namespace fakelowp {
 namespace {
 
-FLP_INLINE U32 dot_bytes(U32 sums, U32 x, ByteWeights w) {
-#ifdef __ARM_FEATURE_DOTPROD
-  sums = as<U32>(vdotq_s32(as<int32x4_t>(sums), as<int8x16_t>(x), w));
-#else
-  asm(FLP_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
-#endif
-  return sums;
-}
+// The rates are estimates from instruction counts: this set has run only under emulation.
+struct NeonDot {
+  static constexpr Tuning kBytes = {.tile = {4, 1}, .products_per_cycle = 28};
+  static constexpr Tuning kWords = {.tile = {4, 1}, .products_per_cycle = 4};
+  static constexpr Tuning kBands = {.tile = {3, 1}, .products_per_cycle = 22};
+  static constexpr Tuning kPairs = {.tile = {4, 1}, .products_per_cycle = 6};
+  static constexpr int kSparseAccumulators = 16;
+  static constexpr double kSparseProductsPerCycle = 14;
+};
 
 }  // namespace
-}  // namespace fakelowp
 
-#include "kernels/generic/table.h"
+KernelSet neon_dot_kernels() {
+  KernelSet set = neon_kernels();
+  set.name = "neon_dot";
+  set.integer = integer_kernels<NeonDot>();
+  return set;
+}
 
-#if defined(__clang__)
-FLP_END_TARGET
-#endif
-
-namespace fakelowp {
-extern constinit const KernelSet kNeonDotKernels = make_kernel_set("neon_dot");
 }  // namespace fakelowp
 
 #endif

@@ -1,11 +1,34 @@
-// The "group" scheme: the sum over bands of step * (levels . w) + offset * sum(w), all in integers.
+// The product for "group" activations, in which each band of 32 inputs has its own step and offset.
+//
+// An input stands for level * step + offset, all integers. A row is laid out as BandRow says:
+//
+//     | 32 levels | 32 levels | ... | step | step | ... | offset | offset | ... |
+//        band 0      band 1           0      1            0        1
+//
+// So an output is, added up over the bands,
+//
+//     step * (levels . weights)  +  offset * (the sum of the band's weights).
+//
+// For example, levels [3, 0] with step 5 and offset -7 stand for [8, -7]. Against weights [2, 1]
+// that gives 5 * 6 - 7 * 3 = 9. The packer stores each band's sum of weights, which makes the
+// second term a small product of its own, with one input for each band.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <cstdint>
 
+#include "base/index.h"
+#include "format/int8.h"
+#include "kernels/generic/int8.h"
+#include "kernels/generic/sweep.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/tuning.h"
+
+FLP_BEGIN_SET_CODE
+
+template <TileShape kTile>
 struct BandKernel {
-  static constexpr TileShape kShape = kBandShape;
+  static constexpr TileShape kShape = kTile;
   // Bands are independent of each other, and one stream of weights prefetches best.
   static constexpr bool kWidens = false;
 
@@ -17,7 +40,8 @@ struct BandKernel {
     Accumulators<U32, kRows, kPanels> sums;
     add_offsets(args, tile, panel, bands, sums);
     const uint8_t* pairing = args.pairings + panel * row_bands + bands.begin;
-    // The band's step, counted from its levels.
+    // Where the band's step lies, counted from its levels. Each band moves the levels on by 32
+    // bytes and the steps by 4.
     int64_t step = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
     tile.advance(bands.begin * kBandQuads);
     // Four tiles that pass over the same panels each fetch a quarter of the next ones.
@@ -32,7 +56,7 @@ struct BandKernel {
       } else if (row == 0) {
         FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) tile.prefetch_quad(quad);
       }
-      if constexpr (kSumsPairsInInt16) {
+      if constexpr (prefers_pairs()) {
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
           add_band_in_int16(tile, p, step, pairing[p * row_bands], sums);
         }
@@ -45,7 +69,7 @@ struct BandKernel {
     sums.move_to(tile.target, args.sums.stride);
   }
 
-  // A small product of its own, two bands at a time. A missing last band has sums of zero.
+  // The second term, two bands at a time. A missing last band has sums of zero.
   template <int kRows, int kPanels>
   FLP_INLINE static void add_offsets(const Int8Args& args, const Int8Tile<kRows, kPanels>& tile,
                                      int64_t panel, Range bands,
@@ -87,8 +111,9 @@ struct BandKernel {
     }
   }
 
-  // Without a dot-product instruction, int16 pair sums must be widened by a multiply, which
-  // applies the step for free. Where the packer found a pairing, two quads share that multiply.
+  // Without a dot-product instruction, `multiply_pairs` gives int16 sums that a second multiply has
+  // to widen. Multiplying by the step there, rather than by 1, applies the step for free. Where the
+  // packer found two quads whose sums cannot overflow int16 together, they share that multiply.
   template <int kRows, int kPanels>
   FLP_INLINE static void add_band_in_int16(const Int8Tile<kRows, kPanels>& tile, int p,
                                            int64_t step, int64_t pairing,
@@ -139,5 +164,4 @@ struct BandKernel {
   FLP_INLINE static void forget_loads() { asm volatile("" ::: "memory"); }
 };
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

@@ -1,9 +1,25 @@
-// One tile loop for every floating-point product. An `Arithmetic` says how weights are loaded, how
-// a product joins a sum (`add`), and how a finished chunk joins the total (`fold`).
+// One tile loop for every floating-point product. For each k, a row's x is copied into every lane
+// and multiplied by a vector of a panel's weights (see format/panels.h):
+//
+//     x, broadcast   |  x[k]   |  x[k]   | ...
+//     weights        | w[0][k] | w[1][k] | ...
+//     sums           |  y[0]   |  y[1]   | ...
+//
+// Each output keeps its lane and meets its products in ascending k, so the vector's width cannot
+// change a bit. An `Arithmetic` says how weights are loaded, how a product joins a sum (`add`), and
+// how a finished chunk joins the total (`fold`).
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
+
+#include "base/matrix.h"
+#include "kernels/floating_arguments.h"
+#include "kernels/generic/sweep.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/tuning.h"
+
+FLP_BEGIN_SET_CODE
 
 // The vector forms of the conversions in base/narrow_float.h.
 template <Dtype kStorage>
@@ -25,7 +41,6 @@ FLP_INLINE F32 load_stored(const uint8_t* source) {
 
 template <Dtype kStorage>
 struct FusedArithmetic {
-  static constexpr TileShape kShape = kFloatShape;
   static constexpr int64_t kWeightBytes = size_of(kStorage);
   using Weights = F32;
 
@@ -36,9 +51,9 @@ struct FusedArithmetic {
   FLP_INLINE static F32 fold(F32 total, F32 sum) { return total + sum; }
 };
 
-template <typename Arithmetic>
+template <typename Arithmetic, TileShape kTile>
 struct PanelTileKernel {
-  static constexpr TileShape kShape = Arithmetic::kShape;
+  static constexpr TileShape kShape = kTile;
   static constexpr bool kWidens = true;
   static constexpr int64_t kStepBytes = kPanelWidth * Arithmetic::kWeightBytes;
 
@@ -102,10 +117,9 @@ struct PanelTileKernel {
   }
 };
 
-template <typename Arithmetic>
+template <typename Arithmetic, TileShape kTile>
 void multiply_panels(const PanelArgs& args) {
-  sweep<PanelTileKernel<Arithmetic>>(args, args.totals.rows, args.totals.columns);
+  sweep<PanelTileKernel<Arithmetic, kTile>>(args, args.totals.rows, args.totals.columns);
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

@@ -1,15 +1,21 @@
-// Caffe2's fp16 arithmetic. In docs/numerics.md, r() is `to_half` and f() is `flush`.
+// Caffe2's fp16 arithmetic. In docs/emulation.md, r() is `to_half` and f() is `flush`.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
+
+#include "base/narrow_float.h"
+#include "kernels/floating_arguments.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
 
 FLP_INLINE F32 to_half(F32 value) { return widen_halves(narrow_to_halves(value)); }
 
 FLP_INLINE F32 flush(F32 value) { return abs(value) >= kHalfMinNormal ? value : F32{}; }
 
 // Works in place on whole vectors. Returns the sum of the magnitudes, which bounds later sums.
-float round_to_half(float* x, int64_t count, HalfRounding rounding) {
+inline float round_to_half(float* x, int64_t count, HalfRounding rounding) {
   F32 norms = {};
   for (int64_t k = 0; k < count; k += kLanes) {
     F32 value = load<F32>(x + k);
@@ -25,7 +31,7 @@ float round_to_half(float* x, int64_t count, HalfRounding rounding) {
 }
 
 // `halves` may start where `x` does. Returns the largest magnitude, or NaN if there is one.
-float store_halves(const float* x, int64_t count, uint16_t* halves) {
+inline float store_halves(const float* x, int64_t count, uint16_t* halves) {
   I32 magnitudes = {};
   for (int64_t k = 0; k < count; k += kLanes) {
     const auto value = load<F32>(x + k);
@@ -40,7 +46,6 @@ float store_halves(const float* x, int64_t count, uint16_t* halves) {
 // The definition, by conversions. x arrives rounded and flushed.
 template <bool kFlushSums>
 struct HalfArithmetic {
-  static constexpr TileShape kShape = kHalfShape;
   static constexpr int64_t kWeightBytes = 2;
   using Weights = F32;
 
@@ -87,5 +92,4 @@ struct BoundedHalfArithmetic : HalfArithmetic<kFlushSums> {
   }
 };
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

@@ -1,13 +1,26 @@
-// FBGEMM's int16 sums. Saturation makes the order matter, so an int16 lane must follow one output
-// through its pairs of k. Two vectors of quads are therefore blended into one vector of first pairs
-// and one of second pairs, each covering the outputs of both.
+// FBGEMM's int16 sums. Saturation makes the order matter, so an int16 word must follow one output
+// through its pairs of k. A lane of weights holds two pairs of the same output, so two vectors are
+// blended into one of first pairs and one of second pairs, each covering the outputs of both:
+//
+//     a        | a01 a23 | ...          first pairs    | a01 b01 | ...
+//     b        | b01 b23 | ...          second pairs   | a23 b23 | ...
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
 
+#include "base/index.h"
+#include "kernels/generic/int8.h"
+#include "kernels/generic/sweep.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/tuning.h"
+
+FLP_BEGIN_SET_CODE
+
+template <TileShape kTile>
 struct SaturatingKernel {
-  static constexpr TileShape kShape = kSaturatingShape;
+  static constexpr TileShape kShape = kTile;
   static constexpr bool kWidens = true;
 
   template <int kRows, int kPanels>
@@ -65,5 +78,4 @@ struct SaturatingKernel {
   }
 };
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

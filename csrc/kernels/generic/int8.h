@@ -1,8 +1,24 @@
-// Dense int8 products. A vector of weights holds one quad for each of kLanes outputs.
+// Dense int8 products, with one scale for each row of x.
+//
+// A vector of weights holds one quad for each of kLanes outputs (see format/int8.h). The same quad
+// of a row of x is copied into every lane, and one `dot_bytes` adds four products to each output:
+//
+//     x, broadcast   | x0  x1  x2  x3  | x0  x1  x2  x3  | ...
+//     weights        | 0.0 0.1 0.2 0.3 | 1.0 1.1 1.2 1.3 | ...      n.k is w[n][k]
+//     sums           |    output 0     |    output 1     | ...
+//
+// A tile does that for several rows and panels, so that each load serves several multiplies.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <cstdint>
+
+#include "format/int8.h"
+#include "kernels/generic/sweep.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/tuning.h"
+
+FLP_BEGIN_SET_CODE
 
 constexpr int64_t kQuadBytes = kPanelWidth * kQuad;
 
@@ -80,9 +96,9 @@ FLP_INLINE void add_word_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64
 }
 
 // For a row of uint8_t or int16_t.
-template <typename Level>
+template <typename Level, TileShape kTile>
 struct QuadKernel {
-  static constexpr TileShape kShape = sizeof(Level) == 1 ? kByteShape : kWordShape;
+  static constexpr TileShape kShape = kTile;
   static constexpr bool kWidens = true;
 
   template <int kRows, int kPanels>
@@ -108,5 +124,4 @@ void multiply_int8(const Int8Args& args) {
   sweep<Kernel>(args, args.sums.rows, args.sums.columns);
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

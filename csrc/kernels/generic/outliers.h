@@ -1,8 +1,14 @@
 // The exact product with an int8 weight's outliers. Lanes are rows of x.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
+
+#include "format/int8.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
 
 template <int kVectors>
 void multiply_outliers_in(const OutlierArgs& args) {
@@ -29,10 +35,9 @@ void multiply_outliers_in(const OutlierArgs& args) {
   }
 }
 
-void multiply_outliers(const OutlierArgs& args) {
+inline void multiply_outliers(const OutlierArgs& args) {
   if (args.sums.rows <= kLanes) return multiply_outliers_in<1>(args);
   multiply_outliers_in<kOutlierBundleRows / kLanes>(args);
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

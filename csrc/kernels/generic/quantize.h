@@ -1,10 +1,18 @@
 // Quantizing one input row, straight into the form that the products read.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
 
-RowExtent measure_row(const float* x, int64_t count) {
+#include "base/index.h"
+#include "base/narrow_float.h"
+#include "format/int8.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
+
+inline RowExtent measure_row(const float* x, int64_t count) {
   // Compared as integers, NaN and inf rank above every finite value of their sign.
   I32 positive[2] = {};
   U32 negative[2] = {};
@@ -29,19 +37,19 @@ FLP_INLINE F32 amplify(F32 x, RowQuantizer quantizer) {
   return x * quantizer.normalizer * quantizer.gain;
 }
 
-void quantize_bytes(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row) {
+inline void quantize_bytes(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row) {
   for (int64_t k = 0; k < count; k += kBandDepth) {
     I32 levels[kBandVectors];
     FLP_UNROLL for (int v = 0; v < kBandVectors; ++v) {
       const I32 level = round_nearest(amplify(load<F32>(x + k + v * kLanes), quantizer));
       // The zero point is rounded too, so the top of the range can land on 256.
-      levels[v] = min(level + quantizer.zero_point, I32{} + 255) ^ kByteEncoding.flip;
+      levels[v] = min(level + quantizer.zero_point, I32{} + 255) ^ byte_encoding().flip;
     }
     store_band(row + k, levels);
   }
 }
 
-void quantize_words(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row) {
+inline void quantize_words(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row) {
   using Quads = uint64_t __attribute__((vector_size(sizeof(Narrow))));
   for (int64_t k = 0; k < count; k += kLanes) {
     const I32 levels = round_nearest(amplify(load<F32>(x + k), quantizer));
@@ -75,7 +83,7 @@ FLP_INLINE void measure_bands(const float* x, int64_t bands, F32& low, F32& high
   }
 }
 
-void quantize_bands(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row) {
+inline void quantize_bands(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row) {
   const BandRow layout{count / kBandDepth};
   for (const Range bands : Pieces{{0, layout.bands}, kLanes}) {
     F32 low;
@@ -85,7 +93,7 @@ void quantize_bands(const float* x, int64_t count, RowQuantizer quantizer, uint8
     const F32 span = amplify(high, quantizer) - to_float(offset);
     const I32 step = max(ceil(span / float{kLargestBandLevel}), I32{} + 1);
     store(row + layout.offsets() + 2 * bands.begin, __builtin_convertvector(offset, Narrow));
-    store(row + layout.steps() + 4 * bands.begin, kSumsPairsInInt16 ? step | step << 16 : step);
+    store(row + layout.steps() + 4 * bands.begin, prefers_pairs() ? step | step << 16 : step);
 
     float offsets[kLanes];
     float reciprocals[kLanes];
@@ -103,5 +111,4 @@ void quantize_bands(const float* x, int64_t count, RowQuantizer quantizer, uint8
   }
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

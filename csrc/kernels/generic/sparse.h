@@ -1,8 +1,14 @@
 // What the two sparse kernels share.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
+
+#include "format/sparse.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
 
 // A row of blocks with shared indices is worked through this many steps at a time.
 constexpr int64_t kGatheredSteps = 64;
@@ -53,7 +59,7 @@ FLP_INLINE void list_inputs_as(const SparseArgs& args, Range blocks, Range steps
 }
 
 // The k of each value in some steps of a row of blocks with shared indices.
-void list_inputs(const SparseArgs& args, Range blocks, Range steps, uint32_t* inputs) {
+inline void list_inputs(const SparseArgs& args, Range blocks, Range steps, uint32_t* inputs) {
   switch (args.weight->fields.index_bits) {
     case 8: return list_inputs_as<uint8_t>(args, blocks, steps, inputs);
     case 16: return list_inputs_as<uint16_t>(args, blocks, steps, inputs);
@@ -61,5 +67,4 @@ void list_inputs(const SparseArgs& args, Range blocks, Range steps, uint32_t* in
   }
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

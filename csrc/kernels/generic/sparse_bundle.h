@@ -1,9 +1,22 @@
-// Sparse products for many rows. x is transposed into a bundle, [quad][row], so that lanes are rows
-// and a kept block costs one broadcast and a few whole-vector loads.
+// Sparse products for many rows. The rows of x are transposed into a bundle, so that lanes are
+// rows:
+//
+//     quad 0   | row 0 | row 1 | row 2 | ... |
+//     quad 1   | row 0 | row 1 | row 2 | ... |
+//
+// A kept block's index then names whole vectors to load, and its four weights are broadcast. That
+// gives the sums output by output, so they are transposed back at the end.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
+
+#include "format/sparse.h"
+#include "kernels/generic/sparse.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
 
 constexpr int kBundleVectors = 4;
 
@@ -11,7 +24,7 @@ constexpr int64_t bundle_vectors(int64_t rows) {
   return rows <= kLanes ? 1 : rows <= 2 * kLanes ? 2 : kBundleVectors;
 }
 
-void make_bundle(const BundleSource& source, uint8_t* bundle) {
+inline void make_bundle(const BundleSource& source, uint8_t* bundle) {
   const int64_t vectors = bundle_vectors(source.rows);
   for (int64_t quad = 0; quad < source.quads; quad += kLanes) {
     for (int64_t v = 0; v < vectors; ++v) {
@@ -28,7 +41,7 @@ void make_bundle(const BundleSource& source, uint8_t* bundle) {
   }
 }
 
-void transpose_sums(const uint32_t* by_output, int64_t bundle_rows, Sheet<uint32_t> sums) {
+inline void transpose_sums(const uint32_t* by_output, int64_t bundle_rows, Sheet<uint32_t> sums) {
   for (int64_t output = 0; output < sums.columns; output += kLanes) {
     for (int64_t row = 0; row < sums.rows; row += kLanes) {
       U32 square[kLanes];
@@ -42,12 +55,12 @@ void transpose_sums(const uint32_t* by_output, int64_t bundle_rows, Sheet<uint32
   }
 }
 
-template <int kVectors, bool kZeroPoints>
+template <int kVectors, bool kZeroPoints, int kAccumulators>
 struct SparseBundleKernel {
   static constexpr int64_t kRows = kVectors * kLanes;
   static constexpr int64_t kQuadStride = kVectors * kVectorBytes;
   // Outputs that are summed side by side.
-  static constexpr int kOutputs = kSparseAccumulators / kVectors / (kZeroPoints ? 2 : 1);
+  static constexpr int kOutputs = kAccumulators / kVectors / (kZeroPoints ? 2 : 1);
   using Sum = SparseSum<kZeroPoints>;
 
   FLP_INLINE static void add_block(Sum (&sums)[kVectors], const uint8_t* x, const uint8_t* values) {
@@ -167,19 +180,19 @@ struct SparseBundleKernel {
   }
 };
 
-template <bool kZeroPoints>
+template <bool kZeroPoints, int kAccumulators>
 void run_sparse_bundle(const SparseArgs& args) {
   switch (bundle_vectors(args.sums.rows)) {
-    case 1: return SparseBundleKernel<1, kZeroPoints>::run(args);
-    case 2: return SparseBundleKernel<2, kZeroPoints>::run(args);
-    default: return SparseBundleKernel<kBundleVectors, kZeroPoints>::run(args);
+    case 1: return SparseBundleKernel<1, kZeroPoints, kAccumulators>::run(args);
+    case 2: return SparseBundleKernel<2, kZeroPoints, kAccumulators>::run(args);
+    default: return SparseBundleKernel<kBundleVectors, kZeroPoints, kAccumulators>::run(args);
   }
 }
 
+template <int kAccumulators>
 void sparse_bundle(const SparseArgs& args) {
-  if (args.weight->fields.asymmetric != 0) return run_sparse_bundle<true>(args);
-  run_sparse_bundle<false>(args);
+  if (args.weight->fields.asymmetric != 0) return run_sparse_bundle<true, kAccumulators>(args);
+  run_sparse_bundle<false, kAccumulators>(args);
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

@@ -1,8 +1,19 @@
-// Sparse products for one row at a time. Lanes are outputs, and the quads of x are gathered.
+// Sparse products for one row at a time. Lanes are outputs, as in a dense product, but each lane
+// fetches the quad of x that its own index names (see format/sparse.h):
+//
+//     indices   |   2    |   0    |   5    | ...
+//     x         | quad 2 | quad 0 | quad 5 | ...
+//     weights   | block  | block  | block  | ...      one step of a slice
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <cstdint>
+
+#include "format/sparse.h"
+#include "kernels/generic/sparse.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
 
 template <bool kZeroPoints>
 struct SparseRowKernel {
@@ -96,7 +107,7 @@ struct SparseRowKernel {
   }
 };
 
-void sparse_rows(const SparseArgs& args) {
+inline void sparse_rows(const SparseArgs& args) {
   for (int64_t row = 0; row < args.sums.rows; ++row) {
     if (args.weight->fields.asymmetric != 0) {
       SparseRowKernel<true>::run(args, row);
@@ -106,5 +117,4 @@ void sparse_rows(const SparseArgs& args) {
   }
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

@@ -1,8 +1,28 @@
-// Covers a sheet of sums with register tiles.
+// Covers a sheet of sums with tiles, each of which is summed in registers over the whole depth.
+//
+// Tiles go down the rows before they move on to the next panels, so that those panels' weights are
+// read from memory once and from L1 after that. With tiles of 4 rows by 2 panels, a sheet of 10
+// rows by 5 panels is covered in this order:
+//
+//     +-------+-------+---+
+//     |   1   |   4   | 7 |  4 rows
+//     +-------+-------+---+
+//     |   2   |   5   | 8 |  4 rows
+//     +-------+-------+---+
+//     |   3   |   6   | 9 |  2 rows
+//     +-------+-------+---+
+//
+// Each smaller shape is compiled by itself, so no tile has a branch for its edges.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <cstdint>
+
+#include "base/index.h"
+#include "format/header.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/tuning.h"
+
+FLP_BEGIN_SET_CODE
 
 // A `Kernel` has a `kShape`, and a `run<kRows, kPanels>(args, row, panel)` for one tile.
 
@@ -24,7 +44,9 @@ void sweep(const Args& args, int64_t rows, int64_t columns) {
   constexpr bool kIsThin = kRows < Kernel::kShape.rows;
   constexpr int kAffordable =
       kIsThin && !Kernel::kWidens ? 1 : Kernel::kShape.rows * Kernel::kShape.panels / kRows;
-  constexpr int kPanels = kAffordable >= 4 ? 4 : kAffordable >= 2 ? 2 : 1;
+  constexpr int kPanels = kAffordable >= kMostTilePanels ? kMostTilePanels
+                          : kAffordable >= 2             ? 2
+                                                         : 1;
   const int64_t panels = ceil_div(columns, kPanelWidth);
   int64_t panel = 0;
   for (; panel + kPanels <= panels; panel += kPanels) {
@@ -37,6 +59,7 @@ void sweep(const Args& args, int64_t rows, int64_t columns) {
   for (; panel < panels; ++panel) sweep_rows<Kernel, kRows, 1>(args, 0, rows, panel);
 }
 
+// A tile's sums. They start at zero.
 template <typename Vector, int kRows, int kPanels>
 struct Accumulators {
   Vector at[kRows][kPanels][kPanelVectors] = {};
@@ -73,5 +96,4 @@ struct Accumulators {
   }
 };
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

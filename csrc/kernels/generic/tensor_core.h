@@ -2,8 +2,16 @@
 // exponent, and one that scales each product to units of the last kept place and truncates it.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <algorithm>
+#include <cstdint>
+
+#include "base/index.h"
+#include "kernels/generic/floating.h"
+#include "kernels/generic/half_sums.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/tensor_core_step.h"
+
+FLP_BEGIN_SET_CODE
 
 // Chosen so that any sum with a zero's exponent stays below every real one, and any sum with an
 // infinity's or NaN's above.
@@ -132,6 +140,7 @@ FLP_INLINE void promote(float* partials, float* totals, int64_t rows, int64_t st
 }
 
 // `panels.totals` must hold real values: this kernel ignores `fresh`.
+template <int kRows>
 void multiply_tensor_core(const TensorCoreArgs& arguments) {
   const auto [args, storage, step, x_exponents] = arguments;  // copies, which stores cannot alias
   const int64_t rows = args.totals.rows;
@@ -154,10 +163,10 @@ void multiply_tensor_core(const TensorCoreArgs& arguments) {
       w.decode(storage, panel + k.begin * kPanelWidth * size_of(storage), step.input_min_exponent);
       for (int64_t row = 0; row < rows;) {
         const int64_t at = row * args.x_stride + k.begin;
-        if (row + kTensorCoreRows <= rows) {
-          add_step<kTensorCoreRows>(step, w, args.x + at, x_exponents + at, args.x_stride,
-                                    sums + row * stride, stride);
-          row += kTensorCoreRows;
+        if (row + kRows <= rows) {
+          add_step<kRows>(step, w, args.x + at, x_exponents + at, args.x_stride,
+                          sums + row * stride, stride);
+          row += kRows;
         } else {
           add_step<1>(step, w, args.x + at, x_exponents + at, args.x_stride, sums + row * stride,
                       stride);
@@ -173,5 +182,4 @@ void multiply_tensor_core(const TensorCoreArgs& arguments) {
   }
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

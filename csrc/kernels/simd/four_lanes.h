@@ -1,14 +1,17 @@
 // Primitives that compilers get right on 128-bit vectors. NEON uses them too.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <cstdint>
+
+#include "base/unaligned.h"
+#include "kernels/simd/contract.h"
+
+FLP_BEGIN_SET_CODE
 
 FLP_INLINE U32 widen_words(Narrow words) { return __builtin_convertvector(words, U32); }
 
 FLP_INLINE bool any_negative(I32 lanes) { return (lanes[0] | lanes[1] | lanes[2] | lanes[3]) < 0; }
 
-// The low word of each lane from one vector, and the high word from another.
 FLP_INLINE U32 blend_words(U32 low, U32 high) { return (low & 0xFFFFU) | (high & 0xFFFF0000U); }
 
 template <typename Index>
@@ -20,7 +23,6 @@ FLP_INLINE U32 gather_quads(const uint8_t* x, UnalignedArray<Index> indices, uin
   return quads;
 }
 
-// Moves one byte of each lane to another position, and clears the rest.
 struct ByteMove {
   uint32_t from;
   uint32_t to;
@@ -31,5 +33,4 @@ FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) {
   return (lanes >> move.from & 0xFF) << move.to;
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

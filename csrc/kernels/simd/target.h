@@ -1,21 +1,23 @@
-// Every kernel is written once, in this folder, over a few vector primitives. A set's file
-//   1. includes this header, so that nothing shared is compiled for its instructions;
-//   2. turns on its instructions, defines FLP_LANES and includes vector.h;
-//   3. defines the primitives (portable/set.cpp documents them) and its tile shapes;
-//   4. includes table.h.
-// Steps 2 to 4 stay in an anonymous namespace, so the linker cannot mix two sets.
+// Compiles the code between FLP_BEGIN_SET_CODE and FLP_END_SET_CODE for one instruction set.
+//
+// Every kernel is written once, in generic/, and is compiled again by each set's source file. That
+// file starts by defining three macros:
+//
+//   FLP_LANES        how many 32-bit lanes its vectors have
+//   FLP_PRIMITIVES   the header that implements contract.h for it
+//   FLP_TARGET       the instructions to turn on, if the compiler's default lacks them
+//
+// Without them, a header compiles as part of the portable set.
+//
+// The marked code lies in an anonymous namespace, so the linker cannot mix two sets. All includes
+// must stay outside the marks: an inline function from a shared header, once compiled with AVX-512,
+// can win at link time and crash an older CPU. For the same reason the build has no -march flag.
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <type_traits>
-
-#include "base/narrow_float.h"
-#include "base/unaligned.h"
-#include "kernels/kernel_set.h"
+#ifndef FLP_PRIMITIVES
+#define FLP_LANES 4
+#define FLP_PRIMITIVES "kernels/simd/portable.h"
+#endif
 
 // Accumulators stay in registers only if all that touches them is inlined and unrolled.
 #define FLP_INLINE [[gnu::always_inline]] inline
@@ -26,21 +28,22 @@
 #endif
 
 #define FLP_PRAGMA(text) _Pragma(#text)
-#if defined(__clang__)
-#define FLP_BEGIN_TARGET(features) \
+#if !defined(FLP_TARGET)
+#define FLP_PUSH_TARGET(features)
+#define FLP_POP_TARGET
+#elif defined(__clang__)
+#define FLP_PUSH_TARGET(features) \
   FLP_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
-#define FLP_END_TARGET FLP_PRAGMA(clang attribute pop)
+#define FLP_POP_TARGET FLP_PRAGMA(clang attribute pop)
 #else
-#define FLP_BEGIN_TARGET(features) FLP_PRAGMA(GCC push_options) FLP_PRAGMA(GCC target(features))
-#define FLP_END_TARGET FLP_PRAGMA(GCC pop_options)
+#define FLP_PUSH_TARGET(features) FLP_PRAGMA(GCC push_options) FLP_PRAGMA(GCC target(features))
+#define FLP_POP_TARGET FLP_PRAGMA(GCC pop_options)
 #endif
 
-namespace fakelowp {
-
-// A register tile: rows of x by panels of the weight.
-struct TileShape {
-  int rows;
-  int panels;
-};
-
-}  // namespace fakelowp
+#define FLP_BEGIN_SET_CODE                         \
+  FLP_PUSH_TARGET(FLP_TARGET) namespace fakelowp { \
+    namespace {
+#define FLP_END_SET_CODE \
+  }                      \
+  }                      \
+  FLP_POP_TARGET

@@ -1,8 +1,15 @@
 // Vector types of kLanes 32-bit lanes, and what the compiler can do with them unaided.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <cstdint>
+#include <cstring>
+
+#include "base/narrow_float.h"
+#include "format/header.h"
+#include "format/int8.h"
+#include "kernels/simd/target.h"
+
+FLP_BEGIN_SET_CODE
 
 constexpr int64_t kLanes = FLP_LANES;
 constexpr int64_t kVectorBytes = 4 * kLanes;
@@ -92,7 +99,6 @@ FLP_INLINE I32 high_words(U32 lanes) { return as<I32>(lanes) >> 16; }
 
 FLP_INLINE I32 magnitude_bits(F32 value) { return as<I32>(value) & 0x7FFFFFFF; }
 FLP_INLINE F32 abs(F32 value) { return as<F32>(magnitude_bits(value)); }
-FLP_INLINE F32 relu(F32 value) { return max(F32{}, value); }
 FLP_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 
 // The three roundings take magnitudes under 2^22.
@@ -107,5 +113,4 @@ FLP_INLINE I32 floor(F32 value) {
 
 FLP_INLINE I32 ceil(F32 value) { return -floor(-value); }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

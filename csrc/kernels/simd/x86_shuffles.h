@@ -1,8 +1,13 @@
 // The primitives that AVX-512 shares with AVX2.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <immintrin.h>
+#include <cstdint>
+
+#include "base/unaligned.h"
+#include "kernels/simd/contract.h"
+
+FLP_BEGIN_SET_CODE
 
 // Broadcasts and blends: vpgatherdd is slower on AMD, and on Intel since the Downfall fix.
 template <typename Index>
@@ -20,12 +25,13 @@ FLP_INLINE __m256i gather_eight_quads(const uint8_t* x, UnalignedArray<Index> in
 }
 
 // A pattern for vpshufb, which indexes within 16 bytes and clears where the top bit is set.
-using ByteMove = U32;
+struct ByteMove {
+  U32 pattern;
+};
 
 FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to) {
   const U32 lane_starts = as<U32>(lane_numbers() % 4 * 4);
-  return (lane_starts << 8 * to | (0x80808080U & ~(0xFFU << 8 * to))) + (from << 8 * to);
+  return {(lane_starts << 8 * to | (0x80808080U & ~(0xFFU << 8 * to))) + (from << 8 * to)};
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

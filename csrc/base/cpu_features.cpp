@@ -1,4 +1,4 @@
-#include "base/cpu.h"
+#include "base/cpu_features.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

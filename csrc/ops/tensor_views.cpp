@@ -1,46 +1,12 @@
-#include "ops/glue.h"
+#include "ops/tensor_views.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/accumulate.h>
-#include <pthread.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
-#include <atomic>
-
-#include "base/float_environment.h"
+#include "base/error.h"
 
 namespace fakelowp::ops {
 namespace {
-
-// OpenMP hangs in a child that was forked after its threads had started.
-std::atomic<bool> in_forked_child = false;
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
-
-void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
-  at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) task(index);
-  });
-}
-
-void refuse_device(const c10::OperatorHandle& op, c10::Stack* stack) {
-  const auto& arguments = op.schema().arguments();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::IValue& value = torch::jit::peek(*stack, i, arguments.size());
-    if (!value.isTensor()) continue;
-    const Tensor& tensor = value.toTensor();
-    TORCH_CHECK(!tensor.is_nested(), op.schema().name(), ": ", arguments[i].name(),
-                " is a nested tensor, expected a padded one");
-    TORCH_CHECK(tensor.is_cpu(), op.schema().name(), ": ", arguments[i].name(), " is on ",
-                tensor.device(), ", but these are CPU layers; move it with .cpu()");
-    TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_quantized(), op.schema().name(), ": ",
-                arguments[i].name(),
-                " is sparse, quantized or opaque, expected a plain dense tensor");
-  }
-  TORCH_CHECK(false, op.schema().name(), ": expected plain CPU tensors");
-}
 
 std::optional<Dtype> dtype_of(at::ScalarType type) {
   switch (type) {
@@ -69,46 +35,6 @@ std::optional<int64_t> common_row_stride(const Tensor& x) {
 }
 
 }  // namespace
-
-void implement_for(torch::Library& library, const char* schema, c10::DispatchKey key,
-                   torch::CppFunction kernel) {
-  const std::string name(schema, std::string_view(schema).find('('));
-  library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
-}
-
-void declare(torch::Library& library, const char* schema, torch::CppFunction kernel) {
-  library.def(schema, {at::Tag::pt2_compliant_tag});
-  implement_for(library, schema, c10::DispatchKey::CPU, std::move(kernel));
-  for (const auto key :
-       {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::NestedTensorCPU}) {
-    implement_for(library, schema, key, torch::CppFunction::makeFromBoxedFunction<refuse_device>());
-  }
-}
-
-void refuse_backward(torch::Library& library, const char* schema) {
-  implement_for(library, schema, c10::DispatchKey::Autograd,
-                torch::autograd::autogradNotImplementedFallback());
-}
-
-Runtime runtime() {
-  const bool serial = in_forked_child || at::in_parallel_region();
-  return {active_kernel_set(), serial ? 1 : at::get_num_threads(), parallel_for};
-}
-
-size_t choose(const char* name, std::string_view value,
-              std::initializer_list<std::string_view> choices) {
-  const auto* found = std::find(choices.begin(), choices.end(), value);
-  if (found != choices.end()) return found - choices.begin();
-  fail(name, " is '", value, "', expected one of '", c10::Join("', '", choices), "'");
-}
-
-float to_float32(double value) {
-  const IeeeArithmetic ieee;
-  // Volatile, or the compiler may round it outside the guard.
-  const volatile double exact = value;
-  const volatile auto rounded = static_cast<float>(exact);
-  return rounded;
-}
 
 std::string dtype_name(const Tensor& tensor) {
   return std::string(c10::getDtypeNames(tensor.scalar_type()).first);

@@ -1,10 +1,17 @@
-// From sums to results: zero points, scales, bias and ReLU.
+// From sums to results. Each scheme scales its sums in its own way, and ends in `store_result`.
 #pragma once
 
-namespace fakelowp {
-namespace {
+#include <cstdint>
+#include <cstring>
 
-void add_to_wide(Sheet<uint32_t> sums, Sheet<double> totals) {
+#include "base/index.h"
+#include "kernels/sheet.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/store_arguments.h"
+
+FLP_BEGIN_SET_CODE
+
+inline void add_to_wide(Sheet<uint32_t> sums, Sheet<double> totals) {
   const int64_t columns = round_up(sums.columns, kPanelWidth);
   for (int64_t row = 0; row < sums.rows; ++row) {
     const uint32_t* source = sums.row(row);
@@ -44,31 +51,43 @@ FLP_INLINE F32 load_as_floats(const double* sums) {
   return __builtin_convertvector(wide, F32);
 }
 
+FLP_INLINE F32 apply(Function function, F32 value) {
+  switch (function) {
+    case Function::kIdentity: break;
+    case Function::kRelu: return max(F32{}, value);
+  }
+  return value;
+}
+
+// Finishes one vector of a row that has `columns` results.
+FLP_INLINE void store_result(const StoreArgs& args, F32 product, int64_t row, int64_t column,
+                             int64_t columns) {
+  const F32 sum = product + load<F32>(args.bias + row * args.bias_stride + column);
+  store_first(args.y + row * args.y_stride + column, apply(args.function, sum), columns - column);
+}
+
 template <typename Sum>
-void rescale(Sheet<Sum> sums, const Rescale& arguments) {
-  const Rescale terms = arguments;  // a copy, which the stores to y cannot alias
+void store_integers(Sheet<Sum> sums, const Scales& scales, const StoreArgs& store) {
+  const StoreArgs args = store;  // copies, which the stores to y cannot alias
+  const uint8_t* weight_scales = scales.weight_scales;
   for (int64_t row = 0; row < sums.rows; ++row) {
-    const float row_scale = terms.row_scales[row];
-    const float row_magnitude = terms.row_magnitudes[row];
+    const float row_scale = scales.row_scales[row];
+    const float row_magnitude = scales.row_magnitudes[row];
     for (int64_t n = 0; n < sums.columns; n += kLanes) {
-      const F32 scale = row_scale * load<F32>(terms.weight_scales + 4 * n);
-      const F32 y =
-          load_as_floats(sums.row(row) + n) * scale * row_magnitude + load<F32>(terms.bias + n);
-      store_first(terms.y + row * terms.y_stride + n, terms.relu ? relu(y) : y, sums.columns - n);
+      const F32 scale = row_scale * load<F32>(weight_scales + 4 * n);
+      const F32 product = load_as_floats(sums.row(row) + n) * scale * row_magnitude;
+      store_result(args, product, row, n, sums.columns);
     }
   }
 }
 
-void finish_floats(Sheet<float> sums, const FloatFinish& arguments) {
-  const FloatFinish terms = arguments;  // a copy, which the stores to y cannot alias
+inline void store_floats(Sheet<float> sums, float factor, const StoreArgs& store) {
+  const StoreArgs args = store;  // a copy, which the stores to y cannot alias
   for (int64_t row = 0; row < sums.rows; ++row) {
     for (int64_t n = 0; n < sums.columns; n += kLanes) {
-      F32 y = terms.alpha * load<F32>(sums.row(row) + n);
-      if (terms.bias.data != nullptr) y += terms.beta * load<F32>(terms.bias.row(row) + n);
-      store_first(terms.y + row * terms.y_stride + n, terms.relu ? relu(y) : y, sums.columns - n);
+      store_result(args, factor * load<F32>(sums.row(row) + n), row, n, sums.columns);
     }
   }
 }
 
-}  // namespace
-}  // namespace fakelowp
+FLP_END_SET_CODE

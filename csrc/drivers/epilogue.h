@@ -1,0 +1,61 @@
+// What happens to a product on its way to the output, for every scheme.
+#pragma once
+
+#include <cstdint>
+
+#include "base/index.h"
+#include "base/matrix.h"
+#include "kernels/store_arguments.h"
+#include "runtime/scratch.h"
+
+namespace fakelowp {
+
+// A uint8 value stands for (value - zero_point) * scale.
+struct Quantization {
+  float scale = 1;
+  int32_t zero_point = 0;
+};
+
+// y = function(product + bias_factor * bias) in float32, and then in y's type.
+struct Epilogue {
+  Input bias = {};        // one row, or the output's shape
+  float bias_factor = 1;  // 0 ignores the bias, even a NaN
+  Function function = Function::kIdentity;
+  Output y;
+  Quantization y_quantization = {};  // for a uint8 y
+};
+
+// Carries out an epilogue, one sheet of the output at a time. A store kernel does the arithmetic in
+// float32; this class feeds it the bias, and converts to other output types.
+class StoreStage {
+ public:
+  StoreStage(const Epilogue& epilogue, int64_t most_rows, int64_t most_columns, Scratch& scratch);
+
+  // `kernel(args)` runs the scheme's store kernel on the sums for this part of the output.
+  template <typename Kernel>
+  void run(Range rows, Range columns, const Kernel& kernel) {
+    if (has_bias_) load_bias(rows, columns);
+    StoreArgs args{bias_, bias_stride_, epilogue_.function, staging_, stride_};
+    if (epilogue_.y.dtype != Dtype::kFloat32) {
+      kernel(args);
+      return convert(rows, columns);
+    }
+    args.y = static_cast<float*>(epilogue_.y.address(rows.begin, columns.begin));
+    args.y_stride = epilogue_.y.columns;
+    kernel(args);
+  }
+
+ private:
+  void load_bias(Range rows, Range columns);
+  void convert(Range rows, Range columns) const;
+
+  const Epilogue& epilogue_;
+  bool has_bias_;
+  int64_t stride_;
+  int64_t bias_stride_;
+  float* bias_;
+  Range bias_columns_;  // those that `bias_` holds
+  float* staging_;
+};
+
+}  // namespace fakelowp

@@ -1,0 +1,40 @@
+// The floating-point kernels, compiled for the set that includes this.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/generic/floating.h"
+#include "kernels/generic/half_sums.h"
+#include "kernels/generic/tensor_core.h"
+#include "kernels/kernel_set.h"
+
+namespace fakelowp {
+namespace {
+
+template <typename Set, Dtype kStorage>
+ProductKernel<PanelArgs> fused_kernel() {
+  return {multiply_panels<FusedArithmetic<kStorage>, Set::kFloats.tile>, Set::kFloats};
+}
+
+template <typename Set, template <bool> typename Arithmetic>
+HalfSumKernels half_sum_kernels() {
+  return {.chunked = {multiply_panels<Arithmetic<false>, Set::kHalfSums.tile>, Set::kHalfSums},
+          .unchunked = {multiply_panels<Arithmetic<true>, Set::kHalfSums.tile>, Set::kHalfSums}};
+}
+
+template <typename Set>
+FloatingKernels floating_kernels() {
+  return {
+      .round_to_half = round_to_half,
+      .store_halves = store_halves,
+      .multiply_float32 = fused_kernel<Set, Dtype::kFloat32>(),
+      .multiply_float16 = fused_kernel<Set, Dtype::kFloat16>(),
+      .multiply_bfloat16 = fused_kernel<Set, Dtype::kBFloat16>(),
+      .half_sums = half_sum_kernels<Set, HalfArithmetic>(),
+      .bounded_half_sums = half_sum_kernels<Set, BoundedHalfArithmetic>(),
+      .multiply_tensor_core = {multiply_tensor_core<Set::kTensorCore.tile.rows>, Set::kTensorCore},
+  };
+}
+
+}  // namespace
+}  // namespace fakelowp

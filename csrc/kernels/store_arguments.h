@@ -1,0 +1,44 @@
+// Arguments of the kernels that turn a sheet of sums into results.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/sheet.h"
+
+namespace fakelowp {
+
+// What is applied to each result, last of all.
+enum class Function : uint8_t { kIdentity, kRelu };
+
+// How every scheme ends: y = function(product + bias).
+struct StoreArgs {
+  const float* bias;    // -0 stands for none, since adding it changes no bit
+  int64_t bias_stride;  // 0 repeats one row
+  Function function;
+  float* y;
+  int64_t y_stride;
+};
+
+// sums += shifts[m] * weight_sums[n] - negative_sums[n] - row_sums[m] * zero_points[n]
+struct Correction {
+  const int32_t* shifts;
+  const uint8_t* weight_sums;    // null to skip
+  const uint8_t* negative_sums;  // null to skip
+  const int64_t* row_sums;
+  const uint8_t* zero_points;  // null to skip
+};
+
+// product = float(sums) * (row_scales[m] * weight_scales[n]) * row_magnitudes[m]
+struct Scales {
+  const float* row_scales;
+  const float* row_magnitudes;
+  const uint8_t* weight_scales;
+};
+
+template <typename Sum>
+struct IntegerStoreKernels {
+  void (*correct)(Sheet<Sum> sums, const Correction& correction);
+  void (*store)(Sheet<Sum> sums, const Scales& scales, const StoreArgs& store);
+};
+
+}  // namespace fakelowp
