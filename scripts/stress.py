@@ -12,6 +12,7 @@ from torch import nn
 
 import torch_fakelowp as flp
 from torch_fakelowp.display.tables import format_bytes
+from torch_fakelowp.schemes import Config
 
 CONFIGS = [
     flp.Int8Config(),
@@ -21,7 +22,7 @@ CONFIGS = [
 ]
 
 
-def layer_for(weight: torch.Tensor, config: flp.configs.Config) -> nn.Module:
+def layer_for(weight: torch.Tensor, config: Config) -> nn.Module:
     layer = nn.Linear(1, 1, bias=False)
     layer.weight = nn.Parameter(weight)
     return flp.convert(layer, config)
@@ -32,7 +33,7 @@ def report(what: str, passed: bool) -> bool:
     return passed
 
 
-def large_weight(config: flp.configs.Config) -> bool:
+def large_weight(config: Config) -> bool:
     """Outputs at both ends must have the bits that they have in a small layer."""
     outputs, inputs = 65_600, 32_768
     weight = torch.randn(outputs + inputs).as_strided((outputs, inputs), (1, 1))
@@ -42,7 +43,7 @@ def large_weight(config: flp.configs.Config) -> bool:
     return report(f"{config.label()}: a weight of {weight.numel():,} elements", same)
 
 
-def large_output(config: flp.configs.Config) -> bool:
+def large_output(config: Config) -> bool:
     layer, x = layer_for(torch.randn(32_768, 4), config), torch.randn(65_600, 4).bfloat16()
     y, ends = layer(x), [0, 1, -2, -1]
     return report(

@@ -9,8 +9,9 @@ from .layers.attention import MultiheadAttention
 from .layers.linear import FloatLinear, Fp16Linear, Int8Linear, SparseLinear, TensorCoreLinear
 from .native.description import describe
 from .native.library import available_isas, isa, library_path
-from .schemes.configs import FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
-from .storage.saving import load, save
+from .schemes import FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
+from .storage.loading import load
+from .storage.saving import save
 from .training.pruning import apply_masks, prune
 from .version import __version__
 

@@ -3,15 +3,15 @@
 import sys
 from types import ModuleType
 
+from . import schemes
 from .analysis import report
 from .conversion import summary
 from .layers import attention, linear, opaque_weight
 from .native import description
-from .schemes import configs
 
 _MOVED: dict[str, ModuleType] = {
     "attention": attention,
-    "configs": configs,
+    "configs": schemes,
     "description": description,
     "model_summary": summary,
     "modules": linear,

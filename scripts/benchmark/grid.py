@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from torch_fakelowp.layers.packed_linear import PackedLinear
+from torch_fakelowp.layers.linear import PackedLinear
 
 from .contestants import BASELINE, OURS, PEERS, Layer, trained_like
 from .limits import Limits

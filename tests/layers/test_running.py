@@ -1,6 +1,7 @@
 """Every way that PyTorch has to run a model."""
 
 import multiprocessing
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -98,9 +99,19 @@ def opcheck_cases():
         "tensor_core_linear": ((x, ops.tensor_core_pack(w, inputs="e4m3"), bias), {}),
         "tensor_core_matmul": ((X, w.t()), {"gpu": "A100"}),
         "int8_pack": ((w,), {}),
+        "sparse_pack": ((w,), {"block": [8, 1]}),
+        "fp16_pack": ((w,), {"clamp": False}),
+        "float_pack": ((w,), {"dtype": torch.bfloat16}),
+        "tensor_core_pack": ((w,), {"inputs": "e4m3"}),
         "unpack": ((int8,), {}),
         "unpack_quantized": ((sparse,), {}),
     }
+
+
+def test_every_public_operator_has_an_opcheck_case():
+    names = {schema.name for schema in torch._C._jit_get_all_schemas()}
+    public = {name for name in names if re.match("fakelowp::[^_]", name)}
+    assert public == {f"fakelowp::{name}" for name in opcheck_cases()}
 
 
 @pytest.mark.parametrize("name", opcheck_cases())

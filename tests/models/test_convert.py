@@ -86,7 +86,7 @@ def test_mistakes_are_errors():
 include pattern 'block.0' matches no module; did you mean 'blocks.0'?
 exclude pattern 'lm_head' matches no module; did you mean 'head'?
 config is 'int8', expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
-config is <class 'torch_fakelowp.schemes.configs.Int8Config'>, expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
+config is <class 'torch_fakelowp.schemes.int8.Int8Config'>, expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
 convert found no layer to convert
 convert found no layer to convert
   blocks.0.up: excluded
@@ -241,3 +241,39 @@ def test_lazy_scripted_and_silently_hooked_layers_are_accounted_for():
     )
     with pytest.warns(UserWarning, match="left 6 layer"):
         assert schemes(flp.convert(model)) == "- - - - - - int8"
+
+
+@both_ways
+@pytest.mark.parametrize("largest", [1.0, 1e30])
+def test_each_weight_is_packed_once(inplace, largest, monkeypatch):
+    shapes, pack = [], flp.Int8Config.pack
+    monkeypatch.setattr(
+        flp.Int8Config, "pack", lambda c, w: shapes.append(w.values.shape) or pack(c, w)
+    )
+    model = nn.TransformerEncoderLayer(8, 2, 16)
+    model.self_attn.in_proj_weight.data[0, 0] = model.linear2.weight.data[0, 0] = largest
+    flp.convert(model, inplace=inplace)
+    assert sorted(shapes) == [(8, 8)] * 4 + [(8, 16), (16, 8)]
+
+
+@pytest.mark.parametrize(
+    ("config", "value"),
+    [
+        (flp.Int8Config(), -torch.inf),
+        (flp.Int8Config(), 1e300),
+        (flp.FloatConfig(torch.float16), 65520),
+        (flp.FloatConfig(torch.bfloat16), -3.4e38),
+    ],
+)
+def test_a_weight_that_the_scheme_refuses_leaves_even_the_attention_as_it_was(config, value):
+    model = nn.TransformerEncoderLayer(8, 2, 16).double()
+    model.linear2.weight.data[5, 3] = value
+    before = dict(model.named_modules())
+    assert "'linear2'" in error_of(flp.convert, model, config, inplace=True)
+    assert dict(model.named_modules()) == before
+    assert model.activation_relu_or_gelu == 1
+
+
+@pytest.mark.parametrize("pattern", ["blocks.?.up", "*s.[01].up", "blocks[.]*[.]up", "*p"])
+def test_every_form_of_pattern(pattern):
+    assert schemes(flp.convert(TinyLanguageModel(), include=pattern)) == "int8 - int8 - -"

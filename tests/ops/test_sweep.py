@@ -1,4 +1,4 @@
-"""One tester for every kernel: it walks M, N and K across each tile edge, against reference.py.
+"""One tester for every kernel: it walks M, N and K across each tile edge, against the reference.
 
 A scheme takes (m, k, n, turn) and returns our result and the reference's. ``turn`` counts the
 shapes, and rotates through strides, zero points and sparsities.

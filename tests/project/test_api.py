@@ -1,5 +1,6 @@
-"""The released names. Programs are written against them: add, but never change or remove."""
+"""Today's public names. tests/compat checks that the released ones are still among them."""
 
+import ast
 import inspect
 import shutil
 
@@ -28,6 +29,7 @@ _available_isas() -> str[]
 _describe(Tensor packed, bool verify) -> str
 _input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
 _isa() -> str
+_tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
 _use_isa(str name) -> ()
 float_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int in_num_col_dims=1, bool padding_weights=False, bool relu=False) -> Tensor
 float_linear(Tensor x, Tensor packed, Tensor? bias=None, *, float alpha=1., float beta=1., bool relu=False) -> Tensor
@@ -98,7 +100,9 @@ Report.plot(self, path)""",
 def test_every_public_name_has_a_docstring_and_is_in_the_manual():
     manual = (ROOT / "docs" / "api.md").read_text()
     for name, item in PUBLIC.items():
-        assert item.__doc__, name
+        # The source, since a dataclass without a docstring is given its signature as one.
+        definition = ast.parse(inspect.getsource(item)).body[0]
+        assert ast.get_docstring(definition), name
         assert f"`{name}" in manual, name
 
 

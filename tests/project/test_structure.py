@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 from helpers import ROOT
 
 PACKAGE = ROOT / "torch_fakelowp"
-NATIVE_LAYERS = ["base", "format", "kernels", "drivers", "ops"]
+NATIVE_LAYERS = ["base", "runtime", "quant", "format", "kernels", "drivers", "ops"]
 PYTHON_LAYERS = "version display reference native schemes layers conversion storage analysis training cli".split()
 
 
@@ -44,3 +44,13 @@ def test_imports():
         if path.parent.name == "reference":
             assert all(other.parent == path.parent for other in imported), path
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_kernels_include_nothing_inside_their_sets_code():
+    """A shared header that is first included there would be compiled for that set's instructions."""
+    marked = [
+        path for path in (ROOT / "csrc").rglob("*.h") if "\nFLP_BEGIN_SET_CODE" in path.read_text()
+    ]
+    assert marked
+    for path in marked:
+        assert "#include" not in path.read_text().partition("\nFLP_BEGIN_SET_CODE")[2], path

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..conversion.finding import find_layers
-from ..layers.linear import Int8Linear
-from ..layers.packed_linear import PackedLinear
-from ..native.library import ops
+from ..conversion.finding import FoundLayer, Survey
+from ..layers.packed import PackedModule
+from .batches import Batch
+from .distance import Distance
 from .lockstep import Lockstep
-from .observing import Batch, Distance, first_input, observable_copy
+from .observing import first_input, observable_copy
 from .report import LayerReport, Report
 
 HALF_MAX = 65504
@@ -25,20 +25,21 @@ def _ratio(numerator: float, denominator: float) -> float:
 
 
 class _LayerMeter:
-    def __init__(self, name: str, layer: PackedLinear, positions: Iterator[int]) -> None:
-        self.name, self.layer, self._positions = name, layer, positions
+    def __init__(self, found: FoundLayer, layer: PackedModule, positions: Iterator[int]) -> None:
+        self.name, self.layer, self._kind = found.name, layer, found.kind
+        self._positions = positions
         self._position: int | None = None
         self._own, self._accumulated = Distance(), Distance()
         self._channel_peaks = torch.zeros(layer.in_features)
         self._largest = 0.0
-        self._calls = self._met = self._outputs = self._infinities = self._saturated = 0
-        self._saturates = isinstance(layer, Int8Linear) and layer.accumulate == "int16"
+        self._calls = self._met = self._outputs = self._infinities = 0
+        self._saturated: int | None = None
 
     def measure(self, x: Tensor, expected: Tensor, accumulated: Tensor | None) -> None:
         if self._position is None:
             self._position = next(self._positions)
         self._calls += 1
-        expected = expected.relu() if self.layer.relu else expected
+        expected = self.layer.epilogue.apply(expected)
         y = self.layer.forward(x)
         self._own.add(y, expected)
         if accumulated is not None and accumulated.shape == expected.shape:
@@ -46,15 +47,14 @@ class _LayerMeter:
             self._met += 1
         if x.numel() == 0 or y.numel() == 0:
             return
-        peaks = x.abs().reshape(-1, x.shape[-1]).amax(0)
+        rows = self._kind.input_rows(self.layer, x)
+        peaks = rows.abs().amax(0)
         self._channel_peaks = self._channel_peaks.maximum(peaks)
         self._largest = max(self._largest, peaks.max().item(), expected.abs().max().item())
         self._outputs += y.numel()
         self._infinities += int(y.isinf().sum())
-        if self._saturates:
-            sums = partial(ops.int8_linear, x.float(), self.layer.packed, activations="row")
-            changed = sums(accumulate="int16", spill=self.layer.spill) - sums()
-            self._saturated += int(changed.nan_to_num().count_nonzero())
+        if (saturated := self.layer.config.count_saturated(rows, self.layer.packed)) is not None:
+            self._saturated = (self._saturated or 0) + saturated
 
     def report(self) -> LayerReport:
         known = partial(
@@ -70,7 +70,7 @@ class _LayerMeter:
             outlier_ratio=(live.max() / live.median()).item() if len(live) else None,
             headroom=_ratio(HALF_MAX, self._largest) if is_fp16 else None,
             infinities=self._infinities if is_fp16 else None,
-            saturated=self._saturated / self._outputs if self._saturates else None,
+            saturated=None if self._saturated is None else self._saturated / self._outputs,
         )
 
 
@@ -81,19 +81,19 @@ class _Comparison:
         self._reference, self._converted = observable_copy(reference), observable_copy(converted)
         self._meters: list[_LayerMeter] = []
         self._output = Distance()
-        originals = {site.name: site.layer for site in find_layers(self._reference)}
+        originals = {found.name: found.layer for found in Survey(self._reference).layers}
         positions = count()
-        for site in find_layers(self._converted):
-            if not isinstance(site.layer, PackedLinear):
+        for found in Survey(self._converted).layers:
+            if not found.packed:
                 continue
-            if site.name not in originals:
-                raise ValueError(f"reference has no linear layer {site.name!r}, but converted has")
-            meter = _LayerMeter(site.name, site.layer, positions)
+            if found.name not in originals:
+                raise ValueError(f"reference has no linear layer {found.name!r}, but converted has")
+            meter = _LayerMeter(found, found.packed, positions)
             self._meters.append(meter)
             # Ahead of the user's hooks, which may change the output.
-            site.layer.register_forward_hook(partial(self._offer, meter), prepend=True)
+            found.layer.register_forward_hook(partial(self._offer, meter), prepend=True)
             hook = partial(self._measure, meter)
-            originals[site.name].register_forward_hook(hook, prepend=True, with_kwargs=True)
+            originals[found.name].register_forward_hook(hook, prepend=True, with_kwargs=True)
         if not self._meters:
             raise ValueError(
                 "converted has no converted layer; the order is (reference, converted)"

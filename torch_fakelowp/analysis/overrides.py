@@ -9,44 +9,39 @@ import torch
 from torch import nn
 
 from ..conversion.convert import convert
-from ..conversion.finding import FoundLayer, find_layers
+from ..conversion.finding import FoundLayer, Survey
+from ..conversion.planning import Swap
 from ..conversion.selection import Selection
-from ..conversion.swapping import Replacement, build_layer, carry_over, progress, put
+from ..conversion.swapping import build_layer, carry_over, put
+from ..display.progress import progress
 from ..layers.linear import layer_type_for
-from ..schemes.configs import Config, FloatConfig, Int8Config, SparseConfig
-from .observing import Batch, Distance, observable_copy, read_batches
-
-
-def _ladder(config: Config) -> list[Config | None]:
-    """From ``config`` up to leaving the layer alone."""
-    rungs: list[Config | None] = [config]
-    if isinstance(config, (Int8Config, SparseConfig)):
-        rungs.append(Int8Config(activations="int16"))
-    if config != FloatConfig():
-        rungs.append(FloatConfig(torch.float16))
-    return [*dict.fromkeys(rungs), None]
+from ..schemes import Config
+from .batches import Batch, read_batches
+from .distance import Distance
+from .observing import observable_copy
 
 
 class _Search:
     """Swaps layers in and out of one working copy of the model."""
 
     def __init__(self, model: nn.Module, config: Config, batches: list[Batch]) -> None:
-        self._probe, self._batches = observable_copy(model), batches
-        self._expected = [batch.run(self._probe) for batch in batches]
-        self._ladder = _ladder(config)
-        selection = Selection(model, config)
-        self.sites = {
-            site.name: site
-            for site in find_layers(self._probe)
-            if not site.converted and selection.choose(site.names).config and not site.obstacle()
+        self._model, self._batches = observable_copy(model), batches
+        self._expected = [batch.run(self._model) for batch in batches]
+        self._ladder = [*dict.fromkeys([config, *config.fallbacks()]), None]
+        survey = Survey(self._model)
+        selection = Selection(survey, config)
+        self.candidates = {
+            found.name: found
+            for found in survey.layers
+            if not found.packed and selection.choose(found).config and not found.obstacle()
         }
-        self.rungs = dict.fromkeys(self.sites, 0)
-        self.layers = {name: self._build(site, config) for name, site in self.sites.items()}
+        self.rungs = dict.fromkeys(self.candidates, 0)
+        self.layers = {name: self._build(found, config) for name, found in self.candidates.items()}
 
     @staticmethod
-    def _build(site: FoundLayer, config: Config) -> nn.Module:
-        layer = build_layer(site.layer, Replacement(site.names, config))
-        carry_over(site.layer, layer)
+    def _build(found: FoundLayer, config: Config) -> nn.Module:
+        layer = build_layer(found.layer, Swap.of(found, config), {})
+        carry_over(found.layer, layer)
         return layer
 
     def error_of(self, model: nn.Module) -> float:
@@ -58,12 +53,12 @@ class _Search:
 
     def error_with(self, names: Iterable[str]) -> float:
         """With only these layers converted."""
-        model, sites = self._probe, [self.sites[name] for name in names]
-        for site in sites:
-            model = put(model, site.names, self.layers[site.name])
+        model, chosen = self._model, [self.candidates[name] for name in names]
+        for found in chosen:
+            model = put(model, found.names, self.layers[found.name])
         error = self.error_of(model)
-        for site in sites:
-            put(self._probe, site.names, site.layer)
+        for found in chosen:
+            put(self._model, found.names, found.layer)
         return error
 
     def move_up(self, name: str) -> None:
@@ -73,7 +68,7 @@ class _Search:
             del self.layers[name]
             return
         try:
-            self.layers[name] = self._build(self.sites[name], config)
+            self.layers[name] = self._build(self.candidates[name], config)
         except RuntimeError:  # the weight overflows float16
             self.move_up(name)
 
@@ -107,7 +102,7 @@ def choose_overrides(
             if (error := search.error_of(observable_copy(converted))) <= max_error:
                 return search.overrides()
         alone = alone or {
-            name: search.error_with([name]) for name in progress(search.sites, "Ranking")
+            name: search.error_with([name]) for name in progress(search.candidates, "Ranking")
         }
         worst = max(alone, key=alone.__getitem__)
         search.move_up(worst)

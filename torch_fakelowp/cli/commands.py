@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
+from ..analysis.batches import Batch
 from ..analysis.comparison import compare_on_batches
-from ..analysis.observing import Batch
 from ..conversion.convert import convert
 from ..display.tables import format_bytes, format_table
 from ..native.host import cpu_name
 from ..native.library import available_isas, isa, library_path
-from ..schemes.configs import (
+from ..schemes import (
     Config,
     FloatConfig,
     Fp16Config,

@@ -16,7 +16,7 @@ from ..conversion.convert import convert
 from ..conversion.summary import summary
 from ..display.tables import format_bytes, format_table
 from ..native.host import machine_summary
-from ..schemes.configs import Fp16Config, SparseConfig
+from ..schemes import Fp16Config, SparseConfig
 from ..training.pruning import prune
 from .pretrained import embed, load_text_model, tokenize
 

@@ -1,103 +1,63 @@
-"""Converts a whole model."""
+"""Converts a whole model: find its layers, plan, then build and swap each."""
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from itertools import chain
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..layers.float_layers import is_dynamically_quantized, read_weight
 from ..layers.linear import layer_type_for
-from ..layers.packed_linear import PackedLinear
-from ..schemes.configs import Config, Int8Config
-from .finding import FoundLayer, find_layers
+from ..layers.packed import PackedModule
+from ..schemes import Config, Int8Config
+from .copying import copy_model
+from .finding import FoundLayer, Survey
+from .planning import Plan, Swap, weights_to_drop
 from .selection import Patterns, Selection
-from .swapping import (
-    Replacement,
-    build_layer,
-    copy_model,
-    memory_key,
-    progress,
-    record_reasons,
-    replace_layers,
-)
+from .swapping import PackedWeights, build_layer, carry_out, finish_hosts
 
 
-@dataclass
-class _Plan:
-    """Holds names, not layers, so that replacing a layer frees it."""
-
-    replacements: list[Replacement] = field(default_factory=list)
-    reasons: dict[str, str] = field(default_factory=dict)
-    blocked: list[str] = field(default_factory=list)
+def _listed(reasons: Mapping[FoundLayer, str]) -> str:
+    lines = [f"\n  {found.name or 'the model'}: {reason}" for found, reason in reasons.items()]
+    return "".join(lines[:5]) + (f"\n  and {len(lines) - 5} more" if len(lines) > 5 else "")
 
 
-def _weight_key(site: FoundLayer) -> object:
-    if is_dynamically_quantized(site.layer):
-        return None
-    weight = site.layer.get_parameter("weight")
-    return memory_key(weight), read_weight(site.layer).weight.stride()
-
-
-def _make_plan(model: nn.Module, selection: Selection) -> _Plan:
-    plan = _Plan()
-    for site in find_layers(model):
-        if site.converted:
+def _decide(
+    survey: Survey, selection: Selection
+) -> tuple[dict[FoundLayer, Swap], dict[FoundLayer, str]]:
+    """The layers to replace, and why each other float layer is left."""
+    swaps, reasons, blocked = {}, {}, {}
+    for found in survey.layers:
+        if found.packed:
             continue
-        choice = selection.choose(site.names)
+        choice = selection.choose(found)
         if choice.config is None:
-            plan.reasons[site.name] = str(choice.reason)
-        elif obstacle := site.obstacle():
-            plan.reasons[site.name] = obstacle
-            plan.blocked.append(site.name)
+            reasons[found] = str(choice.reason)
+        elif obstacle := found.obstacle():
+            reasons[found] = blocked[found] = obstacle
         else:
-            plan.replacements.append(
-                Replacement(site.names, choice.config, weight_key=_weight_key(site))
-            )
-    return plan
+            swaps[found] = Swap.of(found, choice.config)
+    if not swaps:
+        raise ValueError("convert found no layer to convert" + _listed(reasons))
+    if blocked:
+        message = f"convert left {len(blocked)} layer(s) in float; summary() lists all"
+        warnings.warn(message + _listed(blocked), stacklevel=3)
+    return swaps, reasons
 
 
-def _listed(plan: _Plan, names: list[str]) -> str:
-    lines = [f"\n  {name or 'the model'}: {plan.reasons[name]}" for name in names[:5]]
-    return "".join(lines) + (f"\n  and {len(names) - 5} more" if len(names) > 5 else "")
+def _pack_doubtful_weights(swaps: Mapping[FoundLayer, Swap]) -> PackedWeights:
+    """Packs the few weights that a scheme might refuse, before any layer is replaced."""
+    packed: PackedWeights = {}
+    for found, swap in swaps.items():
+        if not found.read().weight.surely_packs():
+            build_layer(found.layer, swap, packed)
+    return packed
 
 
-def _planned_sites(model: nn.Module, plan: _Plan) -> list[tuple[FoundLayer, Replacement]]:
-    sites = {site.name: site for site in find_layers(model)}
-    return [(sites[replacement.names[0]], replacement) for replacement in plan.replacements]
-
-
-def _rehearse(model: nn.Module, plan: _Plan) -> None:
-    """Packs each weight and drops the result, so that a bad one fails before any is replaced."""
-    for site, replacement in progress(_planned_sites(model, plan), "Checking"):
-        build_layer(site.layer, replacement)
-
-
-def _weights_to_drop(model: nn.Module, plan: _Plan) -> list[Tensor]:
-    """The float weights that nothing will hold once the plan has been carried out."""
-    holders = Counter(
-        tensor
-        for module in model.modules()
-        for tensor in chain(module._parameters.values(), module._buffers.values())
-    )
-    dropped: set[tuple[nn.Module, Tensor]] = set()
-    for site, _ in _planned_sites(model, plan):
-        weight = site.layer._parameters.get("weight")
-        if site.attention is not None and weight not in holders:  # a third of the fused weight
-            dropped.add((site.attention, site.attention.in_proj_weight))
-        elif weight is not None:
-            dropped.add((site.layer, weight))
-    holders.subtract(weight for _, weight in dropped)
-    return [weight for _, weight in dropped if holders[weight] == 0]
-
-
-def _pass_on_advice(model: nn.Module, plan: _Plan) -> None:
+def _pass_on_advice(model: nn.Module, plan: Plan) -> None:
     names_by_advice: dict[str, list[str]] = {}
-    for site, _ in _planned_sites(model, plan):
-        if isinstance(site.layer, PackedLinear) and (advice := site.layer._advice()):
-            names_by_advice.setdefault(advice, []).append(site.name)
+    for swap in plan.swaps:
+        layer = model.get_submodule(swap.names[0])
+        if isinstance(layer, PackedModule) and (advice := layer.advice()):
+            names_by_advice.setdefault(advice, []).append(swap.names[0])
     for advice, names in names_by_advice.items():
         others = f", like {len(names) - 1} more," if len(names) > 1 else ""
         warnings.warn(f"layer {names[0]!r}{others} {advice}", stacklevel=3)
@@ -128,17 +88,16 @@ def convert(
     """
     for chosen in (config, *(c for c in (overrides or {}).values() if c is not None)):
         layer_type_for(chosen)
-    plan = _make_plan(model, Selection(model, config, include, exclude, overrides))
-    if not plan.replacements:
-        raise ValueError("convert found no layer to convert" + _listed(plan, list(plan.reasons)))
-    if plan.blocked:
-        message = f"convert left {len(plan.blocked)} layer(s) in float; summary() lists all"
-        warnings.warn(message + _listed(plan, plan.blocked), stacklevel=2)
-    if inplace:
-        _rehearse(model, plan)
-    else:
-        model = copy_model(model, {id(weight): weight for weight in _weights_to_drop(model, plan)})
-    model = replace_layers(model, plan.replacements)
-    record_reasons(model, plan.reasons)
+    survey = Survey(model)
+    swaps, reasons = _decide(survey, Selection(survey, config, include, exclude, overrides))
+    plan = Plan(survey, swaps, reasons)
+    packed = _pack_doubtful_weights(swaps) if inplace else {}
+    if not inplace:
+        model = copy_model(
+            survey, {id(weight): weight for weight in weights_to_drop(survey, swaps)}
+        )
+    del survey, swaps, reasons  # they would keep the float layers alive
+    model = carry_out(plan, model, packed)
+    finish_hosts(plan, model)
     _pass_on_advice(model, plan)
     return model

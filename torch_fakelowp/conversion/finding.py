@@ -1,126 +1,97 @@
-"""Finds a model's linear-like layers, and says which of them cannot be replaced."""
+"""Walks a model once, and lists its modules, its layers and their hosts."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
-from torch.nn.utils import parametrize
 
-from ..layers.attention import MultiheadAttention, projections_of
-from ..layers.float_layers import is_dynamically_quantized, is_linear_like, is_scripted_linear
-from ..layers.packed_linear import PackedLinear
+from ..layers.packed import LayerParts, PackedModule
+from .kinds import HOST_KINDS, LAYER_KINDS, HostKind, LayerKind
 
-_STATE_HOOKS = (
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
-_ATTENTION_STATE = frozenset(
-    "in_proj_weight in_proj_bias q_proj_weight k_proj_weight v_proj_weight "
-    "bias_k bias_v out_proj".split()
-)
-# A subclass may define these and still compute what its base does.
-_HARMLESS = frozenset(
-    "__module__ __doc__ __init__ __annotations__ __firstlineno__ __static_attributes__ "
-    "__dict__ __weakref__ __slotnames__ __repr__ extra_repr "
-    "reset_parameters _reset_parameters".split()
-)
-
-
-@dataclass
-class FoundLayer:
-    """A linear-like layer. A shared one has several names."""
-
-    layer: nn.Module
-    # torch's attention, if this is one of its projections. The layer is then a view of it.
-    attention: nn.MultiheadAttention | None = None
-    names: list[str] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
-
-    @property
-    def converted(self) -> bool:
-        return isinstance(self.layer, PackedLinear)
-
-    def obstacle(self) -> str | None:
-        """Why replacing the layer would change its meaning, if it would."""
-        if self.attention is not None and (reason := _obstacle(self.attention)):
-            return f"its attention module {reason}"
-        if self.attention is not None:
-            out = self.attention.out_proj
-            if out._forward_hooks or out._forward_pre_hooks:
-                return "its attention module has hooks on out_proj, which would start to fire"
-        reason = _obstacle(self.layer)
-        return reason and f"it {reason}"
-
-
-def is_torch_attention(module: nn.Module) -> bool:
-    return isinstance(module, nn.MultiheadAttention) and not isinstance(module, MultiheadAttention)
+# Set by `convert` on a layer that it left, or on the host that still hides that layer.
+REASON = "_fakelowp_reason"
 
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _is_stock(cls: type) -> bool:
-    if cls.__module__.startswith("torch.ao."):
-        return ".dynamic." in cls.__module__
-    return cls in (nn.Linear, nn.MultiheadAttention) or (
-        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-    )
+@dataclass(eq=False)
+class FoundHost:
+    module: nn.Module
+    kind: HostKind
+    names: list[str]
+    hidden_layers: dict[str, nn.Module]
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    if is_scripted_linear(module):
-        return "is scripted already; convert first"
-    if parametrize.is_parametrized(module):
-        return "is parametrized; remove_parametrizations() bakes the weight in"
-    for cls in type(module).__mro__:
-        if _is_stock(cls):
-            break
-        if defined := sorted(vars(cls).keys() - _HARMLESS):
-            name = "forward" if "forward" in defined else defined[0]
-            return f"is a {type(module).__name__}, a subclass with its own {name}"
-    if "forward" in vars(module):
-        return "has a forward of its own"
-    if is_dynamically_quantized(module):
-        return None
-    expected = _ATTENTION_STATE if is_torch_attention(module) else {"weight", "bias"}
-    if extra := sorted({*module._parameters, *module._buffers, *module._modules} - expected):
-        return f"holds {', '.join(extra)}, which a packed layer would lose"
-    if any(getattr(module, hooks) for hooks in _STATE_HOOKS):
-        return "has state-dict hooks, which expect a float weight"
-    return None
+@dataclass(eq=False)
+class FoundLayer:
+    """A layer of a known kind, converted or not. A shared one has several names."""
+
+    layer: nn.Module
+    kind: LayerKind
+    names: list[str]
+    hosts: list[FoundHost] = field(default_factory=list)  # all that it lies in, outermost first
+    hidden_in: FoundHost | None = None  # if so, `layer` is a view of part of that host
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def packed(self) -> PackedModule | None:
+        """The layer, if it is converted."""
+        return self.layer if isinstance(self.layer, PackedModule) else None
+
+    @property
+    def recorded_reason(self) -> str | None:
+        return vars(self.hidden_in.module if self.hidden_in else self.layer).get(REASON)
+
+    def read(self) -> LayerParts:
+        return self.kind.read(self.layer)
+
+    def obstacle(self) -> str | None:
+        """Why replacing the layer would change its meaning, if it would."""
+        if self.hidden_in and (reason := self.hidden_in.kind.obstacle(self.hidden_in.module)):
+            return reason
+        reason = self.kind.obstacle(self.layer)
+        return reason and f"it {reason}"
 
 
-def _walk(
-    module: nn.Module, name: str, views: dict[nn.Module, dict[str, nn.Linear]]
-) -> Iterator[tuple[str, FoundLayer]]:
-    children: dict[str, nn.Module | None] = dict(module._modules.items())
-    if is_linear_like(module):
-        yield name, FoundLayer(module)
-    elif isinstance(module, nn.MultiheadAttention) and is_torch_attention(module):
-        for child_name, layer in views.setdefault(module, projections_of(module)).items():
-            children.pop(child_name, None)
-            yield join(name, child_name), FoundLayer(layer, module)
-    for child_name, child in children.items():
-        if child is not None:
-            yield from _walk(child, join(name, child_name), views)
+class Survey:
+    """What one walk found, in the order of ``named_modules``."""
 
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
+        self.model = model
+        # Every module with all its names. Hidden layers are among them.
+        self.modules: dict[nn.Module, list[str]] = {}
+        self._layers: dict[nn.Module, FoundLayer] = {}
+        self._hosts: dict[nn.Module, FoundHost] = {}
+        self._visit(model, "", [], None)
+        self.layers = list(self._layers.values())
+        self.hosts = list(self._hosts.values())
 
-def find_layers(model: nn.Module) -> list[FoundLayer]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
-    sites: dict[nn.Module, FoundLayer] = {}
-    for name, site in _walk(model, "", {}):
-        sites.setdefault(site.layer, site).names.append(name)
-    return list(sites.values())
+    def _visit(
+        self, module: nn.Module, name: str, hosts: list[FoundHost], hidden_in: FoundHost | None
+    ) -> None:
+        if module not in self.modules:
+            self._classify(module, self.modules.setdefault(module, []))
+        self.modules[module].append(name)
+        if found := self._layers.get(module):
+            found.hosts += hosts
+            found.hidden_in = found.hidden_in or hidden_in
+        host = self._hosts.get(module)
+        hidden = host.hidden_layers if host else {}
+        for child_name, child in {**hidden, **dict(module._modules.items())}.items():
+            if child is not None:
+                inside = [*hosts, host] if host else hosts
+                self._visit(
+                    child, join(name, child_name), inside, host if child_name in hidden else None
+                )
 
-
-def module_names(model: nn.Module) -> list[str]:
-    """Every name that a pattern may match, attention projections included."""
-    names = [name for site in find_layers(model) for name in site.names]
-    return names + [name for name, _ in model.named_modules(remove_duplicate=False)]
+    def _classify(self, module: nn.Module, names: list[str]) -> None:
+        if kind := next((kind for kind in LAYER_KINDS if kind.matches(module)), None):
+            self._layers[module] = FoundLayer(module, kind, names)
+        elif host := next((kind for kind in HOST_KINDS if kind.matches(module)), None):
+            self._hosts[module] = FoundHost(module, host, names, host.hidden_layers(module))

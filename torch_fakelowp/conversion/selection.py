@@ -1,14 +1,12 @@
 """Decides, from the user's patterns, which layers to touch."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from torch import nn
-
-from ..schemes.configs import Config
-from .finding import module_names
+from ..schemes import Config
+from .finding import FoundLayer, Survey
 
 Patterns = Iterable[str] | None
 
@@ -26,31 +24,53 @@ class Choice:
     reason: str | None = None
 
 
-def _selects(pattern: str, names: Sequence[str]) -> bool:
-    """Whether the pattern matches one of the names, or a parent of one."""
-    for name in names:
-        parts = name.split(".")
-        if any(fnmatchcase(".".join(parts[:end]), pattern) for end in range(1, len(parts) + 1)):
-            return True
-    return False
+class _NameIndex:
+    """Finds the names that a pattern selects without trying them all.
 
+    One pattern for each layer would otherwise take time in the square of the depth.
+    """
 
-def _checked_patterns(argument: str, patterns: Patterns, names: Sequence[str]) -> list[str]:
-    listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
-    for pattern in listed:
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self._by_part: dict[str, list[str]] = {}
+        for name in names:
+            for part in set(name.split(".")):
+                self._by_part.setdefault(part, []).append(name)
+
+    def _candidates(self, pattern: str) -> list[str]:
+        """A name can match only if it has each of the pattern's parts that is free of wildcards."""
+        head, bracket, _ = pattern.partition("[")  # a dot after it may be one of a set
+        parts = (head + bracket).split(".")
+        literal = [part for part in parts if not set(part) & set("*?[")]
+        return min((self._by_part.get(part, []) for part in literal), key=len, default=self._names)
+
+    def selected_by(self, argument: str, pattern: str) -> list[str]:
+        """The names that match, or whose parent does."""
         if not isinstance(pattern, str):
             raise TypeError(f"{argument} holds {pattern!r}, expected name patterns")
-        if not _selects(pattern, names):
-            close = difflib.get_close_matches(pattern, names, n=1)
+        selected = [name for name in self._candidates(pattern) if _selects(pattern, name)]
+        if not selected:
+            close = difflib.get_close_matches(pattern, self._names, n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"{argument} pattern {pattern!r} matches no module{hint}")
-    return listed
+        return selected
+
+    def last_matches(self, argument: str, patterns: list[str]) -> dict[str, int]:
+        """For each selected name, the position of the last pattern that selects it."""
+        return {
+            name: position
+            for position, pattern in enumerate(patterns)
+            for name in self.selected_by(argument, pattern)
+        }
 
 
-def _head_names(model: nn.Module) -> set[str]:
-    owners = (module for module in model.modules() if hasattr(module, "get_output_embeddings"))
-    heads = [owner.get_output_embeddings() for owner in owners]  # type: ignore[operator]
-    return {name for name, module in model.named_modules() if any(module is head for head in heads)}
+def _selects(pattern: str, name: str) -> bool:
+    parts = name.split(".")
+    return any(fnmatchcase(".".join(parts[:end]), pattern) for end in range(1, len(parts) + 1))
+
+
+def _listed(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
 
 
 class Selection:
@@ -58,34 +78,35 @@ class Selection:
 
     def __init__(
         self,
-        model: nn.Module,
+        survey: Survey,
         config: Config,
         include: Patterns = None,
         exclude: Patterns = None,
         overrides: Mapping[str, Config | None] | None = None,
     ) -> None:
-        every_name = module_names(model)
+        index = _NameIndex([name for names in survey.modules.values() for name in names])
+        includes, overrides = _listed(include), overrides or {}
         self._config = config
-        self._include = (
-            None if include is None else _checked_patterns("include", include, every_name)
-        )
-        self._exclude = _checked_patterns("exclude", exclude, every_name)
-        self._overrides = dict(overrides or {})
-        _checked_patterns("overrides", self._overrides, every_name)
-        self._heads = _head_names(model)
+        self._included = None if include is None else index.last_matches("include", includes)
+        self._excluded = index.last_matches("exclude", _listed(exclude))
+        self._overridden = index.last_matches("overrides", list(overrides))
+        self._overrides = list(overrides.values())
+        self._spelled_out = {*includes, *overrides}
+        getters = (getattr(module, "get_output_embeddings", None) for module in survey.modules)
+        self._heads = [get_head() for get_head in getters if get_head is not None]
 
-    def choose(self, names: Sequence[str]) -> Choice:
-        """For the layer that has these names."""
-        if any(_selects(pattern, names) for pattern in self._exclude):
+    def choose(self, found: FoundLayer) -> Choice:
+        names = found.names
+        if any(name in self._excluded for name in names):
             return Choice(None, EXCLUDED)
-        overriding = [pattern for pattern in self._overrides if _selects(pattern, names)]
-        config = self._overrides[overriding[-1]] if overriding else self._config
+        overriding = [self._overridden[name] for name in names if name in self._overridden]
+        config = self._overrides[max(overriding)] if overriding else self._config
         if config is None:
             return Choice(None, OVERRIDDEN)
-        included = self._include is None or any(_selects(p, names) for p in self._include)
+        included = self._included is None or any(name in self._included for name in names)
         if not included and not overriding:
             return Choice(None, NOT_INCLUDED)
-        spelled_out = any(name in (self._include or ()) or name in overriding for name in names)
-        if self._heads.intersection(names) and not config.converts_heads and not spelled_out:
+        is_head = any(found.layer is head for head in self._heads)
+        if is_head and not config.converts_heads and self._spelled_out.isdisjoint(names):
             return Choice(None, HEAD)
         return Choice(config)

@@ -2,16 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..display.tables import format_bytes, format_table
-from ..layers.float_layers import read_weight
-from ..layers.packed_linear import PackedLinear
-from ..schemes.configs import Config
-from .finding import FoundLayer, find_layers
-from .swapping import REASON, memory_key
+from ..schemes import Config
+from .copying import memory_key
+from .finding import FoundLayer, Survey
 
 
 @dataclass(frozen=True)
@@ -45,21 +41,18 @@ class Summary:
         return f"{format_table(rows, '<>>><')}\n{total}; {format_bytes(self.nbytes)} of weights"
 
 
-def _summarize(site: FoundLayer) -> tuple[LayerSummary, Tensor]:
-    layer = site.layer
-    if isinstance(layer, PackedLinear):
+def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
+    if layer := found.packed:
         sizes = (layer.packed.nbytes, layer.in_features, layer.out_features)
-        return LayerSummary(site.name, True, None, *sizes, layer.config), layer.packed
-    reason = vars(site.attention or layer).get(REASON) or site.obstacle() or "not converted"
-    is_lazy = isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()
-    weight = torch.empty(0, 0) if is_lazy else read_weight(layer).weight
-    return LayerSummary(
-        site.name, False, reason, weight.nbytes, weight.shape[1], weight.shape[0], None
-    ), weight
+        return LayerSummary(found.name, True, None, *sizes, layer.config), layer.packed
+    reason = found.recorded_reason or found.obstacle() or "not converted"
+    weight = found.read().weight.values
+    sizes = (weight.nbytes, weight.shape[1], weight.shape[0])
+    return LayerSummary(found.name, False, reason, *sizes, None), weight
 
 
 def summary(model: nn.Module) -> Summary:
     """Every linear-like layer of ``model``: its size, and its config or why it was left."""
-    entries = [_summarize(site) for site in find_layers(model)]
+    entries = [_summarize(found) for found in Survey(model).layers]
     distinct = {memory_key(weight): layer.nbytes for layer, weight in entries}
     return Summary([layer for layer, _ in entries], sum(distinct.values()))

@@ -1,22 +1,18 @@
-"""Swaps layers inside a model, keeping what the user attached to them."""
+"""Carries out a plan: builds each new layer, and puts it in the old one's places."""
 
-import copy
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
-from types import FunctionType
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
-from tqdm.auto import tqdm
 
-from ..layers.attention import PROJECTIONS, MultiheadAttention
-from ..layers.float_layers import read_weight
-from ..layers.linear import layer_type_for
-from ..layers.packed_linear import PackedLinear
-from ..schemes.configs import Config
-from .finding import find_layers, is_torch_attention
+from ..display.progress import progress
+from ..layers.packed import PackedModule
+from .finding import REASON
+from .planning import Plan, Swap
+
+# Packed weights by `Swap.weight_key`.
+PackedWeights = dict[object, Tensor]
 
 _CALL_HOOKS = (
     "_forward_hooks",
@@ -28,45 +24,6 @@ _CALL_HOOKS = (
     "_backward_pre_hooks",
     "_is_full_backward_hook",
 )
-# Set on a layer that `convert` left, for `summary`.
-REASON = "_fakelowp_reason"
-
-
-@dataclass(frozen=True)
-class Replacement:
-    names: list[str]
-    config: Config
-    relu: bool = False
-    # Equal for layers that share a weight.
-    weight_key: object = None
-
-
-def memory_key(tensor: Tensor) -> object:
-    """Equal for tensors that are the same values in the same memory."""
-    if tensor.is_meta or tensor.numel() == 0:
-        return id(tensor)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def progress(items: Any, description: str, unit: str = "layer") -> Any:
-    """A bar that shows only on a terminal, and only once the work has proved slow."""
-    return tqdm(items, description, unit=unit, delay=2, disable=None, leave=False)
-
-
-def copy_model(model: nn.Module, stand_ins: dict[int, Any]) -> nn.Module:
-    """A deep copy, in which the tensor with each given ``id`` is replaced instead of copied."""
-    for name, module in model.named_modules():
-        if isinstance(vars(module).get("forward"), FunctionType) and any(module.children()):
-            raise ValueError(
-                f"cannot copy {name or 'the model'}: its forward was replaced by a function, which "
-                "would go on calling the original's layers; undo that, or convert in place"
-            )
-    memo = dict(stand_ins)
-    for value in chain.from_iterable(vars(module).values() for module in model.modules()):
-        # weight_norm and pruning leave such a tensor behind, and deepcopy refuses it.
-        if isinstance(value, Tensor) and not value.is_leaf:
-            memo.setdefault(id(value), value.detach().clone())
-    return copy.deepcopy(model, memo)
 
 
 def carry_over(old: nn.Module, new: nn.Module) -> None:
@@ -78,29 +35,6 @@ def carry_over(old: nn.Module, new: nn.Module) -> None:
     new.training = old.training
 
 
-def plain_attributes(root: nn.Module, holding: type) -> Iterator[tuple[str, nn.Module, str]]:
-    """The unregistered attributes that are, or hold in a list or dict, an instance of ``holding``.
-
-    Each comes as its module's name, the module, and the attribute's name.
-    """
-    registries = ("_modules", "_parameters", "_buffers")
-    for prefix, module in root.named_modules():
-        for name, value in vars(module).items():
-            if name not in registries and any(
-                isinstance(leaf, holding) for leaf in tree_leaves(value)
-            ):
-                yield prefix, module, name
-
-
-def _rebind(holders: list[tuple[str, nn.Module, str]], old: nn.Module, new: nn.Module) -> None:
-    """A plain list of layers would otherwise go on calling the float ones."""
-    for _, module, name in holders:
-        if any(leaf is old for leaf in tree_leaves(vars(module)[name])):
-            vars(module)[name] = tree_map(
-                lambda leaf: new if leaf is old else leaf, vars(module)[name]
-            )
-
-
 def put(root: nn.Module, names: Iterable[str], module: nn.Module) -> nn.Module:
     for name in names:
         if not name:
@@ -110,67 +44,47 @@ def put(root: nn.Module, names: Iterable[str], module: nn.Module) -> nn.Module:
     return root
 
 
-def open_attention(root: nn.Module, names: list[str]) -> nn.Module:
-    """If the named layer is a projection of torch's attention, puts ours in its place."""
-    parent = root.get_submodule(names[0].rpartition(".")[0])
-    if not (isinstance(parent, nn.MultiheadAttention) and is_torch_attention(parent)):
-        return root
-    if names[0].rpartition(".")[2] not in PROJECTIONS:
-        return root
-    ours = MultiheadAttention._around(parent)
-    carry_over(parent, ours)
-    places = [
-        name for name, module in root.named_modules(remove_duplicate=False) if module is parent
-    ]
-    _rebind(list(plain_attributes(root, nn.Module)), parent, ours)
-    return put(root, places, ours)
-
-
-def turn_off_fused_paths(module: nn.Module) -> None:
-    """torch's encoder has a path that reads the weights and never calls the layers."""
-    if isinstance(module, nn.TransformerEncoderLayer):
-        module.activation_relu_or_gelu = 0
-    elif isinstance(module, nn.TransformerEncoder):
-        module.use_nested_tensor = False
-
-
-def build_layer(
-    layer: nn.Module, replacement: Replacement, packed: Tensor | None = None
-) -> PackedLinear:
-    config = replacement.config
+def build_layer(layer: nn.Module, swap: Swap, packed: PackedWeights) -> PackedModule:
+    """Packs the weight unless ``packed`` has it, and adds it there."""
+    parts = swap.kind.read(layer)
+    parts = replace(parts, epilogue=swap.epilogue or parts.epilogue)
     try:
-        return layer_type_for(config)._from_weight(
-            read_weight(layer), config, replacement.relu, packed
-        )
+        built = swap.kind.build(layer, parts, swap.config, packed.get(swap.weight_key))
     except RuntimeError as error:
-        raise RuntimeError(f"cannot convert layer {replacement.names[0]!r}: {error}") from None
+        raise RuntimeError(f"cannot convert layer {swap.names[0]!r}: {error}") from None
+    packed[swap.weight_key] = built.packed
+    return built
 
 
-def replace_layers(root: nn.Module, replacements: list[Replacement]) -> nn.Module:
-    """Replaces one layer at a time, so that each float weight is freed as the next is packed."""
-    shared: dict[object, Tensor] = {}
-    holders = list(plain_attributes(root, nn.Module))
-    for replacement in progress(replacements, "Converting"):
-        root = open_attention(root, replacement.names)
-        old = root.get_submodule(replacement.names[0])
-        key = (replacement.weight_key, replacement.config)
-        new = build_layer(old, replacement, shared.get(key))
-        if replacement.weight_key is not None:
-            shared[key] = new.packed
-        carry_over(old, new)
-        root = put(root, replacement.names, new)
-        _rebind(holders, old, new)
-        del old
-    for module in root.modules():
-        if isinstance(module, MultiheadAttention):
-            module._release_fused_parameters()
-        is_encoder = isinstance(module, (nn.TransformerEncoderLayer, nn.TransformerEncoder))
-        if is_encoder and any(isinstance(child, PackedLinear) for child in module.modules()):
-            turn_off_fused_paths(module)
+def _replace(root: nn.Module, names: list[str], new: nn.Module, plan: Plan) -> nn.Module:
+    old = root.get_submodule(names[0])
+    if new is old:
+        return root
+    carry_over(old, new)
+    root = put(root, names, new)
+    # A plain list of layers would otherwise go on calling the float ones.
+    for module_name, name in plan.holders:
+        attributes = vars(root.get_submodule(module_name))
+        if any(leaf is old for leaf in tree_leaves(attributes[name])):
+            attributes[name] = tree_map(lambda leaf: new if leaf is old else leaf, attributes[name])
     return root
 
 
-def record_reasons(root: nn.Module, reasons: dict[str, str]) -> None:
-    for site in find_layers(root):
-        if site.name in reasons:
-            vars(site.attention or site.layer)[REASON] = reasons[site.name]
+def carry_out(plan: Plan, root: nn.Module, packed: PackedWeights) -> nn.Module:
+    """Changes ``root`` one layer at a time, so that each float weight is freed on the way.
+
+    Returns the new root, which differs if the model is itself a layer or a host.
+    """
+    for kind, names in plan.hosts:
+        root = _replace(root, names, kind.open(root.get_submodule(names[0])), plan)
+    for swap in progress(plan.swaps, "Converting"):
+        built = build_layer(root.get_submodule(swap.names[0]), swap, packed)
+        root = _replace(root, swap.names, built, plan)
+    for name, reason in plan.reasons.items():
+        vars(root.get_submodule(name))[REASON] = reason
+    return root
+
+
+def finish_hosts(plan: Plan, root: nn.Module) -> None:
+    for kind, names in plan.hosts:
+        kind.finish(root.get_submodule(names[0]))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..schemes.configs import Config
+from ..schemes import Config
 from .float_layers import linear_from
 from .linear import layer_type_for
 from .opaque_weight import opaque_weight

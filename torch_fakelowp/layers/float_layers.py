@@ -1,31 +1,13 @@
-"""Reads the layers that can be converted."""
+"""Reads the linear layers that can be converted."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-
-@dataclass(frozen=True)
-class PlainWeight:
-    """A layer's weight as an (out_features, in_features) view. With a scale, it holds integers."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-    scale: Tensor | None = None
-    zero_point: Tensor | None = None
-    relu: bool = False
-    transposed: bool = False  # the layer stores its weight as (in_features, out_features)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.weight.dtype if self.scale is None else torch.float32
-
-    def float_weight(self) -> Tensor:
-        if self.scale is None or self.zero_point is None:
-            return self.weight
-        return (self.weight.float() - self.zero_point[:, None]) * self.scale[:, None].float()
+from ..schemes import PlainWeight
+from .epilogue import Epilogue
+from .packed import LayerParts
 
 
 def _inherits(module: nn.Module, package: str, name: str) -> bool:
@@ -56,19 +38,20 @@ def is_linear_like(module: nn.Module) -> bool:
     )
 
 
-def _read_quantized(layer: Any) -> PlainWeight:
-    weight, bias = layer.weight().detach(), layer.bias()
-    relu = _inherits(layer, "torch.ao.", "LinearReLU")
+def _read_quantized(layer: Any) -> LayerParts:
+    weight = layer.weight().detach()
     if not weight.is_quantized:
-        return PlainWeight(weight, bias, relu=relu)  # float16 weights
-    if weight.qscheme() == torch.per_tensor_affine:
+        plain = PlainWeight(weight)  # float16 weights
+    elif weight.qscheme() == torch.per_tensor_affine:
         scale, zero_point = torch.tensor([weight.q_scale()]), torch.tensor([weight.q_zero_point()])
+        plain = PlainWeight(weight.int_repr(), scale, zero_point)
     else:
         scale, zero_point = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
-    return PlainWeight(weight.int_repr(), bias, scale, zero_point, relu)
+        plain = PlainWeight(weight.int_repr(), scale, zero_point)
+    return LayerParts(plain, layer.bias(), Epilogue(_inherits(layer, "torch.ao.", "LinearReLU")))
 
 
-def read_weight(layer: Any) -> PlainWeight:
+def read_linear(layer: Any) -> LayerParts:
     if not is_linear_like(layer):
         raise TypeError(
             f"layer is a {type(layer).__name__}, expected nn.Linear, Hugging Face's Conv1D "
@@ -78,8 +61,8 @@ def read_weight(layer: Any) -> PlainWeight:
         return _read_quantized(layer)
     weight = layer.weight.detach()
     if is_transposed_linear(layer):
-        return PlainWeight(weight.t(), layer.bias, transposed=True)
-    return PlainWeight(weight, layer.bias)
+        return LayerParts(PlainWeight(weight.t()), layer.bias, transposed=True)
+    return LayerParts(PlainWeight(weight), layer.bias)
 
 
 def linear_from(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:

@@ -1,21 +1,68 @@
 """One drop-in ``nn.Linear`` for each scheme."""
 
-import torch
-from torch import Tensor
+import warnings
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from ..native import shapes  # noqa: F401  (registers them)
-from ..native.description import describe
-from ..native.library import ops
-from ..schemes.configs import (
-    Config,
-    FloatConfig,
-    Fp16Config,
-    Int8Config,
-    SparseConfig,
-    TensorCoreConfig,
-)
-from .float_layers import PlainWeight
-from .packed_linear import PackedLinear
+import torch
+from torch import Tensor, nn
+
+from ..schemes import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
+from .epilogue import Epilogue
+from .float_layers import linear_from, read_linear
+from .packed import PackedModule, copy_of
+
+Layer = TypeVar("Layer", bound="PackedLinear")
+
+
+class PackedLinear(PackedModule, nn.Linear):
+    """``nn.Linear``'s contract around a packed weight. A subclass calls one scheme's operator."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        config: Config | None = None,
+        relu: bool = False,
+    ) -> None:
+        parts = read_linear(nn.Linear(in_features, out_features, bias, device, dtype))
+        self._set_up(replace(parts, epilogue=Epilogue(bool(relu))), config)
+
+    @classmethod
+    def from_float(
+        cls: type[Layer], layer: nn.Module, config: Config | None = None, *, relu: bool = False
+    ) -> Layer:
+        """Packs an ``nn.Linear``, a Hugging Face ``Conv1D`` or a dynamically quantized ``Linear``.
+
+        The result shares no tensor with ``layer``.
+        """
+        if isinstance(layer, PackedLinear):
+            raise TypeError(f"layer is already a {type(layer).__name__}; call its to_float() first")
+        parts = read_linear(layer)
+        epilogue = Epilogue(relu=True) if relu else parts.epilogue
+        parts = replace(parts, bias=copy_of(parts.bias), epilogue=epilogue)
+        self = cls.from_parts(parts, config).train(layer.training)
+        if advice := self.advice():
+            warnings.warn(f"the layer {advice}", stacklevel=2)
+        return self
+
+    def to_float(self) -> nn.Linear:
+        """An ``nn.Linear`` with the weight that this layer stands for, and without any ReLU."""
+        weight = nn.Parameter(self.unpacked_weight())
+        return linear_from(weight, copy_of(self.bias)).train(self.training)
+
+    def reset_parameters(self) -> None:
+        """Initializes the layer as a new ``nn.Linear`` would be."""
+        if not self.packed.is_meta:
+            fresh = nn.Linear(self.in_features, self.out_features, self.bias is not None, "cpu")
+            self.load_state_dict(fresh.state_dict())
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, config={self.config}" + (", relu=True" * self.relu)
 
 
 class Fp16Linear(PackedLinear):
@@ -27,10 +74,6 @@ class Fp16Linear(PackedLinear):
         self.accumulate = config.accumulate
         self.chunk = config.chunk
         self.bias_first = config.bias_first
-
-    @staticmethod
-    def _pack(source: PlainWeight, config: Fp16Config) -> Tensor:
-        return ops.fp16_pack(source.float_weight(), clamp=config.clamp)
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.fp16_linear(
@@ -54,12 +97,6 @@ class Int8Linear(PackedLinear):
         self.accumulate = config.accumulate
         self.spill = config.spill
 
-    @staticmethod
-    def _pack(source: PlainWeight, config: Int8Config) -> Tensor:
-        return ops.int8_pack(
-            source.weight, source.scale, source.zero_point, outlier_bits=config.outlier_bits
-        )
-
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.int8_linear(
             input,
@@ -77,17 +114,6 @@ class SparseLinear(PackedLinear):
 
     config_type = SparseConfig
 
-    @staticmethod
-    def _pack(source: PlainWeight, config: SparseConfig) -> Tensor:
-        return ops.sparse_pack(source.weight, source.scale, source.zero_point, block=config.block)
-
-    def _advice(self) -> str | None:
-        header = None if self.packed.is_meta else describe(self.packed)
-        # Around half, the two layers are equally fast.
-        if header is None or (header.kept_blocks or 0) <= 0.55 * (header.blocks or 0):
-            return None
-        return "is mostly dense, and will be slower than under Int8Config; see prune()"
-
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.sparse_linear(input, self.packed, self.bias, relu=self.relu)
 
@@ -96,10 +122,6 @@ class FloatLinear(PackedLinear):
     """A linear layer with packed float weights; see `FloatConfig`."""
 
     config_type = FloatConfig
-
-    @staticmethod
-    def _pack(source: PlainWeight, config: FloatConfig) -> Tensor:
-        return ops.float_pack(source.float_weight(), dtype=config.weight_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.float_linear(input, self.packed, self.bias, relu=self.relu)
@@ -114,10 +136,6 @@ class TensorCoreLinear(PackedLinear):
         self.gpu = config.gpu
         self.accumulate = config.accumulate
         self.promote = config.promote
-
-    @staticmethod
-    def _pack(source: PlainWeight, config: TensorCoreConfig) -> Tensor:
-        return ops.tensor_core_pack(source.float_weight(), inputs=config.inputs)
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.fakelowp.tensor_core_linear(

@@ -1,32 +1,50 @@
-"""Checks a packed layer's entries in a state dict, before anything is changed."""
+"""Checks a packed layer's stored entries, before anything is changed."""
 
 import json
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..native.description import Description, describe
-from ..schemes.configs import Config
+from ..schemes import Config, PlainWeight, config_from_dict
+from .epilogue import Epilogue
 
 
-def encode_options(config: Config, relu: bool) -> Tensor:
-    """The ``options`` buffer: canonical JSON."""
-    text = json.dumps(config.to_dict() | {"relu": relu}, sort_keys=True, separators=(",", ":"))
+def _options_text(config: Config, epilogue: Epilogue) -> str:
+    return json.dumps(config.to_dict() | epilogue.to_dict(), sort_keys=True, separators=(",", ":"))
+
+
+def encode_options(config: Config, epilogue: Epilogue) -> Tensor:
+    """The ``options`` buffer."""
+    text = _options_text(config, epilogue)
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
-def _options_text(options: Tensor) -> str:
+def decode_options(options: Tensor) -> tuple[Config, Epilogue]:
     if options.dtype != torch.uint8:
-        return f"options cast to {options.dtype}"
-    return bytes(options.flatten().tolist()).decode(errors="replace")
+        raise ValueError(f"the checkpoint has options cast to {options.dtype}")
+    try:
+        stored = dict(json.loads(bytes(options.flatten().tolist())))
+    except (TypeError, ValueError):
+        raise ValueError("the checkpoint's options are damaged") from None
+    epilogue = Epilogue.take_from(stored)
+    return config_from_dict(stored), epilogue
 
 
-def check_options(found: Tensor | None, expected: Tensor) -> None:
-    if found is None:
+def check_options(options: Tensor | None, config: Config, epilogue: Epilogue) -> None:
+    """Compares what they mean, since another release may have written them differently."""
+    if options is None:
         raise ValueError("the checkpoint has a packed weight without its options")
-    theirs, ours = _options_text(found), _options_text(expected)
-    if theirs != ours:
+    if (found := decode_options(options)) != (config, epilogue):
+        theirs, ours = _options_text(*found), _options_text(config, epilogue)
         raise ValueError(f"the checkpoint has {theirs}, but this layer has {ours}")
+
+
+def check_tensors(entries: dict[str, Any]) -> None:
+    for name, value in entries.items():
+        if not isinstance(value, Tensor):
+            raise ValueError(f"the checkpoint's {name} is a {type(value).__name__}, not a tensor")
 
 
 def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
@@ -42,8 +60,8 @@ def _scheme_of(header: Description) -> dict[str, object]:
     return {name: getattr(header, name) for name in names if getattr(header, name) is not None}
 
 
-def check_packed(packed: Tensor, shape: tuple[int, int], sample: Tensor) -> None:
-    """``sample`` is any weight that was packed under the layer's config."""
+def check_packed(packed: Tensor, shape: tuple[int, int], config: Config) -> None:
+    sample = config.pack(PlainWeight(torch.zeros(0, 0, device="cpu")))
     header = describe(packed, verify=True)
     found, expected = _scheme_of(header), _scheme_of(describe(sample))
     if found != expected:

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-VERSION = 1
+from .manifest import VERSION, Manifest
+
 _KEY = "torch_fakelowp"
-
-
-@dataclass(frozen=True)
-class Manifest:
-    # For each converted layer: config, relu, dtype, in_features and out_features.
-    layers: dict[str, dict[str, Any]]
-    # Why each other layer was left.
-    reasons: dict[str, str]
-    # A shared tensor is stored once; its other names point to the stored one.
-    aliases: dict[str, str]
-    # The modules that were in training mode.
-    training: list[str]
-    version: int = VERSION
 
 
 def write_file(path: Path, tensors: dict[str, Tensor], manifest: Manifest) -> None:

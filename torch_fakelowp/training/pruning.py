@@ -11,51 +11,52 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..analysis.observing import Batch, first_input, observable_copy, read_batches
-from ..conversion.finding import FoundLayer, find_layers
+from ..analysis.batches import Batch, read_batches
+from ..analysis.observing import first_input, observable_copy
+from ..conversion.copying import memory_key
+from ..conversion.finding import FoundLayer, Survey
 from ..conversion.selection import Patterns, Selection
-from ..conversion.swapping import memory_key, progress
-from ..layers.float_layers import is_transposed_linear, read_weight
-from ..schemes.configs import SparseConfig, checked_block
+from ..display.progress import progress
+from ..schemes.sparse import SparseConfig, checked_block
 from .block_masks import keep_best_blocks, reconstruct
 
 
-def _weight_of(site: FoundLayer) -> Tensor | None:
+def _weight_of(found: FoundLayer) -> Tensor | None:
     """None for a weight that is computed on each call, since writing to that changes nothing."""
-    if site.attention is not None and parametrize.is_parametrized(site.attention):
+    if found.hidden_in and parametrize.is_parametrized(found.hidden_in.module):
         return None
-    return dict(site.layer.named_parameters(recurse=False)).get("weight")
+    return dict(found.layer.named_parameters(recurse=False)).get("weight")
 
 
-def _prunable_sites(model: nn.Module, selection: Selection) -> list[FoundLayer]:
-    candidates = [site for site in find_layers(model) if not site.converted]
-    chosen = [site for site in candidates if selection.choose(site.names).config]
-    names = {site.name for site in chosen}
-    spared = {_weight_of(site) for site in candidates if site.name not in names} | {None}
-    sites = [site for site in chosen if _weight_of(site) not in spared]
-    if not sites:
+def _prunable_layers(survey: Survey, selection: Selection) -> list[FoundLayer]:
+    candidates = [found for found in survey.layers if not found.packed]
+    chosen = [found for found in candidates if selection.choose(found).config]
+    names = {found.name for found in chosen}
+    spared = {_weight_of(found) for found in candidates if found.name not in names} | {None}
+    layers = [found for found in chosen if _weight_of(found) not in spared]
+    if not layers:
         raise ValueError("prune found no float layer to prune")
-    if left := [site.name for site in chosen if _weight_of(site) in spared]:
+    if left := [found.name for found in chosen if _weight_of(found) in spared]:
         message = "prune left layers whose weight is computed, or shared with one that is left"
         warnings.warn(f"{message}: {', '.join(left)}", stacklevel=4)
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    if tied := [site.name for site in sites if _weight_of(site) in embeddings]:
+    embeddings = {module.weight for module in survey.modules if isinstance(module, nn.Embedding)}
+    if tied := [found.name for found in layers if _weight_of(found) in embeddings]:
         warnings.warn(f"pruning {tied[0]} also prunes the embedding tied to it", stacklevel=4)
-    for site in sites:
-        weight = read_weight(site.layer).weight
+    for found in layers:
+        weight = found.read().weight.values
         if weight.device.type != "cpu" or not weight.isfinite().all():
-            raise ValueError(f"cannot prune {site.name!r}: expected finite weights on the CPU")
-    return sites
+            raise ValueError(f"cannot prune {found.name!r}: expected finite weights on the CPU")
+    return layers
 
 
-def _stage_of(site: FoundLayer) -> str:
+def _stage_of(found: FoundLayer) -> str:
     """The numbered module, such as "encoder.layer.3", that holds a layer; or its own name."""
-    numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", site.name)
-    return numbered[0] if numbered else site.name
+    numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", found.name)
+    return numbered[0] if numbered else found.name
 
 
 def _input_statistics(
-    probe: nn.Module, names: list[str], batches: list[Batch]
+    observed: nn.Module, names: list[str], batches: list[Batch]
 ) -> dict[str, Tensor]:
     """x.T @ x for each of the named layers that runs."""
     grams: dict[str, Tensor] = {}
@@ -67,10 +68,10 @@ def _input_statistics(
         x = x.flatten(0, -2).float() if x.dim() > 1 else x[None].float()
         grams.setdefault(name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.t(), x)
 
-    layers = {site.name: site.layer for site in find_layers(probe)}
+    layers = {found.name: found.layer for found in Survey(observed).layers}
     hooks = [layers[n].register_forward_pre_hook(partial(add, n), with_kwargs=True) for n in names]
     for batch in batches:
-        batch.run(probe)
+        batch.run(observed)
     for hook in hooks:
         hook.remove()
     for name, gram in grams.items():
@@ -112,25 +113,30 @@ def prune(
     if not 0 <= sparsity <= 1:
         raise ValueError(f"prune: sparsity is {sparsity!r}, expected a share from 0 to 1")
     block = checked_block("prune", block)
-    sites = _prunable_sites(model, Selection(model, SparseConfig(block), include, exclude))
+    survey = Survey(model)
+    layers = _prunable_layers(survey, Selection(survey, SparseConfig(block), include, exclude))
     batches = [] if calibration is None else read_batches("calibration", calibration)
-    probe = (
+    observed = (
         observable_copy(model) if batches else None
     )  # it shares the weights, and so sees each change
 
     masks: dict[str, Tensor] = {}
     shared: dict[object, Tensor] = {}
     for stage in progress(
-        [list(stage) for _, stage in groupby(sites, _stage_of)], "Pruning", "stage"
+        [list(stage) for _, stage in groupby(layers, _stage_of)], "Pruning", "stage"
     ):
-        grams = {} if probe is None else _input_statistics(probe, [s.name for s in stage], batches)
-        for site in stage:
-            weight = read_weight(site.layer).weight
+        grams = (
+            {}
+            if observed is None
+            else _input_statistics(observed, [s.name for s in stage], batches)
+        )
+        for found in stage:
+            weight = found.read().weight.values
             key = memory_key(weight)
             if key not in shared:
-                shared[key] = _prune_weight(weight, grams.pop(site.name, None), sparsity, block)
-            masks[site.name] = (
-                shared[key].t() if is_transposed_linear(site.layer) else shared[key]
+                shared[key] = _prune_weight(weight, grams.pop(found.name, None), sparsity, block)
+            masks[found.name] = (
+                shared[key].t() if found.read().transposed else shared[key]
             ).contiguous()
     return masks
 
@@ -138,7 +144,7 @@ def prune(
 @torch.no_grad()
 def apply_masks(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
     """Zeroes the pruned weights again. Call it after each optimizer step while fine-tuning."""
-    weights = {site.name: site.layer._parameters.get("weight") for site in find_layers(model)}
+    weights = {found.name: found.layer._parameters.get("weight") for found in Survey(model).layers}
     pairs = []
     for name, mask in masks.items():
         weight = weights.get(name)

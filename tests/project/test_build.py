@@ -1,0 +1,57 @@
+"""Losing a kernel set or the threads changes no bit, so only these tests would notice."""
+
+import platform
+import re
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+import torch_fakelowp as flp
+
+on_linux = pytest.mark.skipif(platform.system() != "Linux", reason="reads Linux's /proc")
+
+AVX2 = {"avx2", "fma", "f16c"}
+NEEDS = {
+    "portable": set(),
+    "avx2": AVX2,
+    "avx512": AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "neon": {"asimd"},
+    "neon_dot": {"asimddp"},
+}
+
+
+@on_linux
+def test_every_set_that_the_system_says_the_cpu_can_run_is_available():
+    listed = re.search(r"^(?:flags|Features)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    flags = set(listed[1].split())
+    assert flp.available_isas() == [name for name, needs in NEEDS.items() if needs <= flags]
+
+
+COUNT_NEW_THREADS = """
+import os, numpy, torch, torch_fakelowp
+
+ops = torch.ops.fakelowp
+x = torch.from_numpy(numpy.ones((512, 512), "float32"))  # ATen would start threads itself
+torch.set_num_threads(1)
+packed = ops.int8_pack(x)
+for threads, call in enumerate(
+    [
+        lambda: ops.int8_linear(x, packed),
+        lambda: ops.int8_pack(x),
+        lambda: ops.sparse_pack(x),
+        lambda: ops.float_pack(x),
+    ],
+    start=2,
+):
+    torch.set_num_threads(threads)
+    before = set(os.listdir("/proc/self/task"))
+    call()
+    print(bool(set(os.listdir("/proc/self/task")) - before))
+"""
+
+
+@on_linux
+def test_products_and_packing_start_the_threads_that_torch_allows():
+    result = run_python(COUNT_NEW_THREADS)
+    assert result.stdout.split() == ["True"] * 4, result.stderr

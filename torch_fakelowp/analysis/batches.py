@@ -1,0 +1,49 @@
+"""The inputs that users give for measuring or calibrating a model."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+
+def _copy_argument(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    try:
+        return copy.deepcopy(value)
+    except RuntimeError as error:
+        name = type(value).__name__
+        raise ValueError(f"cannot copy the {name} argument; make it under no_grad()") from error
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def run(self, model: nn.Module) -> Any:
+        """On copies, because a model may write to its input or grow a cache."""
+        args, kwargs = tree_map(_copy_argument, (self.args, dict(self.kwargs)))
+        return model(*args, **kwargs)
+
+
+def read_batches(name: str, items: Iterable[Any]) -> list[Batch]:
+    """Each item is a tensor, a tuple of arguments or a mapping of keyword arguments."""
+    if isinstance(items, (Tensor, Mapping, str)):
+        raise TypeError(f"{name} is one {type(items).__name__}, expected a list of batches")
+    batches = []
+    for item in items:
+        if isinstance(item, Mapping):
+            batches.append(Batch((), item))
+        elif isinstance(item, (Tensor, tuple, list)):
+            batches.append(Batch((item,) if isinstance(item, Tensor) else tuple(item), {}))
+        else:
+            raise TypeError(
+                f"{name} holds a {type(item).__name__}, expected tensors, tuples or mappings"
+            )
+    if not batches:
+        raise ValueError(f"{name} is empty")
+    return batches

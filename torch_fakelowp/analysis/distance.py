@@ -1,0 +1,66 @@
+"""How far one model's outputs are from another's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def float_tensors(output: Any) -> Iterator[Tensor]:
+    """Those in a model's output, through tuples, lists, mappings and dataclasses."""
+    if isinstance(output, Tensor):
+        if output.is_floating_point():
+            yield output
+    elif isinstance(output, (Mapping, tuple, list)):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from float_tensors(item)
+    elif is_dataclass(output):
+        yield from float_tensors([getattr(output, field.name) for field in fields(output)])
+
+
+@dataclass
+class Distance:
+    """How far some tensors are from their references, all taken together."""
+
+    difference: float = 0
+    reference: float = 0
+    actual: float = 0
+    product: float = 0
+
+    def add(self, actual: Tensor, reference: Tensor) -> None:
+        for a, r in zip(
+            actual.flatten().split(1 << 20), reference.flatten().split(1 << 20), strict=True
+        ):
+            # A masked logit is -inf in both, and is no error.
+            masked = r.isinf() & (a == r)
+            a, r = (torch.where(masked, 0, t).double() for t in (a, r))
+            self.difference += (a - r).square().sum().item()
+            self.reference += r.dot(r).item()
+            self.actual += a.dot(a).item()
+            self.product += a.dot(r).item()
+
+    def add_outputs(self, actual: Any, reference: Any) -> None:
+        found, expected = list(float_tensors(actual)), list(float_tensors(reference))
+        if not expected:
+            raise ValueError("the model's output holds no floating-point tensor to compare")
+        shapes = [[tuple(tensor.shape) for tensor in tensors] for tensors in (found, expected)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"the outputs have different shapes: {shapes[0]} and {shapes[1]}")
+        for pair in zip(found, expected, strict=True):
+            self.add(*pair)
+
+    @property
+    def relative_error(self) -> float:
+        """Infinite if either side has NaN, so that such a layer ranks worst."""
+        if self.difference == 0:
+            return 0.0
+        is_defined = math.isfinite(self.difference) and self.reference > 0
+        return math.sqrt(self.difference / self.reference) if is_defined else math.inf
+
+    @property
+    def cosine(self) -> float:
+        norms = math.sqrt(self.actual * self.reference)
+        return self.product / norms if norms > 0 else float(self.difference == 0)

@@ -1,0 +1,60 @@
+"""What conversion needs to know about a family of modules."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from ...layers.packed import LayerParts, PackedModule
+from ...schemes import Config
+
+
+class LayerKind(ABC):
+    """Modules with one weight, each of which a `PackedModule` can replace."""
+
+    @abstractmethod
+    def matches(self, module: nn.Module) -> bool:
+        """Whether the module is of this kind, converted or not."""
+
+    @abstractmethod
+    def obstacle(self, layer: nn.Module) -> str | None:
+        """Why replacing the layer would change its meaning, as words that can follow "it"."""
+
+    @abstractmethod
+    def read(self, layer: nn.Module) -> LayerParts:
+        """Views of a float layer's tensors, with the weight as a matrix."""
+
+    @abstractmethod
+    def build(
+        self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None
+    ) -> PackedModule:
+        """The replacement for ``layer``. ``packed`` is its weight, if that is packed already."""
+
+    @abstractmethod
+    def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """The rows that the layer multiplies by its weight when it is called with ``x``."""
+
+
+class HostKind(ABC):
+    """Modules that compute with their layers' weights instead of calling the layers.
+
+    A host has to be opened before a layer inside it can be converted or observed.
+    """
+
+    @abstractmethod
+    def matches(self, module: nn.Module) -> bool:
+        """Whether the module is of this kind, opened or not."""
+
+    def hidden_layers(self, host: nn.Module) -> dict[str, nn.Module]:
+        """Views of the layers that will be its children once it is open, by name."""
+        return {}
+
+    def obstacle(self, host: nn.Module) -> str | None:
+        """Why its hidden layers cannot be converted."""
+        return None
+
+    @abstractmethod
+    def open(self, host: nn.Module) -> nn.Module:
+        """A module that calls its layers: the host itself, changed, or a stand-in for it."""
+
+    def finish(self, host: nn.Module) -> None:  # noqa: B027
+        """Tidies an open host, after its layers were replaced or loaded."""

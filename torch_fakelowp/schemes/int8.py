@@ -1,0 +1,71 @@
+"""Dense int8 weights."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..native.library import ops
+from .base import Config
+from .floats import FloatConfig
+from .plain_weight import PlainWeight
+
+
+@dataclass(frozen=True, eq=False)
+class Int8Config(Config):
+    """int8 weights with one scale per output, and inputs quantized on each call.
+
+    Args:
+        activations: ``"group"`` (a step for each 32 inputs), ``"row"`` or ``"int16"``.
+            ``None`` means ``"group"``, or ``"row"`` with int16 sums.
+        accumulate: ``"int32"`` is exact. ``"int16"`` saturates as FBGEMM's acc16 does.
+        spill: int16 sums are moved to a wide total after this many inputs.
+        outlier_bits: weights that need more bits than this are summed apart, exactly.
+    """
+
+    scheme = "int8"
+    first_options = ("activations", "accumulate", "spill", "outlier_bits")
+    converts_heads = False
+
+    activations: str | None = None
+    accumulate: str = "int32"
+    spill: int = 256
+    outlier_bits: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check_choice("activations", (None, "group", "row", "int16"))
+        self._check_choice("accumulate", ("int32", "int16"))
+        self._check_integer("spill", 2)
+        if self.spill % 2:
+            self._refuse("spill", "an even number")
+        if self.outlier_bits is not None:
+            self._check_integer("outlier_bits", 1, 8)
+        if self.accumulate == "int16" and self.effective_activations != "row":
+            raise ValueError(
+                f"Int8Config: activations is {self.activations!r}, but int16 sums take only 'row'"
+            )
+
+    @property
+    def effective_activations(self) -> str:
+        """``activations``, with the default filled in."""
+        return self.activations or ("row" if self.accumulate == "int16" else "group")
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"activations": self.effective_activations}
+
+    def pack(self, weight: PlainWeight) -> Tensor:
+        return ops.int8_pack(
+            weight.values, weight.scale, weight.zero_point, outlier_bits=self.outlier_bits
+        )
+
+    def fallbacks(self) -> list[Config]:
+        return [Int8Config(activations="int16"), FloatConfig(torch.float16)]
+
+    def count_saturated(self, x: Tensor, packed: Tensor) -> int | None:
+        if self.accumulate != "int16":
+            return None
+        sums = partial(ops.int8_linear, x.float(), packed, activations="row")
+        changed = sums(accumulate="int16", spill=self.spill) - sums()
+        return int(changed.nan_to_num().count_nonzero())

@@ -1,0 +1,39 @@
+"""A weight before it is packed."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# No scheme refuses a weight within these. Its sides are half of what the operators allow, which
+# leaves room for padding.
+_SAFE_MAGNITUDE = 65504
+_SAFE_SIDE = 2**23
+_SAFE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+@dataclass(frozen=True)
+class PlainWeight:
+    """``values`` has a row for each output. With a scale and a zero point, it holds integers."""
+
+    values: Tensor
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype if self.scale is None else torch.float32
+
+    def floats(self) -> Tensor:
+        if self.scale is None or self.zero_point is None:
+            return self.values
+        return (self.values.float() - self.zero_point[:, None]) * self.scale[:, None].float()
+
+    def surely_packs(self) -> bool:
+        """Whether every scheme takes this weight. Finding out is much faster than packing."""
+        values = self.values
+        if not (values.is_cpu and values.layout == torch.strided and values.dtype in _SAFE_DTYPES):
+            return False
+        if not all(0 < side <= _SAFE_SIDE for side in values.shape):
+            return False
+        return values.amin().item() >= -_SAFE_MAGNITUDE and values.amax().item() <= _SAFE_MAGNITUDE

@@ -1,0 +1,51 @@
+"""Block-sparse int8 weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..native.description import describe
+from ..native.library import ops
+from .base import Config
+from .int8 import Int8Config
+from .plain_weight import PlainWeight
+
+
+def checked_block(owner: str, block: Any) -> tuple[int, int]:
+    """``block`` as a pair of positive integers."""
+    pair = tuple(block) if isinstance(block, (tuple, list)) else ()
+    if len(pair) != 2 or not all(type(size) is int and size >= 1 for size in pair):
+        raise ValueError(f"{owner}: block is {block!r}, expected positive (outputs, inputs)")
+    return pair
+
+
+@dataclass(frozen=True, eq=False)
+class SparseConfig(Config):
+    """int8 weights of which only the blocks that are not zero are stored. It does not prune.
+
+    Args:
+        block: (outputs, inputs) of a block. 1x4 and 8x1 are the fast ones.
+    """
+
+    scheme = "sparse"
+    first_options = ("block",)
+    converts_heads = False
+
+    block: tuple[int, int] = (1, 4)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block", checked_block("SparseConfig", self.block))
+
+    def pack(self, weight: PlainWeight) -> Tensor:
+        return ops.sparse_pack(weight.values, weight.scale, weight.zero_point, block=self.block)
+
+    def advice(self, packed: Tensor) -> str | None:
+        header = describe(packed)
+        # Around half, the two layers are equally fast.
+        if (header.kept_blocks or 0) <= 0.55 * (header.blocks or 0):
+            return None
+        return "is mostly dense, and will be slower than under Int8Config; see prune()"
+
+    def fallbacks(self) -> list[Config]:
+        return Int8Config().fallbacks()

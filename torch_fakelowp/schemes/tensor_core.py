@@ -1,0 +1,50 @@
+"""Emulated NVIDIA tensor cores."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..native.library import ops
+from .base import Config
+from .floats import FloatConfig
+from .plain_weight import PlainWeight
+
+
+@dataclass(frozen=True, eq=False)
+class TensorCoreConfig(Config):
+    """The arithmetic of an NVIDIA GPU's matrix instruction.
+
+    Args:
+        gpu: V100, A100, A2, Ada, L40S, H100, H200 or B200.
+        inputs: fp16, bf16, tf32, e4m3 or e5m2. fp8 rows are scaled to fill the format's range.
+        accumulate: ``"fp32"`` or ``"fp16"``.
+        promote: if not 0, restart the sum after this many inputs and add the parts in float32.
+    """
+
+    scheme = "tensor_core"
+    first_options = ("gpu", "inputs", "accumulate", "promote")
+
+    gpu: str = "H100"
+    inputs: str = "fp16"
+    accumulate: str = "fp32"
+    promote: int = 0
+
+    def __post_init__(self) -> None:
+        self._check_integer("promote", 0)
+        for name in ("gpu", "inputs", "accumulate"):
+            if not isinstance(getattr(self, name), str):
+                self._refuse(name, f"a name such as {getattr(TensorCoreConfig, name)!r}")
+        objection = ops._tensor_core_objection(self.gpu, self.inputs, self.accumulate, self.promote)
+        if objection is not None:
+            raise ValueError(f"TensorCoreConfig: {objection}")
+
+    @property
+    def has_fp16_range(self) -> bool:
+        return "fp16" in (self.inputs, self.accumulate)
+
+    def pack(self, weight: PlainWeight) -> Tensor:
+        return ops.tensor_core_pack(weight.floats(), inputs=self.inputs)
+
+    def fallbacks(self) -> list[Config]:
+        return [FloatConfig(torch.float16)]
