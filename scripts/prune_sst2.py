@@ -14,7 +14,7 @@ from evaluation import read_sst2
 import torch_fakelowp as flp
 from torch_fakelowp.cli.pretrained import load_text_model, tokenize
 from torch_fakelowp.display.tables import format_table
-from torch_fakelowp.native.host import machine_summary
+from torch_fakelowp.native.processor import machine_summary
 
 SCORED = 600
 

@@ -17,7 +17,7 @@ static_assert(kMostSheetRows <= kOutlierBundleRows);
 const ProductKernel<Int8Args>& product_for(const IntegerKernels& kernels, RowForm form) {
   switch (form) {
     case RowForm::kBytes: return kernels.multiply_bytes;
-    case RowForm::kPairs: return kernels.multiply_pairs;
+    case RowForm::kPairs: return kernels.multiply_saturating;
     case RowForm::kWords: return kernels.multiply_words;
     case RowForm::kBands: break;
   }

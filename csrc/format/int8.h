@@ -24,7 +24,7 @@
 
 namespace fakelowp {
 
-// The "group" activation scheme has one step and offset for each run of this many inputs. The
+// "group" activations have one step and offset for each run of this many inputs. The
 // format calls such a run a band, because `groups` already means independent sub-matrices.
 constexpr int64_t kBandDepth = 32;
 constexpr int64_t kBandQuads = kBandDepth / kQuad;

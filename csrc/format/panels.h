@@ -25,11 +25,11 @@ struct PanelFields {
 struct PanelWeight {
   PanelWeight(const Header& header, Packed packed);
 
-  int64_t step_bytes() const { return kPanelWidth * size_of(fields.storage); }
-  int64_t panel_bytes() const { return inputs * step_bytes(); }
+  int64_t line_bytes() const { return kPanelWidth * size_of(fields.storage); }
+  int64_t panel_bytes() const { return inputs * line_bytes(); }
   // Where the panel that starts at `output` holds input `k`.
   uint8_t* address(int64_t output, int64_t k) const {
-    return values.address(output / kPanelWidth * panel_bytes() + k * step_bytes());
+    return values.address(output / kPanelWidth * panel_bytes() + k * line_bytes());
   }
 
   Properties describe() const;

@@ -16,8 +16,8 @@
 // indices. The inputs that those cover are cut into quads as if they were adjacent. With 2x1
 // blocks:
 //
-//               input 0 1 2 3 4 5      indices    step 0
-//     output 0        a . b c . d      0 2 3 5    a b c d | e f g h
+//               input 0 1 2 3 4 5      indices    step 0                 step 1
+//     output 0        a . b c . d      0 2 3 5    a b c d | e f g h      padding, to an even number
 //     output 1        e . f g . h
 #pragma once
 

@@ -32,7 +32,7 @@ struct IntegerKernels {
   ProductKernel<Int8Args> multiply_bytes;
   ProductKernel<Int8Args> multiply_words;
   ProductKernel<Int8Args> multiply_bands;
-  ProductKernel<Int8Args> multiply_pairs;  // with FBGEMM's saturating int16 sums
+  ProductKernel<Int8Args> multiply_saturating;  // with FBGEMM's saturating int16 sums
   void (*multiply_outliers)(const OutlierArgs& args);
 
   // Sparse products: row by row, or on a bundle of up to `bundle_rows` transposed rows.

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import torch_fakelowp as flp
-from torch_fakelowp.native.host import cpu_name
+from torch_fakelowp.native.processor import cpu_name
 
 from . import checks, grid, report
 from .targets import target_rows

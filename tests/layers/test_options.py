@@ -57,3 +57,10 @@ def test_options_that_this_release_does_not_know_are_refused(options, message):
     layer = flp.Int8Linear(8, 4)
     state = layer.state_dict() | {"options": as_options(options)}
     assert message in error_of(layer.load_state_dict, state)
+
+
+def test_a_subclass_cannot_take_over_a_scheme():
+    class Mine(flp.Int8Config):
+        scheme = "int8"
+
+    assert type(config_from_dict(Mine().to_dict())) is flp.Int8Config

@@ -277,3 +277,10 @@ def test_a_weight_that_the_scheme_refuses_leaves_even_the_attention_as_it_was(co
 @pytest.mark.parametrize("pattern", ["blocks.?.up", "*s.[01].up", "blocks[.]*[.]up", "*p"])
 def test_every_form_of_pattern(pattern):
     assert schemes(flp.convert(TinyLanguageModel(), include=pattern)) == "int8 - int8 - -"
+
+
+def test_a_config_that_cannot_pack_leaves_the_layers_before_it():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    with pytest.raises((RuntimeError, ValueError), match="block"):
+        flp.convert(model, overrides={"1": flp.SparseConfig((2**40, 1))}, inplace=True)
+    assert schemes(model) == "- -"

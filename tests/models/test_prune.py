@@ -100,3 +100,8 @@ def test_shared_and_computed_weights_are_left_with_a_warning():
     with pytest.warns(UserWarning, match="prune left .*: 0, 3.q_proj"):
         assert list(flp.prune(model, 0.5, exclude=["1"])) == ["2"]
     assert model[1].weight.all()
+
+
+def test_a_lazy_layer_is_refused():
+    model = nn.Sequential(nn.LazyLinear(16), nn.Linear(16, 16))
+    assert "uninitialized" in error_of(flp.prune, model, 0.5)

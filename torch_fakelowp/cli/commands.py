@@ -13,8 +13,8 @@ from ..analysis.batches import Batch
 from ..analysis.comparison import compare_on_batches
 from ..conversion.convert import convert
 from ..display.tables import format_bytes, format_table
-from ..native.host import cpu_name
 from ..native.library import available_isas, isa, library_path
+from ..native.processor import cpu_name
 from ..schemes import (
     Config,
     FloatConfig,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..conversion.convert import convert
 from ..conversion.summary import summary
 from ..display.tables import format_bytes, format_table
-from ..native.host import machine_summary
+from ..native.processor import machine_summary
 from ..schemes import Fp16Config, SparseConfig
 from ..training.pruning import prune
 from .pretrained import embed, load_text_model, tokenize

@@ -47,7 +47,7 @@ def _pack_doubtful_weights(swaps: Mapping[FoundLayer, Swap]) -> PackedWeights:
     """Packs the few weights that a scheme might refuse, before any layer is replaced."""
     packed: PackedWeights = {}
     for found, swap in swaps.items():
-        if not found.read().weight.surely_packs():
+        if not swap.config.surely_packs(found.read().weight):
             build_layer(found.layer, swap, packed)
     return packed
 

@@ -44,7 +44,8 @@ class FoundLayer:
 
     @property
     def recorded_reason(self) -> str | None:
-        return vars(self.hidden_in.module if self.hidden_in else self.layer).get(REASON)
+        owner = self.hidden_in.module if self.hidden_in else self.layer
+        return None if self.packed else vars(owner).get(REASON)
 
     def read(self) -> LayerParts:
         return self.kind.read(self.layer)

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ..display.tables import format_bytes, format_table
 from ..schemes import Config
@@ -46,7 +48,8 @@ def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
         sizes = (layer.packed.nbytes, layer.in_features, layer.out_features)
         return LayerSummary(found.name, True, None, *sizes, layer.config), layer.packed
     reason = found.recorded_reason or found.obstacle() or "not converted"
-    weight = found.read().weight.values
+    is_unset = any(map(is_lazy, found.layer.parameters()))
+    weight = torch.empty(0, 0) if is_unset else found.read().weight.values
     sizes = (weight.nbytes, weight.shape[1], weight.shape[0])
     return LayerSummary(found.name, False, reason, *sizes, None), weight
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Stored beside a layer's config. As there, a new field is stored only when it is in use."""
+    """Stored beside a layer's config. `to_dict` must leave out a later field that is not in use."""
 
     relu: bool = False
 

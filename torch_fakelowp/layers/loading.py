@@ -55,7 +55,7 @@ def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
         )
 
 
-def _scheme_of(header: Description) -> dict[str, object]:
+def _packing_of(header: Description) -> dict[str, object]:
     names = ("kind", "storage", "clamp", "inputs", "groups", "block", "outlier_bits")
     return {name: getattr(header, name) for name in names if getattr(header, name) is not None}
 
@@ -63,7 +63,7 @@ def _scheme_of(header: Description) -> dict[str, object]:
 def check_packed(packed: Tensor, shape: tuple[int, int], config: Config) -> None:
     sample = config.pack(PlainWeight(torch.zeros(0, 0, device="cpu")))
     header = describe(packed, verify=True)
-    found, expected = _scheme_of(header), _scheme_of(describe(sample))
+    found, expected = _packing_of(header), _packing_of(describe(sample))
     if found != expected:
         raise ValueError(f"the checkpoint is packed as {found}, but this layer as {expected}")
     check_shape("weight", (header.out_features, header.in_features), shape)

@@ -43,7 +43,8 @@ class PackedModule(nn.Module):
     Its state is ``packed``, ``options`` and ``bias``. A subclass gives `forward`.
     """
 
-    config_type: ClassVar[type[Config]]
+    # The configs that the class serves. If it serves just one scheme, that has a default.
+    config_type: ClassVar[type[Config]] = Config
     __constants__ = ["in_features", "out_features", "relu"]  # noqa: RUF012
     __jit_ignored_attributes__ = ["config"]  # noqa: RUF012
     __jit_unused_properties__ = ["epilogue"]  # noqa: RUF012
@@ -88,7 +89,7 @@ class PackedModule(nn.Module):
 
     @property
     def epilogue(self) -> Epilogue:
-        return Epilogue(self.relu)
+        return Epilogue(bool(self.relu))
 
     def advice(self) -> str | None:
         """What is worth a warning about this layer."""
@@ -155,13 +156,17 @@ class PackedModule(nn.Module):
             return entries["packed"]
         if "weight" not in entries:
             return None
-        weight = entries["weight"].detach()
-        if self._loads_transposed and weight.shape == shape[::-1]:
-            weight = weight.t()  # from the Conv1D that this layer replaced
+        weight = self._as_matrix(entries["weight"].detach())
         loading.check_shape("weight", weight.shape, shape)
         if not weight.is_floating_point():
             raise ValueError(f"the checkpoint's weight is {weight.dtype}, expected floats")
         return pack_on_device(PlainWeight(weight), self.config)
+
+    def _as_matrix(self, weight: Tensor) -> Tensor:
+        """The float layer's weight, with a row for each output."""
+        if self._loads_transposed and weight.shape == (self.in_features, self.out_features):
+            return weight.t()  # from the Conv1D that this layer replaced
+        return weight
 
     @torch.no_grad()
     def _adopt(self, packed: Tensor | None, bias: Tensor | None, assign: bool) -> None:

@@ -14,7 +14,7 @@ _SCHEMES: dict[str, type["Config"]] = {}
 class Config:
     """The base of all configs. Two that mean the same are equal.
 
-    A subclass that names a ``scheme`` is registered under that name, which is what files store.
+    The first subclass to name a ``scheme`` is registered under it. Files store that name.
     """
 
     scheme: ClassVar[str]
@@ -27,11 +27,15 @@ class Config:
 
     def __init_subclass__(cls) -> None:
         if "scheme" in vars(cls):
-            _SCHEMES[cls.scheme] = cls
+            _SCHEMES.setdefault(cls.scheme, cls)
 
     def pack(self, weight: PlainWeight) -> Tensor:
         """The weight in this scheme's packed form."""
         raise NotImplementedError
+
+    def surely_packs(self, weight: PlainWeight) -> bool:
+        """Whether `pack` cannot refuse the weight. A scheme with limits of its own adds them."""
+        return weight.is_ordinary()
 
     def advice(self, packed: Tensor) -> str | None:
         """What is worth a warning about this weight under this scheme."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# No scheme refuses a weight within these. Its sides are half of what the operators allow, which
+# An ordinary weight fits float16. Its sides are at most half of what the operators allow, which
 # leaves room for padding.
 _SAFE_MAGNITUDE = 65504
 _SAFE_SIDE = 2**23
@@ -29,8 +29,8 @@ class PlainWeight:
             return self.values
         return (self.values.float() - self.zero_point[:, None]) * self.scale[:, None].float()
 
-    def surely_packs(self) -> bool:
-        """Whether every scheme takes this weight. Finding out is much faster than packing."""
+    def is_ordinary(self) -> bool:
+        """Whether its type, size and values are far from every limit. It takes one quick read."""
         values = self.values
         if not (values.is_cpu and values.layout == torch.strided and values.dtype in _SAFE_DTYPES):
             return False

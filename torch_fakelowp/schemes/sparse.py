@@ -40,6 +40,9 @@ class SparseConfig(Config):
     def pack(self, weight: PlainWeight) -> Tensor:
         return ops.sparse_pack(weight.values, weight.scale, weight.zero_point, block=self.block)
 
+    def surely_packs(self, weight: PlainWeight) -> bool:
+        return max(self.block) <= 1024 and super().surely_packs(weight)
+
     def advice(self, packed: Tensor) -> str | None:
         header = describe(packed)
         # Around half, the two layers are equally fast.

@@ -39,13 +39,18 @@ class LayerEntry:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "LayerEntry":
-        return cls(
-            config_from_dict(stored["config"]),
-            Epilogue.take_from(dict(stored)),
-            getattr(torch, stored["dtype"]),
-            stored["in_features"],
-            stored["out_features"],
+        rest = dict(stored)
+        config, dtype = config_from_dict(rest.pop("config")), getattr(torch, rest.pop("dtype"))
+        entry = cls(
+            config,
+            Epilogue.take_from(rest),
+            dtype,
+            rest.pop("in_features"),
+            rest.pop("out_features"),
         )
+        if rest:
+            raise ValueError(f"{min(rest)!r} is unknown; it may be from a newer torch_fakelowp")
+        return entry
 
 
 @dataclass(frozen=True)

@@ -61,15 +61,18 @@ def _input_statistics(
     """x.T @ x for each of the named layers that runs."""
     grams: dict[str, Tensor] = {}
 
-    def add(name: str, _layer: nn.Module, args: Any, kwargs: Any) -> None:
+    def add(found: FoundLayer, _layer: nn.Module, args: Any, kwargs: Any) -> None:
         x, real = first_input(args, kwargs), batch.kwargs.get("attention_mask")
         if isinstance(real, Tensor) and real.shape == x.shape[:-1] and not real.is_floating_point():
             x = x[real.bool()]  # padding says nothing about the data
-        x = x.flatten(0, -2).float() if x.dim() > 1 else x[None].float()
-        grams.setdefault(name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.t(), x)
+        x = found.kind.input_rows(found.layer, x).float()
+        grams.setdefault(found.name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.t(), x)
 
-    layers = {found.name: found.layer for found in Survey(observed).layers}
-    hooks = [layers[n].register_forward_pre_hook(partial(add, n), with_kwargs=True) for n in names]
+    layers = {found.name: found for found in Survey(observed).layers}
+    hooks = [
+        layers[name].layer.register_forward_pre_hook(partial(add, layers[name]), with_kwargs=True)
+        for name in names
+    ]
     for batch in batches:
         batch.run(observed)
     for hook in hooks:
@@ -135,9 +138,8 @@ def prune(
             key = memory_key(weight)
             if key not in shared:
                 shared[key] = _prune_weight(weight, grams.pop(found.name, None), sparsity, block)
-            masks[found.name] = (
-                shared[key].t() if found.read().transposed else shared[key]
-            ).contiguous()
+            mask = shared[key].t() if found.read().transposed else shared[key]
+            masks[found.name] = mask.contiguous().view_as(found.layer.get_parameter("weight"))
     return masks
 
 

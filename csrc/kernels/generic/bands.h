@@ -34,7 +34,7 @@ struct BandKernel {
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
-    Int8Tile<kRows, kPanels> tile(args, row, panel);
+    Int8Operands<kRows, kPanels> tile(args, row, panel);
     const Range bands{args.k.begin / kBandDepth, args.k.end / kBandDepth};
     const int64_t row_bands = args.bands;
     Accumulators<U32, kRows, kPanels> sums;
@@ -42,7 +42,7 @@ struct BandKernel {
     const uint8_t* pairing = args.pairings + panel * row_bands + bands.begin;
     // Where the band's step lies, counted from its levels. Each band moves the levels on by 32
     // bytes and the steps by 4.
-    int64_t step = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
+    int64_t step_at = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
     tile.advance(bands.begin * kBandQuads);
     // Four tiles that pass over the same panels each fetch a quarter of the next ones.
     const bool spread = kRows == kShape.rows && args.sums.rows >= 4 * kRows;
@@ -58,20 +58,20 @@ struct BandKernel {
       }
       if constexpr (prefers_pairs()) {
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          add_band_in_int16(tile, p, step, pairing[p * row_bands], sums);
+          add_band_in_int16(tile, p, step_at, pairing[p * row_bands], sums);
         }
       } else {
-        add_band(tile, step, sums);
+        add_band(tile, step_at, sums);
       }
       tile.advance(kBandQuads);
-      step += 4 - kBandDepth;
+      step_at += 4 - kBandDepth;
     }
     sums.move_to(tile.target, args.sums.stride);
   }
 
   // The second term, two bands at a time. A missing last band has sums of zero.
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_offsets(const Int8Args& args, const Int8Tile<kRows, kPanels>& tile,
+  FLP_INLINE static void add_offsets(const Int8Args& args, const Int8Operands<kRows, kPanels>& tile,
                                      int64_t panel, Range bands,
                                      Accumulators<U32, kRows, kPanels>& sums) {
     const int64_t panel_bytes = ceil_div(args.bands, 2) * kQuadBytes;
@@ -96,7 +96,7 @@ struct BandKernel {
 
   // Levels stop at 127, so they are the same bytes signed or unsigned, in any ByteEncoding.
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_band(const Int8Tile<kRows, kPanels>& tile, int64_t step,
+  FLP_INLINE static void add_band(const Int8Operands<kRows, kPanels>& tile, int64_t step_at,
                                   Accumulators<U32, kRows, kPanels>& sums) {
     Accumulators<U32, kRows, kPanels> band;
     FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
@@ -105,7 +105,7 @@ struct BandKernel {
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          sums.at[r][p][v] += band.at[r][p][v] * tile.x_at(r, step);
+          sums.at[r][p][v] += band.at[r][p][v] * tile.x_at(r, step_at);
         }
       }
     }
@@ -115,20 +115,20 @@ struct BandKernel {
   // to widen. Multiplying by the step there, rather than by 1, applies the step for free. Where the
   // packer found two quads whose sums cannot overflow int16 together, they share that multiply.
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_band_in_int16(const Int8Tile<kRows, kPanels>& tile, int p,
-                                           int64_t step, int64_t pairing,
+  FLP_INLINE static void add_band_in_int16(const Int8Operands<kRows, kPanels>& tile, int p,
+                                           int64_t step_at, int64_t pairing,
                                            Accumulators<U32, kRows, kPanels>& sums) {
     if (pairing != 0) [[likely]] {
       Partner partner{partner_quad(0, pairing) * kQuad, partner_quad(0, pairing) * kQuadBytes};
       FLP_UNROLL for (int quad = 0; quad < kBandQuads / 2; ++quad) {
-        add_quads<true>(tile, p, quad, partner, step, sums);
+        add_quads<true>(tile, p, quad, partner, step_at, sums);
         const int64_t change = quad ^ (quad + 1);  // to partner_quad(quad + 1, pairing)
         hide(partner.in_x ^= change * kQuad);
         hide(partner.in_weights ^= change * kQuadBytes);
       }
     } else {
       FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad)
-          add_quads<false>(tile, p, quad, {}, step, sums);
+          add_quads<false>(tile, p, quad, {}, step_at, sums);
     }
   }
 
@@ -138,8 +138,8 @@ struct BandKernel {
   };
 
   template <bool kPaired, int kRows, int kPanels>
-  FLP_INLINE static void add_quads(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
-                                   Partner partner, int64_t step,
+  FLP_INLINE static void add_quads(const Int8Operands<kRows, kPanels>& tile, int p, int64_t quad,
+                                   Partner partner, int64_t step_at,
                                    Accumulators<U32, kRows, kPanels>& sums) {
     forget_loads();
     U32 w[2][kPanelVectors];
@@ -155,7 +155,7 @@ struct BandKernel {
         pin(pairs[v]);
       }
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums.at[r][p][v] = dot_words(sums.at[r][p][v], as<U32>(pairs[v]), tile.x_at(r, step));
+        sums.at[r][p][v] = dot_words(sums.at[r][p][v], as<U32>(pairs[v]), tile.x_at(r, step_at));
       }
     }
   }

@@ -55,7 +55,7 @@ template <typename Arithmetic, TileShape kTile>
 struct PanelTileKernel {
   static constexpr TileShape kShape = kTile;
   static constexpr bool kWidens = true;
-  static constexpr int64_t kStepBytes = kPanelWidth * Arithmetic::kWeightBytes;
+  static constexpr int64_t kLineBytes = kPanelWidth * Arithmetic::kWeightBytes;
 
   template <bool kFresh>
   struct Fold {
@@ -75,11 +75,11 @@ struct PanelTileKernel {
     const int64_t ahead = args.totals.rows > kShape.rows ? kPanels * panel_bytes : 768;
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        const uint8_t* step = weights + p * panel_bytes + k * kStepBytes;
-        prefetch(step, ahead);
+        const uint8_t* line = weights + p * panel_bytes + k * kLineBytes;
+        prefetch(line, ahead);
         typename Arithmetic::Weights w[kPanelVectors];
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          w[v] = Arithmetic::load_weights(step + v * kLanes * Arithmetic::kWeightBytes);
+          w[v] = Arithmetic::load_weights(line + v * kLanes * Arithmetic::kWeightBytes);
         }
         FLP_UNROLL for (int r = 0; r < kRows; ++r) {
           const F32 a = splat(x[r * x_stride + k]);

@@ -27,7 +27,7 @@ struct SaturatingKernel {
   struct Sums {
     static constexpr int kVectors = kPanels * kPanelVectors;
     static constexpr int kBlended = (kVectors + 1) / 2;
-    using Operands = Int8Tile<kRows, kPanels>;
+    using Operands = Int8Operands<kRows, kPanels>;
 
     template <int kHalf>
     FLP_INLINE void add_pair(const Operands& tile, int64_t quad) {
@@ -62,7 +62,7 @@ struct SaturatingKernel {
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
-    const Int8Tile<kRows, kPanels> tile(args, row, panel);
+    const Int8Operands<kRows, kPanels> tile(args, row, panel);
     Accumulators<U32, kRows, kPanels>().move_to(tile.target, args.sums.stride);
     for (const Range k : Pieces{args.k, args.spill}) {
       Sums<kRows, kPanels> sums;

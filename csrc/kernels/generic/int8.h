@@ -27,8 +27,8 @@ constexpr int64_t kInt8PrefetchBytes = 8192;
 
 // The operands of one tile. Offsets count from the quad that `advance` has reached.
 template <int kRows, int kPanels>
-struct Int8Tile {
-  FLP_INLINE Int8Tile(const Int8Args& args, int64_t row, int64_t panel)
+struct Int8Operands {
+  FLP_INLINE Int8Operands(const Int8Args& args, int64_t row, int64_t panel)
       : panel_bytes(args.bands * kBandQuads * kQuadBytes),
         target(args.sums.row(row) + panel * kPanelWidth) {
     FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = args.x + (row + r) * args.x_stride;
@@ -62,7 +62,7 @@ struct Int8Tile {
 
 // Adds one quad of bytes onto a panel of `sums`.
 template <int kRows, int kPanels>
-FLP_INLINE void add_byte_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
+FLP_INLINE void add_byte_quad(const Int8Operands<kRows, kPanels>& tile, int p, int64_t quad,
                               Accumulators<U32, kRows, kPanels>& sums) {
   ByteWeights w[kPanelVectors];
   FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -78,7 +78,7 @@ FLP_INLINE void add_byte_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64
 
 // Likewise for a quad of int16 inputs: first the even weights, then the odd ones.
 template <int kRows, int kPanels>
-FLP_INLINE void add_word_quad(const Int8Tile<kRows, kPanels>& tile, int p, int64_t quad,
+FLP_INLINE void add_word_quad(const Int8Operands<kRows, kPanels>& tile, int p, int64_t quad,
                               Accumulators<U32, kRows, kPanels>& sums) {
   FLP_UNROLL for (int odd = 0; odd < 2; ++odd) {
     U32 w[kPanelVectors];
@@ -103,7 +103,7 @@ struct QuadKernel {
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
-    const Int8Tile<kRows, kPanels> tile(args, row, panel);
+    const Int8Operands<kRows, kPanels> tile(args, row, panel);
     Accumulators<U32, kRows, kPanels> sums;
     for (int64_t quad = args.k.begin / kQuad; quad < args.k.end / kQuad; ++quad) {
       tile.prefetch_quad(quad);

@@ -26,7 +26,7 @@ IntegerKernels integer_kernels() {
       .multiply_bytes = {multiply_int8<QuadKernel<uint8_t, Set::kBytes.tile>>, Set::kBytes},
       .multiply_words = {multiply_int8<QuadKernel<int16_t, Set::kWords.tile>>, Set::kWords},
       .multiply_bands = {multiply_int8<BandKernel<Set::kBands.tile>>, Set::kBands},
-      .multiply_pairs = {multiply_int8<SaturatingKernel<Set::kPairs.tile>>, Set::kPairs},
+      .multiply_saturating = {multiply_int8<SaturatingKernel<Set::kPairs.tile>>, Set::kPairs},
       .multiply_outliers = multiply_outliers,
       .sparse_rows = sparse_rows,
       .sparse_bundle = sparse_bundle<Set::kSparseAccumulators>,

@@ -35,7 +35,7 @@ FLP_INLINE void sweep_rows(const Args& args, int64_t row, int64_t rows, int64_t 
 }
 
 // With `kWidens`, a sheet with few rows spends the spare accumulators on more panels.
-// Without, it takes one panel at a time.
+// Without, such a sheet takes one panel at a time.
 template <typename Kernel, int kRows = Kernel::kShape.rows, typename Args>
 void sweep(const Args& args, int64_t rows, int64_t columns) {
   if constexpr (kRows > 1) {
@@ -64,13 +64,14 @@ template <typename Vector, int kRows, int kPanels>
 struct Accumulators {
   Vector at[kRows][kPanels][kPanelVectors] = {};
 
-  // Replaces each accumulator by `Step::apply(accumulator, its place in the tile)`.
-  template <typename Step, typename T>
+  // Replaces each accumulator by `Exchange::apply(accumulator, its place in the tile)`.
+  template <typename Exchange, typename T>
   FLP_INLINE void exchange_with(T* first, int64_t stride) {
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          at[r][p][v] = Step::apply(at[r][p][v], first + r * stride + p * kPanelWidth + v * kLanes);
+          at[r][p][v] =
+              Exchange::apply(at[r][p][v], first + r * stride + p * kPanelWidth + v * kLanes);
         }
       }
     }

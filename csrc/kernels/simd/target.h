@@ -3,7 +3,7 @@
 // Every kernel is written once, in generic/, and is compiled again by each set's source file. That
 // file starts by defining three macros:
 //
-//   FLP_LANES        how many 32-bit lanes its vectors have
+//   FLP_LANES        how many 32-bit lanes its vectors have: 4, 8 or 16
 //   FLP_PRIMITIVES   the header that implements contract.h for it
 //   FLP_TARGET       the instructions to turn on, if the compiler's default lacks them
 //

@@ -12,6 +12,7 @@
 FLP_BEGIN_SET_CODE
 
 constexpr int64_t kLanes = FLP_LANES;
+static_assert(kPanelWidth % kLanes == 0, "a panel must be whole vectors");
 constexpr int64_t kVectorBytes = 4 * kLanes;
 constexpr int64_t kPanelVectors = kPanelWidth / kLanes;
 constexpr int64_t kBandVectors = kBandDepth / kLanes;

@@ -1,8 +1,6 @@
 """``nn.Linear``, and the layers that compute the same."""
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from ...layers.float_layers import (
     is_dynamically_quantized,
@@ -12,7 +10,7 @@ from ...layers.float_layers import (
 )
 from ...layers.linear import layer_type_for
 from ...layers.packed import LayerParts, PackedModule
-from ...schemes import Config, PlainWeight
+from ...schemes import Config
 from .base import LayerKind
 from .customized import added_state, changed_behaviour
 
@@ -38,8 +36,6 @@ class LinearKind(LayerKind):
         return added_state(layer, {"weight", "bias"})
 
     def read(self, layer: nn.Module) -> LayerParts:
-        if isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params():
-            return LayerParts(PlainWeight(torch.empty(0, 0)))
         return read_linear(layer)
 
     def build(
