@@ -146,3 +146,22 @@ def random_values(kind, *shape):
 
 def to_numpy(tensor):
     return None if tensor is None else tensor.detach().double().numpy()
+
+
+def tiny_llama(**options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes | options, num_attention_heads=2)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def tiny_bert(class_name):
+    """A model and its tokenizer."""
+    transformers = pytest.importorskip("transformers")
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] the is good bad film".split()
+    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 16}
+    config = transformers.BertConfig(
+        vocab_size=len(words), num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
+    return getattr(transformers, class_name)(config).eval(), tokenizer

@@ -1,9 +1,10 @@
 """Exact, fast low-precision linear layers for PyTorch on the CPU."""
 
-from . import pickled_paths  # noqa: F401  (registers them)
+from . import integrations, pickled_paths  # noqa: F401  (they register themselves)
 from .analysis.comparison import compare
 from .analysis.overrides import choose_overrides
 from .conversion.convert import convert
+from .conversion.restoring import to_float
 from .conversion.summary import summary
 from .layers.attention import MultiheadAttention
 from .layers.linear import FloatLinear, Fp16Linear, Int8Linear, SparseLinear, TensorCoreLinear
@@ -40,4 +41,5 @@ __all__ = [
     "prune",
     "save",
     "summary",
+    "to_float",
 ]

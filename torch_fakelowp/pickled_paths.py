@@ -1,13 +1,22 @@
-"""Keeps the module paths that stored pickles name importable."""
+"""Keeps the names that stored pickles use importable."""
 
 import sys
 from types import ModuleType
+from typing import Any
+
+import torch
 
 from . import schemes
 from .analysis import report
 from .conversion import summary
-from .layers import attention, linear, opaque_weight
+from .layers import attention, linear
 from .native import description
+
+
+def opaque_weight(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The first release's ``.weight``. A layer that is unpickled takes its dtype, and drops it."""
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+
 
 _MOVED: dict[str, ModuleType] = {
     "attention": attention,
@@ -15,7 +24,7 @@ _MOVED: dict[str, ModuleType] = {
     "description": description,
     "model_summary": summary,
     "modules": linear,
-    "opaque_weight": opaque_weight,
+    "opaque_weight": sys.modules[__name__],
     "report": report,
 }
 

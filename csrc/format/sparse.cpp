@@ -10,6 +10,8 @@ namespace {
 
 using BlockColumns = std::vector<uint32_t>;
 
+constexpr int64_t kAnyWeightsBlockSide = 1024;
+
 bool is_block_side(int64_t size) { return size >= 1 && size <= kMaxFeatures; }
 bool is_index_width(int64_t bits) { return bits == 8 || bits == 16 || bits == 32; }
 
@@ -111,10 +113,16 @@ void store_slice(const QuantizedWeight& source, const Plan& plan, const SparseWe
   }
 }
 
-SparseFields checked_fields(int64_t inputs, const SparsePackOptions& options) {
+SparseFields checked_fields(int64_t outputs, int64_t inputs, const SparsePackOptions& options) {
   require(is_block_side(options.block_outputs) && is_block_side(options.block_inputs), "block is [",
           options.block_outputs, ", ", options.block_inputs, "], expected two sizes from 1 to ",
           kMaxFeatures);
+  // A block is stored whole, so one that is far larger than the weight would be mostly padding.
+  const bool fits = options.block_outputs <= std::max(outputs, kAnyWeightsBlockSide) &&
+                    options.block_inputs <= std::max(inputs, kAnyWeightsBlockSide);
+  require(fits || outputs * inputs == 0, "block is [", options.block_outputs, ", ",
+          options.block_inputs, "], but the weight is ", outputs, " by ", inputs,
+          "; a side longer than the weight's may be at most ", kAnyWeightsBlockSide);
   const int64_t block_columns = ceil_div(inputs, options.block_inputs);
   int64_t needed = 8;
   while (block_columns > int64_t{1} << needed) needed *= 2;
@@ -200,7 +208,7 @@ SparseWeight open_sparse(Packed packed) {
 void pack_sparse(const Threads& threads, const WeightSource& source,
                  const SparsePackOptions& options, const Allocator& allocator) {
   Header header = make_header(PackedKind::kSparse, source.values.rows, source.values.columns);
-  SparseFields fields = checked_fields(header.inputs, options);
+  SparseFields fields = checked_fields(header.outputs, header.inputs, options);
   write(header.fields.data(), fields);
   const QuantizedWeight quantized = quantize(threads, source);
   const Plan plan = make_plan(threads, quantized, SparseWeight(header, {}));

@@ -88,6 +88,7 @@ Tensor float_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c, d
     if (a.scalar_type() == at::kDouble || b.scalar_type() == at::kDouble) {
       floating_dtype(a, "a");
       floating_dtype(b, "b");
+      const ForkSafeAten fork_safe;
       Tensor y = at::matmul(a.to(at::kDouble), b.to(at::kDouble)).mul_(alpha);
       return c && beta != 0 ? y.add_(*c, beta) : y;
     }
@@ -103,7 +104,8 @@ Tensor float_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& c, d
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
-  define<float_pack>(library, "float_pack(Tensor weight, *, ScalarType? dtype=None) -> Tensor");
+  define_pack<float_pack>(library,
+                          "float_pack(Tensor weight, *, ScalarType? dtype=None) -> Tensor");
   define_linear<float_linear_op>(
       library,
       "float_linear(Tensor x, Tensor packed, Tensor? bias=None, *, float alpha=1.0, "

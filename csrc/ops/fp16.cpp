@@ -81,7 +81,7 @@ Tensor fp16_matmul(const Tensor& a, const Tensor& b, std::string_view accumulate
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
-  define<fp16_pack>(library, "fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor");
+  define_pack<fp16_pack>(library, "fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor");
   define_linear<fp16_linear_op>(
       library,
       "fp16_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str accumulate='fp16', "

@@ -94,9 +94,9 @@ Tensor int8_matmul(const Tensor& x, const Tensor& packed, int64_t x_zero_point,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
-  define<int8_pack>(library,
-                    "int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
-                    "int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor");
+  define_pack<int8_pack>(library,
+                         "int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
+                         "int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor");
   define_linear<int8_linear_op>(
       library,
       "int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations='group', "

@@ -3,6 +3,7 @@
 #include "base/float_environment.h"
 #include "base/narrow_float.h"
 #include "ops/options.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -19,6 +20,7 @@ Dtype weight_dtype(const Tensor& weight) {
 WeightArguments::WeightArguments(const Tensor& weight, const OptionalTensor& scale,
                                  const OptionalTensor& zero_point)
     : source_{view_weight(weight, weight_dtype(weight))} {
+  const ForkSafeAten fork_safe;
   if (scale && scale->defined()) {
     const IeeeArithmetic ieee;
     const Tensor flat = scale->reshape({1, scale->numel()});

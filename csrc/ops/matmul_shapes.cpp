@@ -56,6 +56,7 @@ class Stack {
 }  // namespace
 
 Tensor flatten_at(const Tensor& tensor, int64_t axis) {
+  const ForkSafeAten fork_safe;
   return tensor.reshape({c10::multiply_integers(tensor.sizes().slice(0, axis)),
                          c10::multiply_integers(tensor.sizes().slice(axis))});
 }

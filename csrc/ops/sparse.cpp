@@ -50,9 +50,10 @@ Tensor sparse_linear_quantized(const Tensor& x, double x_scale, int64_t x_zero_p
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
-  define<sparse_pack>(library,
-                      "sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
-                      "int[2] block=[1, 4], int? index_bits=None) -> Tensor");
+  define_pack<sparse_pack>(
+      library,
+      "sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, "
+      "int[2] block=[1, 4], int? index_bits=None) -> Tensor");
   define_linear<sparse_linear_op>(
       library,
       "sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor");

@@ -3,10 +3,12 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "format/any_weight.h"
 #include "ops/options.h"
 #include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -17,6 +19,7 @@ using torch::autograd::variable_list;
 // grad @ unpack(packed). It is told `inputs` so that its shape does not depend on data.
 Tensor input_gradient(const Tensor& grad, const Tensor& packed, c10::SymInt inputs) {
   return named("_input_gradient", [&] {
+    const ForkSafeAten fork_safe;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
     const WeightShape shape = shape_of(view_packed(packed));
     Tensor weight = empty({shape.rows, shape.columns}, at::kFloat);
@@ -47,6 +50,26 @@ void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
+// Packed bytes cannot carry a gradient back to their weight. So that this is not lost silently, a
+// tensor that was packed from a trainable weight gets this name, which copies do not inherit.
+constexpr const char* kFromTrainable = "fakelowp: packed from a trainable weight";
+constexpr const char* kNoWeightGradient =
+    "fakelowp: packed comes from a weight that requires grad, but no gradient can reach a weight "
+    "through its packed form. To keep it frozen, pack weight.detach(). Training it would take "
+    "convert(..., trainable=True), which this version does not have yet";
+
+bool is_from_trainable(const Tensor& packed) {
+  return torch::autograd::impl::get_autograd_meta(packed) != nullptr &&
+         packed.name() == kFromTrainable;
+}
+
+// True under backward(), but not under torch.autograd.grad, which names the gradients that it
+// wants.
+bool every_gradient_is_wanted() {
+  const auto* wanted = torch::autograd::get_current_graph_task_exec_info();
+  return wanted != nullptr && wanted->empty();
+}
+
 // A call whose arguments are on the stack.
 struct Call {
   const c10::OperatorHandle* op;
@@ -74,6 +97,7 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
     const Tensor packed = call.argument(1).toTensor();
     const auto function = call.function();
     context->saved_data["function"] = static_cast<int64_t>(function);
+    context->saved_data["from_trainable"] = is_from_trainable(packed);
     context->saved_data["alpha"] = call.factor("alpha");
     context->saved_data["beta"] = call.factor("beta");
     context->saved_data["inputs"] = x.dim() > 0 ? x.sym_size(-1) : 0;
@@ -94,8 +118,10 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
         c10::Dispatcher::singleton()
             .findSchemaOrThrow("fakelowp::_input_gradient", "")
             .typed<Tensor(const Tensor&, const Tensor&, c10::SymInt)>();
+    const ForkSafeAten fork_safe;
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
+    TORCH_CHECK(!data["from_trainable"].toBool() || !every_gradient_is_wanted(), kNoWeightGradient);
     const auto function = static_cast<fakelowp::Function>(data["function"].toInt());
     const Tensor grad = gradient_before(function, grads[0], saved[1]);
     const auto scaled = [&data](const Tensor& tensor, const char* name) {
@@ -127,6 +153,10 @@ bool wants_gradient(const c10::IValue& value) {
 void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const Call call{&op, keys, stack};
   if (!wants_gradient(call.argument(0)) && !wants_gradient(call.argument(2))) {
+    // No backward pass will come through here to raise.
+    if (at::GradMode::is_enabled() && is_from_trainable(call.argument(1).toTensor())) {
+      TORCH_WARN_ONCE(kNoWeightGradient);
+    }
     return run_below_autograd(op, keys, stack);
   }
   const Tensor x = call.argument(0).toTensor();
@@ -135,13 +165,21 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   stack->emplace_back(StraightThrough::apply(x, bias, call));
 }
 
+void pack_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                          c10::Stack* stack) {
+  const bool trainable = wants_gradient(Call{&op, keys, stack}.argument(0));
+  run_below_autograd(op, keys, stack);
+  if (trainable) torch::autograd::impl::set_name(stack->back().toTensor(), kFromTrainable);
+}
+
 // Only the result is cast: narrowing x first would lose accuracy and gain nothing.
 void autocast_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
   op.callBoxed(stack);
   const Tensor y = stack->back().toTensor();
-  if (y.scalar_type() != at::kDouble)
-    stack->back() = y.to(at::autocast::get_autocast_dtype(at::kCPU));
+  if (y.scalar_type() == at::kDouble) return;
+  const ForkSafeAten fork_safe;
+  stack->back() = y.to(at::autocast::get_autocast_dtype(at::kCPU));
 }
 
 }  // namespace
@@ -151,6 +189,11 @@ void add_autograd_and_autocast(torch::Library& library, const char* schema) {
                 torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
   implement_for(library, schema, c10::DispatchKey::AutocastCPU,
                 torch::CppFunction::makeFromBoxedFunction<autocast_kernel>());
+}
+
+void notice_trainable_weights(torch::Library& library, const char* schema) {
+  implement_for(library, schema, c10::DispatchKey::Autograd,
+                torch::CppFunction::makeFromBoxedFunction<pack_autograd_kernel>());
 }
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {

@@ -75,8 +75,8 @@ std::optional<std::string> tensor_core_objection(std::string_view gpu, std::stri
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   library.def("_tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?",
               tensor_core_objection);
-  define<tensor_core_pack>(library,
-                           "tensor_core_pack(Tensor weight, *, str inputs='fp16') -> Tensor");
+  define_pack<tensor_core_pack>(library,
+                                "tensor_core_pack(Tensor weight, *, str inputs='fp16') -> Tensor");
   define_linear<tensor_core_linear_op>(
       library,
       "tensor_core_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str gpu='H100', "

@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include "base/error.h"
+#include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -116,6 +117,7 @@ LinearTensors::LinearTensors(const Tensor& input, Dtype dtype, int64_t inputs, i
   if (const std::optional<int64_t> row_stride = common_row_stride(input)) {
     x = {input.const_data_ptr(), dtype, rows, inputs, *row_stride, input.stride(-1)};
   } else {
+    const ForkSafeAten fork_safe;
     copy_ = input.contiguous();
     x = {copy_.const_data_ptr(), dtype, rows, inputs, inputs, 1};
   }

@@ -26,4 +26,13 @@ Threads torch_threads() {
   return {serial ? 1 : at::get_num_threads(), parallel_for};
 }
 
+ForkSafeAten::ForkSafeAten() {
+  if (in_forked_child) threads_ = at::get_num_threads();
+  if (threads_ > 1) at::set_num_threads(1);
+}
+
+ForkSafeAten::~ForkSafeAten() {
+  if (threads_ > 1) at::set_num_threads(threads_);
+}
+
 }  // namespace fakelowp::ops

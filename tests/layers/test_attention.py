@@ -103,3 +103,38 @@ def test_the_fused_encoder_path_is_never_taken(include):
     scripted = torch.jit.script(layer)
     assert count_our_calls(lambda: layer(x)) == count_our_calls(lambda: scripted(x)) == converted
     assert_same_bits(scripted(x), layer(x))
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_a_float32_mask_row_of_minus_a_billion_in_float16(need_weights):
+    theirs = randomized(nn.MultiheadAttention(16, 4))
+    x, mask = torch.randn(5, 16), torch.zeros(5, 5).index_fill(0, torch.tensor(2), -1e9)
+    expected = theirs(x, x, x, attn_mask=mask, need_weights=False)[0]
+    ours, x = flp.convert(theirs, flp.FloatConfig()).half(), x.half()
+    y = ours(x, x, x, attn_mask=mask, need_weights=need_weights)[0]
+    torch.testing.assert_close(y.float(), expected, rtol=0, atol=0.02)
+
+
+def test_symbolic_trace():
+    ours, x = flp.MultiheadAttention(16, 4, config=flp.Int8Config()), torch.randn(5, 16)
+    assert_same_bits(torch.fx.symbolic_trace(ours)(x, x, x)[0], ours(x, x, x)[0])
+
+
+@pytest.mark.filterwarnings("error:the weight of")
+@torch.no_grad()
+def test_torchs_fused_parameters_can_be_multiplied_and_written():
+    ours, x = flp.MultiheadAttention(16, 4, config=flp.Int8Config()), torch.randn(5, 16)
+    ours.in_proj_bias.fill_(2)
+    assert ours.k_proj.bias.tolist() == [2] * 16
+    y = nn.functional.linear(x, ours.in_proj_weight, ours.in_proj_bias.clone())
+    assert_same_bits(y, torch.cat([ours.q_proj(x), ours.k_proj(x), ours.v_proj(x)], 1))
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_resetting_draws_what_torch_draws(options):
+    theirs = randomized(nn.MultiheadAttention(16, 4, **options))
+    ours = flp.convert(theirs, flp.FloatConfig())
+    for module in (theirs, ours):
+        torch.manual_seed(1)
+        module._reset_parameters()
+    torch.testing.assert_close(flp.to_float(ours).state_dict(), theirs.state_dict(), rtol=0, atol=0)

@@ -156,63 +156,6 @@ def test_other_devices(config):
     assert "these are CPU layers" in error_of(make_layer(config), torch.ones(2, 32, device="meta"))
 
 
-@every_scheme
-def test_weight_answers_questions(config):
-    layer = make_layer(config)
-    weight = layer.weight
-    assert (weight.shape, weight.dtype, weight.device.type) == ((16, 32), torch.float32, "cpu")
-    assert (weight.size(1), weight.numel(), weight.data.dtype, weight.stride()) == (
-        32,
-        512,
-        torch.float32,
-        (0, 0),
-    )
-    assert torch.ones(1).double().to(weight).dtype == torch.float32
-    assert type(weight.new_zeros(2)) is torch.Tensor
-    weight.requires_grad = False
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        "F.linear(x, layer.weight)",
-        "x @ layer.weight.T",
-        "layer.weight * 2",
-        "layer.weight[0]",
-        "layer.weight.to(torch.float64)",
-        "layer.weight.detach().numpy()",
-        "torch.cat([layer.weight, x])",
-        "layer.weight.data.zero_()",
-        "layer.weight.data = x",
-        "layer.weight.requires_grad = True",
-        "layer.weight = nn.Parameter(x)",
-        "nn.init.normal_(layer.weight)",
-        "x.copy_(layer.weight)",
-    ],
-)
-def test_weight_refuses_to_be_used(use):
-    scope = {
-        "layer": flp.Int8Linear(32, 16),
-        "x": torch.ones(16, 32),
-        "torch": torch,
-        "F": F,
-        "nn": nn,
-    }
-    assert "layer.to_float()" in error_of(exec, use, scope)
-
-
-def test_weight_is_nan_in_torchscript():
-    class Bypass(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = flp.Int8Linear(32, 16)
-
-        def forward(self, x):
-            return F.linear(x, self.layer.weight)
-
-    assert torch.jit.script(Bypass())(torch.ones(32)).isnan().all()
-
-
 def test_reset_parameters_draws_new_weights():
     layer = flp.Int8Linear(32, 16)
     before = layer.packed.clone()

@@ -64,3 +64,27 @@ def test_a_subclass_cannot_take_over_a_scheme():
         scheme = "int8"
 
     assert type(config_from_dict(Mine().to_dict())) is flp.Int8Config
+
+
+def test_changing_an_option_changes_what_runs_and_what_is_stored(tmp_path):
+    layer, x = flp.Int8Linear(8, 8), torch.randn(4, 8)
+    expected = torch.ops.fakelowp.int8_linear(x, layer.packed, layer.bias, activations="row").relu()
+    layer.relu, layer.activations = True, "row"
+    assert layer.config == flp.Int8Config("row")
+    flp.save(layer, tmp_path / "layer")
+    for version in (layer, flp.load(torch.nn.Linear(8, 8), tmp_path / "layer")):
+        assert torch.equal(version(x), expected)
+    with pytest.raises(ValueError, match="the weight is packed for"):
+        layer.config = flp.Int8Config(outlier_bits=4)
+
+
+def test_fp8_with_fp16_sums_is_warned_of():
+    with pytest.warns(UserWarning, match="will give inf and NaN: rows are scaled"):
+        flp.convert(torch.nn.Linear(8, 8), flp.TensorCoreConfig("Ada", "e4m3", "fp16"))
+
+
+def test_a_dtype_in_place_of_a_formats_name():
+    with pytest.raises(
+        ValueError, match=r"inputs is torch\.float16, expected a name such as 'fp16'"
+    ):
+        flp.TensorCoreConfig(inputs=torch.float16)

@@ -147,3 +147,32 @@ def test_workers(method):
     assert ours.poll(120), "the worker hangs"
     assert ours.recv() == expected.tolist()
     worker.join()
+
+
+@pytest.mark.parametrize("work", ["strided", "autocast", "backward"])
+def test_what_uses_aten_inside_an_operator_works_after_fork(work):
+    code = """
+import os, signal, sys, torch, torch_fakelowp as flp
+torch.set_num_threads(2)
+layer, x = flp.Int8Linear(512, 512), torch.randn(16, 32, 512, requires_grad=True)
+grad = torch.ones_like(x)
+def strided(): return layer(x.transpose(0, 1))
+def autocast():
+    with torch.autocast("cpu"): return layer(x)
+def backward(): return torch.autograd.grad(layer(x), [x, layer.bias], grad)[0]
+work = globals()[sys.argv[1]]
+expected = work()[3, 5].tolist()  # this starts OpenMP's threads
+if os.fork() == 0:
+    signal.alarm(60)
+    print(max(abs(a - b) for a, b in zip(work()[3, 5].tolist(), expected)) < 1e-4, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    result = run_python(code, work)
+    assert result.stdout == "True\n", result.stderr
+
+
+@pytest.mark.parametrize("scheme", ["fp16", "int8", "sparse", "float", "tensor_core"])
+def test_packing_on_the_meta_device(scheme):
+    packed = getattr(ops, f"{scheme}_pack")(torch.empty(16, 32, device="meta"))
+    assert getattr(ops, f"{scheme}_linear")(X.to("meta"), packed).shape == (5, 16)

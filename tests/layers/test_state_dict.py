@@ -53,7 +53,7 @@ def test_copies(config):
         torch.load(file, weights_only=False),
     ):
         assert_same_bits(twin(X), layer(X))
-        assert "to_float" in error_of(twin.weight.sum)
+        assert_same_bits(X @ twin.weight.T, X @ layer.weight.T)
 
 
 @every_scheme

@@ -1,12 +1,18 @@
 import json
+import os
 import sys
+from xml.etree import ElementTree
 
 import pytest
+import safetensors.torch
+import torch
 from expecttest import assert_expected_inline
+from helpers import run_python, tiny_bert
 from torch import nn
 
 import torch_fakelowp as flp
 from torch_fakelowp.cli.commands import main, read_samples
+from torch_fakelowp.cli.pretrained import tokenize
 
 
 def test_demo_without_transformers_says_so_and_runs(monkeypatch, capsys):
@@ -50,23 +56,17 @@ def test_bad_text_files(contents, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_compare_a_model_in_a_folder(tmp_path, monkeypatch, capsys):
-    transformers = pytest.importorskip("transformers")
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working directory has the model `m` and the file `text`."""
     monkeypatch.chdir(tmp_path)
-    words = "[PAD] [UNK] [CLS] [SEP] [MASK] the is good bad film".split()
-    transformers.BertTokenizer(
-        vocab={word: index for index, word in enumerate(words)}
-    ).save_pretrained("m")
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
-        "m"
-    )
+    for part in tiny_bert("BertModel"):
+        part.save_pretrained("m")
     (tmp_path / "text").write_text(TEXT)
+    return tmp_path / "m"
+
+
+def test_compare_a_model_in_a_folder(folder, tmp_path, capsys):
     assert main("compare m --scheme fp16 --text text --json out.json --plot out.png".split()) == 0
     assert "m as fp16, on 2 sample(s)" in capsys.readouterr().out
     report = json.loads((tmp_path / "out.json").read_text())
@@ -84,7 +84,7 @@ def test_info(tmp_path, monkeypatch, capsys):
     assert_expected_inline(
         capsys.readouterr().out,
         """\
-model: format version 1, 2.0 kB
+model: format version 2, 2.2 kB
 
 layer  in  out  runs as
 0       8    4  int8
@@ -92,3 +92,92 @@ layer  in  out  runs as
 """,
     )
     assert main(["info", "missing"]) == 1
+
+
+@pytest.mark.parametrize("command", ["compare m --text text", "demo --model m"])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("lost weight", "m lacks 1 weight(s): pooler.dense.weight"),
+        ("cut file", "the weights of m are truncated or damaged"),
+        ("no tokenizer", "m has no tokenizer"),
+    ],
+)
+def test_an_incomplete_folder_is_an_error(command, fault, cause, folder, capsys):
+    weights = folder / "model.safetensors"
+    if fault == "lost weight":
+        tensors = safetensors.torch.load(weights.read_bytes())
+        del tensors["pooler.dense.weight"]
+        safetensors.torch.save_file(tensors, weights, {"format": "pt"})
+    elif fault == "cut file":
+        weights.write_bytes(weights.read_bytes()[:-100])
+    else:
+        for file in folder.glob("tokenizer*"):
+            file.unlink()
+    capsys.readouterr()
+    assert main(command.split()) == 1
+    captured = capsys.readouterr()
+    assert captured.out == ""
+    assert cause in captured.err
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--plot x.foo", "cannot draw x.foo: .foo is no known format; use .png, .svg or .pdf"),
+        ("--json m", "cannot write m: it is a folder"),
+        ("--json ./text", "--json and --text are the same file, text"),
+        ("--plot no/x.png", "cannot write no/x.png: its folder does not exist"),
+    ],
+)
+def test_bad_outputs_are_refused_before_the_model_is_loaded(option, cause, folder, capsys):
+    capsys.readouterr()
+    assert main(f"compare {folder}/missing --text text {option}".split()) == 1
+    assert capsys.readouterr().err == f"fakelowp compare: {cause}\n"
+    assert (folder.parent / "text").read_text() == TEXT
+
+
+def test_a_long_line_is_cut_before_it_is_tokenized():
+    (model, tokenizer), lengths = tiny_bert("BertModel"), []
+
+    def counting(texts, **options):
+        lengths.extend(map(len, texts))
+        return tokenizer(texts, **options)
+
+    counting.model_max_length = 512
+    inputs = tokenize(model, counting, ["the film " * 10**6])
+    assert inputs["input_ids"].tolist() == [[2, *[5, 9] * 7, 3]]
+    assert lengths == [65536]
+
+
+def test_ctrl_c_prints_no_traceback(folder, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("torch_fakelowp.cli.commands.compare_on_batches", interrupt)
+    capsys.readouterr()
+    assert main("compare m --text text".split()) == 130
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_bad_kernel_set_gets_one_line():
+    code = "import sys; from torch_fakelowp.cli import main; sys.exit(main(['demo']))"
+    result = run_python(code, env=os.environ | {"FAKELOWP_ISA": "avx9"})
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "FAKELOWP_ISA" in line
+    assert "avx9" in line
+
+
+def test_a_name_with_a_terminal_escape_stays_text(tmp_path, capsys):
+    model = nn.Sequential()
+    model.add_module("a\x1b[2J", nn.Linear(8, 8))
+    converted = flp.convert(model)
+    flp.save(converted, tmp_path / "model")
+    main(["info", str(tmp_path / "model")])
+    report = flp.compare(model, converted, torch.randn(8))
+    for text in (capsys.readouterr().out, str(report), str(flp.summary(converted))):
+        assert "a\\x1b[2J" in text
+        assert "\x1b" not in text
+    report.plot(tmp_path / "plot.svg")
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")

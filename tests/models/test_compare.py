@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import error_of, relative_error
+from helpers import error_of, relative_error, run_python
 from torch import nn
 
 import torch_fakelowp as flp
@@ -181,3 +181,78 @@ def test_both_runs_draw_the_same_random_numbers():
         flp.compare(model, flp.convert(model, flp.FloatConfig()), torch.ones(8)).relative_error
         < 1e-5
     )
+
+
+class Routed(nn.Module):
+    """Once converted, it swaps two experts' tokens, and calls three more experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(6))
+        self.last = nn.Linear(8, 8)
+
+    def forward(self, x):
+        is_float = type(self.last) is nn.Linear
+        routes = {0: [0], 1: [1], 2: [2, 3]} if is_float else {0: [1], 1: [0], 2: [2, 3]}
+        routes |= {} if is_float else {3: [0], 4: [0], 5: [0]}
+        y = torch.zeros_like(x)
+        for expert, tokens in routes.items():
+            tokens = torch.tensor(tokens)
+            y.index_add_(0, tokens, self.experts[expert](x[tokens]))
+        return self.last(x + 1e-3 * y)
+
+
+def test_different_routes_are_not_compared_and_later_layers_are():
+    model = Routed()
+    report = flp.compare(model, flp.convert(model), torch.randn(4, 8))
+    errors = {row.name: row.accumulated_error for row in report.layers if row.accumulated_error}
+    assert errors.keys() == {"experts.2", "last"}
+    assert max(errors.values()) < 0.02
+
+
+def test_the_random_state_of_the_process_is_untouched():
+    drawn = []
+
+    def draw_in_another_thread(*_):
+        thread = threading.Thread(target=lambda: drawn.append(torch.rand(()).item()))
+        thread.start()
+        thread.join()
+
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.ones(8)
+    model[0].register_forward_hook(draw_in_another_thread)
+    converted = flp.convert(model)
+    torch.manual_seed(5)
+    flp.compare(model, converted, x)
+    drawn.append(torch.rand(()).item())
+    torch.manual_seed(5)
+    assert drawn == [torch.rand(()).item() for _ in range(3)]
+
+
+def test_outputs_of_different_lengths_get_advice():
+    class Decoding(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)[: 2 if type(self[0]) is nn.Linear else 3]
+
+    model = Decoding(nn.Linear(8, 8))
+    assert "pass the arguments" in error_of(flp.compare, model, flp.convert(model), torch.ones(8))
+
+
+def test_ctrl_c_stops_it_at_any_moment():
+    code = """
+import signal, torch, torch_fakelowp as flp
+model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20)))
+converted, stops = flp.convert(model), 0
+flp.compare(model, converted, torch.ones(8))
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for attempt in range(80):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.0005 * (attempt + 1), 1)
+        while True:
+            flp.compare(model, converted, torch.ones(8))
+    except KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        stops += 1
+print(stops)
+"""
+    result = run_python(code)
+    assert (result.returncode, result.stdout) == (0, "80\n"), result.stderr

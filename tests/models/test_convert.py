@@ -65,7 +65,9 @@ blocks.0.down  16    8  1.1 kB  int8
 blocks.1.up     8   16  1.1 kB  int8 activations=row
 blocks.1.down  16    8  1.1 kB  int8
 head            8   20   640 B  unchanged: the output head; name it in include or overrides to convert it
-3 of 5 layers converted; 4.4 kB of weights""",
+embed.weight             640 B  unchanged: 20x8 in Embedding, not a linear layer
+3 of 5 layers converted; 4.4 kB of weights
+57.1% of the model's weight bytes converted""",
     )
 
 
@@ -194,20 +196,21 @@ def test_a_layer_with_its_own_meaning_is_left_with_one_warning():
     assert_expected_inline(
         "\n".join(str(warning.message) for warning in caught),
         """\
-convert left 4 layer(s) in float; summary() lists all
-  0: it is a Doubled, a subclass with its own forward
+convert left 3 layer(s) in float; summary() lists all
   1: it is parametrized; remove_parametrizations() bakes the weight in
   2: it holds weight_g, weight_v, which a packed layer would lose
-  3: it has a forward of its own""",
+  3: it has a forward of its own
+convert left 60.0% of the model's weight bytes in float; summary() lists them
+  60.0% in linear layers that cannot be replaced""",
     )
-    assert schemes(converted) == "- - - - int8"
+    assert schemes(converted) == "int8 - - - int8"
     x = torch.randn(4, 8)
     assert relative_error(converted(x), model(x)) < 0.02
 
 
 @pytest.mark.filterwarnings("error")
 def test_heads_and_excluded_layers_cause_no_warning():
-    model = flp.convert(nn.ModuleList([TinyLanguageModel(), Doubled(8, 8)]), exclude=["1"])
+    model = flp.convert(nn.ModuleList([TinyLanguageModel(), nn.LazyLinear(8)]), exclude=["1"])
     assert schemes(model) == "int8 int8 int8 int8 - -"
 
 
@@ -227,10 +230,11 @@ def test_plain_containers_get_the_converted_layer(inplace):
     assert converted.steps[0]["first"] is converted.layer
 
 
-def test_a_wrapped_forward_cannot_be_copied():
+def test_a_wrapped_forward_calls_the_copys_layers():
     model = Listed()
     model.forward = torch.no_grad()(model.forward)
-    assert "would go on calling the original's layers" in error_of(flp.convert, model)
+    converted, x = flp.convert(model), torch.randn(8)
+    assert_same_bits(converted(x), converted.layer(x))
 
 
 def test_lazy_scripted_and_silently_hooked_layers_are_accounted_for():

@@ -105,3 +105,25 @@ def test_shared_and_computed_weights_are_left_with_a_warning():
 def test_a_lazy_layer_is_refused():
     model = nn.Sequential(nn.LazyLinear(16), nn.Linear(16, 16))
     assert "uninitialized" in error_of(flp.prune, model, 0.5)
+
+
+def test_a_calibration_that_fails_at_the_second_layer_changes_nothing():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Threshold(9, torch.inf), nn.Linear(8, 8))
+    before = model[0].weight.clone()
+    assert "not finite" in error_of(flp.prune, model, 0.5, calibration=[torch.randn(32, 8)])
+    assert torch.equal(model[0].weight, before)
+
+
+def test_a_deep_model_runs_a_bounded_number_of_times():
+    model, runs = nn.Sequential(*(nn.Linear(4, 4) for _ in range(64))), []
+    model.register_forward_hook(lambda *_: runs.append(None))
+    assert len(flp.prune(model, 0.5, calibration=[torch.randn(8, 4)])) == 64
+    assert len(runs) == 16
+
+
+def test_a_block_far_larger_than_the_weight_is_refused():
+    layer = nn.Linear(64, 64)
+    assert "at most 1024" in error_of(flp.prune, layer, 0.5, block=(32768, 32768))
+    assert "1024" in error_of(flp.convert, layer, flp.SparseConfig((32768, 1)))
+    assert "1024" in error_of(torch.ops.fakelowp.sparse_pack, layer.weight, block=[2**24, 1])
+    assert "the limit for each side is 65536" in error_of(flp.SparseConfig, (2**24, 1))

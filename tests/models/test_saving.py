@@ -1,4 +1,4 @@
-import json
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -8,6 +8,7 @@ from helpers import assert_same_bits, error_of, every_config
 from torch import nn
 
 import torch_fakelowp as flp
+from torch_fakelowp.storage.file import ModelFile, write_file
 
 X = torch.linspace(-1, 1, 48).view(2, 3, 8)
 
@@ -83,11 +84,12 @@ def test_saving_keeps_a_files_permissions(path):
 def test_a_bad_file_gets_an_error_that_says_which(path):
     good = path.read_bytes()
     tensors = safetensors.torch.load(good)
-    with safetensors.safe_open(path, "pt") as file:
-        manifest = json.loads(file.metadata()["torch_fakelowp"])
+    with ModelFile(path) as file:
+        manifest = file.manifest
 
     def rewritten(tensors, **changes):
-        return safetensors.torch.save(tensors, {"torch_fakelowp": json.dumps(manifest | changes)})
+        write_file(path, tensors, replace(manifest, **changes))
+        return path.read_bytes()
 
     def message(contents, model):
         path.write_bytes(contents)
@@ -100,7 +102,7 @@ def test_a_bad_file_gets_an_error_that_says_which(path):
         message(good[:100], Model()),
         message(b"PK\3\4 not ours at all", Model()),
         message(safetensors.torch.save(tensors), Model()),
-        message(rewritten(tensors, version=2), Model()),
+        message(rewritten(tensors, version=3), Model()),
         message(rewritten(tensors | {"first.packed": damaged}), Model()),
         message(rewritten({k: v for k, v in tensors.items() if k != "noise"}), Model()),
         message(good, Model(width=32)),
@@ -114,7 +116,7 @@ FILE is truncated or damaged
 FILE is truncated or damaged
 FILE is not a safetensors file
 FILE is a safetensors file, but torch_fakelowp.save did not write it
-FILE has format version 2, newer than this build's version 1; upgrade torch_fakelowp
+FILE has format version 3, newer than this build's version 2; upgrade torch_fakelowp
 cannot load FILE: layer 'first': fakelowp::describe: packed is damaged: its checksum does not match its bytes
 cannot load FILE: it lacks noise
 cannot load FILE: its encoder.linear1.bias has shape (16,), but the model's has (32,)

@@ -107,13 +107,31 @@ void run_float(const Cpu& cpu, Packed packed, const Operands& operands) {
                {operands.bias, -2, Function::kRelu, operands.y});
 }
 
-void run_unpacked(const Cpu& cpu, Packed packed, const Operands& operands) {
+Input unpacked(Packed packed, std::vector<float>& values) {
   const PanelWeight shape = open_panels(packed, PackedKind::kFloat);
-  std::vector<float> values(shape.outputs * shape.inputs);
+  values.resize(shape.outputs * shape.inputs);
   unpack(packed, values.data());
-  const Input weight{values.data(), Dtype::kFloat32, shape.outputs, shape.inputs, shape.inputs, 1};
-  fp16_linear(cpu, weight, operands.x, {.clamp_result = true},
+  return {values.data(), Dtype::kFloat32, shape.outputs, shape.inputs, shape.inputs, 1};
+}
+
+void run_unpacked(const Cpu& cpu, Packed packed, const Operands& operands) {
+  std::vector<float> values;
+  fp16_linear(cpu, unpacked(packed, values), operands.x, {.clamp_result = true},
               {.bias = operands.bias, .y = operands.y});
+}
+
+// A packed fp8 weight scales its rows to fill the format, and their products overflow fp16 sums.
+// An unpacked one is taken as it is.
+void run_unscaled_e5m2(const Cpu& cpu, Packed packed, const Operands& operands) {
+  std::vector<float> values;
+  tensor_core_linear(cpu, find_tensor_core("Ada", InputFormat::kE5M2, true, 0),
+                     unpacked(packed, values),
+                     {.x = operands.x, .c = operands.bias, .epilogue = {.y = operands.y}});
+}
+
+Scheme overflowing(Scheme scheme) {
+  scheme.overflows = true;
+  return scheme;
 }
 
 Scheme tensor_core(const char* gpu, InputFormat inputs, bool half_sums, int64_t promote,
@@ -157,7 +175,8 @@ std::vector<Scheme> make_schemes() {
       {"sparse 3x2", sparse({3, 2}, true), run_sparse()},
       {"fp16 sums", halves(true, 1e-3F), run_fp16({})},
       {"fp16 sums, one run", halves(true, 1e-3F), run_fp16({.chunk = 0, .bias_first = true})},
-      {"fp16 sums, overflowing", halves(false, 9e3F), run_fp16({.chunk = 100, .clamp = false})},
+      overflowing({"fp16 sums, overflowing", halves(false, 9e3F),
+                   run_fp16({.chunk = 100, .clamp = false})}),
       {"fp32 sums", halves(true, 1), run_fp16({.half_sums = false})},
       {"fp16, unpacked", floats(kFloat32), run_unpacked},
       {"float32", floats(kFloat32), run_float},
@@ -168,7 +187,8 @@ std::vector<Scheme> make_schemes() {
       tensor_core("A100", InputFormat::kBf16, false, 0, 1e-25F),
       tensor_core("B200", InputFormat::kTf32, false, 0, 1),
       tensor_core("H100", InputFormat::kE4M3, false, 128, 1),
-      tensor_core("Ada", InputFormat::kE5M2, true, 0, 1),
+      overflowing(tensor_core("Ada", InputFormat::kE5M2, true, 0, 1)),
+      {"Ada e5m2, unscaled", floats(kFloat32), run_unscaled_e5m2},
   };
 }
 

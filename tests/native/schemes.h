@@ -45,6 +45,7 @@ struct Scheme {
   std::function<void(const Cpu&, Packed, const Operands&)> run;
   Dtype x_dtype = Dtype::kFloat32;
   Dtype y_dtype = Dtype::kFloat32;
+  bool overflows = false;  // on purpose; for any other scheme, most results must be finite
 };
 
 // tests/native/digest.txt has a line for each, under its name.

@@ -29,7 +29,13 @@ constexpr Shape kShapes[] = {{1, 1, 1},   {1, 300, 150}, {2, 65, 70},   {3, 31, 
 
 uint64_t mix(uint64_t digest, uint64_t value) { return (digest ^ value) * 0x100000001B3ULL; }
 
-uint64_t digest_of(const Output& y, int64_t rows) {
+// Infinities and NaN are all alike, so a digest of mostly those would show little.
+struct Tally {
+  int64_t results = 0;
+  int64_t finite = 0;
+};
+
+uint64_t digest_of(const Output& y, int64_t rows, Tally* tally) {
   uint64_t digest = 0;
   std::vector<float> row(y.columns);
   for (int64_t m = 0; m < rows; ++m) {
@@ -38,6 +44,8 @@ uint64_t digest_of(const Output& y, int64_t rows) {
     for (int64_t n = 0; n < y.columns; ++n) {
       const uint32_t bits =
           y.dtype == Dtype::kInt32 ? read<uint32_t>(y.address(m, n)) : bits_of(row[n]);
+      if (tally != nullptr)
+        *tally = {tally->results + 1, tally->finite + (std::isfinite(row[n]) ? 1 : 0)};
       digest = mix(digest, std::isnan(row[n]) ? 1 : bits);  // NaN payloads may differ
     }
   }
@@ -102,7 +110,7 @@ class Case {
     return tasks;
   }
 
-  uint64_t run(const KernelSet& kernels, int64_t threads) const {
+  uint64_t run(const KernelSet& kernels, int64_t threads, Tally* tally = nullptr) const {
     const GuardedBuffer memory(rows_ * outputs_ * size_of(scheme_.y_dtype), at_end_);
     const Output y{memory.data(), scheme_.y_dtype, outputs_};
     {
@@ -111,7 +119,7 @@ class Case {
       require(!hostile || HostileEnvironment::is_in_force(), "the caller's arithmetic was changed");
     }
     check_checksum(packed_);
-    return mix(digest_of(y, rows_), read_header(packed_).checksum);
+    return mix(digest_of(y, rows_, tally), read_header(packed_).checksum);
   }
 
  private:
@@ -172,9 +180,10 @@ uint64_t seed_for(const Scheme& scheme, Shape shape) {
 uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
   const std::span<const KernelSet> sets = available_kernel_sets();
   uint64_t digest = 0;
+  Tally tally;
   for (const Shape shape : kShapes) {
     const uint64_t seed = seed_for(scheme, shape);
-    const uint64_t expected = Case(scheme, shape, seed, 1).run(sets.front(), 1);
+    const uint64_t expected = Case(scheme, shape, seed, 1).run(sets.front(), 1, &tally);
     const Case test(scheme, shape, seed, 3);
     for (const KernelSet& set : sets) {
       for (const int64_t threads : {1, 2, 3, 16, 64}) {
@@ -187,6 +196,8 @@ uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
     }
     digest = mix(digest, expected);
   }
+  require(scheme.overflows || 4 * tally.finite > 3 * tally.results, scheme.name, " gives only ",
+          tally.finite, " finite results in ", tally.results);
   return digest;
 }
 

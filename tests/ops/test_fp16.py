@@ -117,3 +117,10 @@ def test_a_single_fp16_sum_stalls_at_2048(isa):
 def test_every_half_survives_packing():
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(64, -1)
     assert_same_bits(ops.unpack(ops.fp16_pack(halves, clamp=False)), halves.float())
+
+
+@pytest.mark.parametrize("bits", [0x7F800001, 0xFF800001, 0x7FC00000, 0xFFC00000])
+def test_clamp_takes_every_nan_to_the_largest_value(isa, bits):
+    x, w = np.array([[bits]], np.uint32).view(np.float32), np.ones((1, 1), np.float32)
+    assert reference.fp16_linear(x, w, None).item() == 65504
+    assert ops.fp16_linear(torch.from_numpy(x), ops.fp16_pack(torch.from_numpy(w))).item() == 65504

@@ -65,3 +65,10 @@ def test_an_adapter_trains_through_a_frozen_layer():
         loss.backward()
         optimizer.step()
     assert loss < 1e-3
+
+
+@pytest.mark.parametrize("scheme", ["fp16", "int8", "sparse", "float", "tensor_core"])
+def test_a_weight_that_wants_a_gradient_is_not_ignored(scheme):
+    w, x = torch.randn(4, 4, requires_grad=True), torch.ones(4, requires_grad=True)
+    y = getattr(ops, f"{scheme}_linear")(x, getattr(ops, f"{scheme}_pack")(w))
+    assert "trainable=True" in error_of(y.sum().backward)

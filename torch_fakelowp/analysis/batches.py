@@ -1,11 +1,14 @@
 """The inputs that users give for measuring or calibrating a model."""
 
 import copy
+import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.utils._pytree import tree_map
 
 
@@ -19,15 +22,38 @@ def _copy_argument(value: Any) -> Any:
         raise ValueError(f"cannot copy the {name} argument; make it under no_grad()") from error
 
 
+def _takes_one_mapping(model: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Whether ``forward`` wants the mapping itself, as a SentenceTransformer wants its features."""
+    if isinstance(model, ScriptModule):
+        return False
+    signature = inspect.signature(model.forward)
+
+    def binds(*args: Any, **kwargs: Any) -> bool:
+        try:
+            return bool(signature.bind(*args, **kwargs))
+        except TypeError:
+            return False
+
+    return (
+        bool(kwargs)
+        and signature.parameters.keys().isdisjoint(kwargs)
+        and not binds(**kwargs)
+        and binds(kwargs)
+    )
+
+
 @dataclass(frozen=True)
 class Batch:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
-    def run(self, model: nn.Module) -> Any:
+    def run(self, model: nn.Module, context: AbstractContextManager[Any] | None = None) -> Any:
         """On copies, because a model may write to its input or grow a cache."""
         args, kwargs = tree_map(_copy_argument, (self.args, dict(self.kwargs)))
-        return model(*args, **kwargs)
+        if not args and _takes_one_mapping(model, kwargs):
+            args, kwargs = (kwargs,), {}
+        with context or nullcontext():
+            return model(*args, **kwargs)
 
 
 def read_batches(name: str, items: Iterable[Any]) -> list[Batch]:

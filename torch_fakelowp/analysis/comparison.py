@@ -1,76 +1,40 @@
 """Measures what conversion did to a model."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ..conversion.finding import FoundLayer, Survey
-from ..layers.packed import PackedModule
+from ..conversion.finding import Survey
 from .batches import Batch
 from .distance import Distance
-from .lockstep import Lockstep
+from .layer_meter import LayerMeter
+from .lockstep import Call, Lockstep
 from .observing import first_input, observable_copy
-from .report import LayerReport, Report
-
-HALF_MAX = 65504
-
-
-def _ratio(numerator: float, denominator: float) -> float:
-    return numerator / denominator if denominator else math.inf
+from .report import Report
+from .tracking import Tracking, pass_selection, selection_of
 
 
-class _LayerMeter:
-    def __init__(self, found: FoundLayer, layer: PackedModule, positions: Iterator[int]) -> None:
-        self.name, self.layer, self._kind = found.name, layer, found.kind
-        self._positions = positions
-        self._position: int | None = None
-        self._own, self._accumulated = Distance(), Distance()
-        self._channel_peaks = torch.zeros(layer.in_features)
-        self._largest = 0.0
-        self._calls = self._met = self._outputs = self._infinities = 0
-        self._saturated: int | None = None
+def _call_of(name: str, args: Any, kwargs: Any) -> Call:
+    x = first_input(args, kwargs)
+    return name, None if x.is_nested else tuple(x.shape), selection_of(x)
 
-    def measure(self, x: Tensor, expected: Tensor, accumulated: Tensor | None) -> None:
-        if self._position is None:
-            self._position = next(self._positions)
-        self._calls += 1
-        expected = self.layer.epilogue.apply(expected)
-        y = self.layer.forward(x)
-        self._own.add(y, expected)
-        if accumulated is not None and accumulated.shape == expected.shape:
-            self._accumulated.add(accumulated, expected)
-            self._met += 1
-        if x.numel() == 0 or y.numel() == 0:
-            return
-        rows = self._kind.input_rows(self.layer, x)
-        peaks = rows.abs().amax(0)
-        self._channel_peaks = self._channel_peaks.maximum(peaks)
-        self._largest = max(self._largest, peaks.max().item(), expected.abs().max().item())
-        self._outputs += y.numel()
-        self._infinities += int(y.isinf().sum())
-        if (saturated := self.layer.config.count_saturated(rows, self.layer.packed)) is not None:
-            self._saturated = (self._saturated or 0) + saturated
 
-    def report(self) -> LayerReport:
-        known = partial(
-            LayerReport, self.name, self.layer.config.label(), self._calls, self._position
-        )
-        if not self._outputs:
-            return known()
-        peaks, is_fp16 = self._channel_peaks, self.layer.config.has_fp16_range
-        live = peaks[peaks != 0]  # a ReLU can switch off most channels
-        return known(
-            relative_error=self._own.relative_error,
-            accumulated_error=self._accumulated.relative_error if self._met else None,
-            outlier_ratio=(live.max() / live.median()).item() if len(live) else None,
-            headroom=_ratio(HALF_MAX, self._largest) if is_fp16 else None,
-            infinities=self._infinities if is_fp16 else None,
-            saturated=None if self._saturated is None else self._saturated / self._outputs,
+def _hook_layers(model: nn.Module, names: Iterable[str], hook: Callable[..., None]) -> None:
+    """Calls ``hook(name, args, kwargs, output)`` before the user's hooks can change the output."""
+
+    def on_call(name: str, _layer: nn.Module, args: Any, kwargs: Any, y: Any) -> None:
+        # Layer by layer, since the two models compute theirs with different operators.
+        pass_selection(first_input(args, kwargs), y)
+        hook(name, args, kwargs, y)
+
+    for name in names:
+        model.get_submodule(name).register_forward_hook(
+            partial(on_call, name), prepend=True, with_kwargs=True
         )
 
 
@@ -78,45 +42,60 @@ class _Comparison:
     """Hooks copies of both models, which share their weights."""
 
     def __init__(self, reference: nn.Module, converted: nn.Module) -> None:
+        self._originals = reference, converted
         self._reference, self._converted = observable_copy(reference), observable_copy(converted)
-        self._meters: list[_LayerMeter] = []
+        self._meters: dict[str, LayerMeter] = {}
         self._output = Distance()
-        originals = {found.name: found.layer for found in Survey(self._reference).layers}
+        self._seed = torch.initial_seed()
+        in_reference = {found.name for found in Survey(self._reference).layers}
         positions = count()
         for found in Survey(self._converted).layers:
             if not found.packed:
                 continue
-            if found.name not in originals:
+            if found.name not in in_reference:
                 raise ValueError(f"reference has no linear layer {found.name!r}, but converted has")
-            meter = _LayerMeter(found, found.packed, positions)
-            self._meters.append(meter)
-            # Ahead of the user's hooks, which may change the output.
-            found.layer.register_forward_hook(partial(self._offer, meter), prepend=True)
-            hook = partial(self._measure, meter)
-            originals[found.name].register_forward_hook(hook, prepend=True, with_kwargs=True)
+            self._meters[found.name] = LayerMeter(found, found.packed, positions)
         if not self._meters:
             raise ValueError(
                 "converted has no converted layer; the order is (reference, converted)"
             )
+        _hook_layers(self._converted, self._meters, self._offer)
+        _hook_layers(self._reference, self._meters, self._measure)
 
-    def _offer(self, meter: _LayerMeter, _layer: nn.Module, _args: Any, y: Tensor) -> None:
-        self._lockstep.offer(meter.name, y)
+    def _offer(self, name: str, args: Any, kwargs: Any, y: Any) -> None:
+        self._lockstep.offer(_call_of(name, args, kwargs), y)
 
-    def _measure(
-        self, meter: _LayerMeter, _layer: nn.Module, args: Any, kwargs: Any, y: Tensor
-    ) -> None:
-        meter.measure(first_input(args, kwargs), y, self._lockstep.take(meter.name))
+    def _measure(self, name: str, args: Any, kwargs: Any, y: Any) -> None:
+        with _disable_current_modes():  # measuring is no part of the run
+            accumulated = self._lockstep.take(_call_of(name, args, kwargs))
+            self._meters[name].measure(args, kwargs, y, accumulated)
+
+    def _run(self, batch: Batch, model: nn.Module) -> Any:
+        return batch.run(model, Tracking(self._seed))
+
+    def _list_calls(self, batch: Batch) -> tuple[list[Call], list[Call]]:
+        """On fresh copies, since both of ours are in the middle of a run."""
+
+        def calls_of(model: nn.Module) -> list[Call]:
+            calls: list[Call] = []
+            model = observable_copy(model)
+            _hook_layers(
+                model, self._meters, lambda name, a, k, _: calls.append(_call_of(name, a, k))
+            )
+            self._run(batch, model)
+            return calls
+
+        return calls_of(self._originals[0]), calls_of(self._originals[1])
 
     def add(self, batch: Batch) -> None:
-        self._lockstep = Lockstep(partial(batch.run, self._converted))
-        try:
-            expected = batch.run(self._reference)
-        finally:
-            self._lockstep.finish()
-        self._output.add_outputs(self._lockstep.result.result(), expected)
+        self._seed = (self._seed + 1) % 2**63
+        runs = (partial(self._run, batch, model) for model in (self._reference, self._converted))
+        self._lockstep = Lockstep(*runs, list_calls=partial(self._list_calls, batch))
+        expected, actual = self._lockstep.run()
+        self._output.add_outputs(actual, expected)
 
     def report(self) -> Report:
-        layers = [meter.report() for meter in self._meters]
+        layers = [meter.report() for meter in self._meters.values()]
         layers.sort(key=lambda layer: (not layer.calls, -layer.relative_error))
         return Report(self._output.relative_error, self._output.cosine, layers)
 

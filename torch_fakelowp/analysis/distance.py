@@ -9,11 +9,20 @@ import torch
 from torch import Tensor
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """The rows of a nested tensor's members, one after another, or else the tensor itself."""
+    return (
+        torch.cat([t.reshape(-1, t.shape[-1]) for t in tensor.unbind()])
+        if tensor.is_nested
+        else tensor
+    )
+
+
 def float_tensors(output: Any) -> Iterator[Tensor]:
     """Those in a model's output, through tuples, lists, mappings and dataclasses."""
     if isinstance(output, Tensor):
         if output.is_floating_point():
-            yield output
+            yield dense(output)
     elif isinstance(output, (Mapping, tuple, list)):
         for item in output.values() if isinstance(output, Mapping) else output:
             yield from float_tensors(item)
@@ -48,7 +57,11 @@ class Distance:
             raise ValueError("the model's output holds no floating-point tensor to compare")
         shapes = [[tuple(tensor.shape) for tensor in tensors] for tensors in (found, expected)]
         if shapes[0] != shapes[1]:
-            raise ValueError(f"the outputs have different shapes: {shapes[0]} and {shapes[1]}")
+            raise ValueError(
+                f"the outputs have different shapes: {shapes[0]} and {shapes[1]}. If the model "
+                "chooses their length, as in decoding, pass the arguments that fix it (the target "
+                "tokens, say), or compare the part of the model that comes before that choice"
+            )
         for pair in zip(found, expected, strict=True):
             self.add(*pair)
 

@@ -1,77 +1,149 @@
-"""Runs a second model a few layers ahead of the first, so that neither's activations pile up."""
+"""Runs a second model in step with the first, so that neither's activations pile up."""
 
+import math
 import threading
-from collections import Counter, deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Sequence
+from difflib import SequenceMatcher
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# Lets the two runs meet again after one has called a layer that the other skips.
-LOOKAHEAD = 3
+# What identifies one call of a layer. Equal calls in the two runs are about the same tokens.
+Call = Hashable
+
+
+class _Stopped(BaseException):
+    """Unwinds a run. A model's own ``except Exception`` must not catch it."""
+
+
+class _Run(threading.Thread):
+    """A call in another thread, under this thread's autocast setting."""
+
+    def __init__(self, work: Callable[[], Any], at_end: Callable[[], None]) -> None:
+        super().__init__(daemon=True)
+        self._work, self._at_end = work, at_end
+        self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.has_ended = False
+
+    def run(self) -> None:
+        try:
+            with torch.no_grad(), torch.autocast("cpu", *self._autocast):
+                self.result = self._work()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.has_ended = True
+            self._at_end()
+
+    def outcome(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.result
 
 
 class Lockstep:
-    """``run`` goes on in a thread, used as a coroutine: it moves only while the caller waits.
+    """Two runs in two threads. The follower is a coroutine: it moves only while the leader waits.
 
-    Its layers hand over their outputs through `offer`, and the caller asks for them with `take`.
+    The follower's layers hand over their outputs through `offer`, and the leader's ask for them
+    with `take`. As long as both make the same calls, the nth is matched with the nth. At the first
+    that differs, ``list_calls`` is asked for all the calls of both, and those are aligned.
+
+    The caller's thread only waits, so Ctrl-C never lands in the middle of either run's bookkeeping.
     """
 
-    def __init__(self, run: Callable[[], Any]) -> None:
-        self._resume, self._paused = threading.Semaphore(0), threading.Semaphore(0)
-        self._offered: deque[tuple[tuple[str, int], Tensor]] = deque()
-        self._offers: Counter[str] = Counter()
-        self._takes: Counter[str] = Counter()
-        self._ended = self._released = False
-        self._random_state = torch.get_rng_state()
-        autocast = torch.autocast(
-            "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-        )
+    def __init__(
+        self,
+        lead: Callable[[], Any],
+        follow: Callable[[], Any],
+        list_calls: Callable[[], tuple[Sequence[Call], Sequence[Call]]],
+    ) -> None:
+        # Queues, because Ctrl-C cannot leave one half changed, as it can a semaphore.
+        self._go_on: SimpleQueue[bool] = SimpleQueue()
+        self._paused: SimpleQueue[None] = SimpleQueue()
+        self._finished: SimpleQueue[None] = SimpleQueue()
+        self._list_calls = list_calls
+        self._partners: dict[int, int] | None = None
+        self._offered: tuple[Call, Tensor] | None = None
+        self._offers = self._takes = 0
+        self._interrupted = False
+        self._leader = _Run(partial(self._lead, lead), partial(self._finished.put, None))
+        self._follower = _Run(partial(self._follow, follow), partial(self._paused.put, None))
 
-        def run_when_asked() -> Any:
-            self._resume.acquire()
-            try:
-                with torch.no_grad(), autocast:  # both are set for each thread
-                    return run()
-            finally:
-                self._ended = True
-                self._paused.release()
+    def run(self) -> tuple[Any, Any]:
+        """The leader's result and the follower's."""
+        try:
+            self._leader.start()
+            self._finished.get()
+        finally:
+            self._interrupted = True
+            if self._leader.is_alive():
+                self._leader.join()
+        return self._leader.outcome(), self._follower.outcome()
 
-        self._executor = ThreadPoolExecutor(1)
-        self.result = self._executor.submit(run_when_asked)
+    def _lead(self, lead: Callable[[], Any]) -> Any:
+        self._follower.start()
+        try:
+            result = lead()
+            self._advance_to(math.inf)
+            return result
+        finally:
+            self._go_on.put(False)
+            self._follower.join()
 
-    def offer(self, name: str, output: Tensor) -> None:
-        if not self._released:
-            self._offers[name] += 1
-            self._offered.append(((name, self._offers[name]), output.clone()))
-            self._paused.release()
-            self._resume.acquire()
+    def _follow(self, follow: Callable[[], Any]) -> Any:
+        try:
+            self._wait()
+            return follow()
+        finally:
+            self._offered = None
 
-    def _advance(self) -> None:
-        """Each run has its own copy of the random stream, so that both draw the same numbers."""
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self._random_state)
-            self._resume.release()
-            self._paused.acquire()
-            self._random_state = torch.get_rng_state()
+    def _wait(self) -> None:
+        if not self._go_on.get():
+            self._go_on.put(False)  # for a model that goes on regardless
+            raise _Stopped
 
-    def take(self, name: str) -> Tensor | None:
-        """The other run's output for the same call of this layer, if it makes that call."""
-        self._takes[name] += 1
-        wanted = (name, self._takes[name])
-        while all(call != wanted for call, _ in self._offered):
-            if self._ended or len(self._offered) == LOOKAHEAD:
-                return None
-            self._advance()
-        while (entry := self._offered.popleft())[0] != wanted:
-            pass
-        return entry[1]
+    def offer(self, call: Call, output: Tensor) -> None:
+        """The output is valid until this returns, so it needs no copy."""
+        self._offered = call, output
+        self._offers += 1
+        self._paused.put(None)
+        self._wait()
 
-    def finish(self) -> None:
-        """Lets the other run end, and waits for it."""
-        self._released = True
-        if not self._ended:
-            self._advance()
-        self._executor.shutdown()
+    def _stop_if_interrupted(self) -> None:
+        if self._interrupted:
+            raise _Stopped
+
+    def _advance_to(self, position: float) -> None:
+        while not self._follower.has_ended and self._offers <= position:
+            self._stop_if_interrupted()
+            self._go_on.put(True)
+            self._paused.get()
+
+    def _align(self) -> dict[int, int]:
+        ours, theirs = self._list_calls()
+        matches = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        return {match.a + i: match.b + i for match in matches for i in range(match.size)}
+
+    def _output_at(self, position: int | None, call: Call) -> Tensor | None:
+        if position is None:
+            return None
+        self._advance_to(position)
+        if self._offered is None or (self._offers - 1, self._offered[0]) != (position, call):
+            return None
+        return self._offered[1]
+
+    def take(self, call: Call) -> Tensor | None:
+        """The other run's output for the same call, if it makes that call."""
+        self._stop_if_interrupted()
+        position = self._takes
+        self._takes += 1
+        if self._partners is None:
+            if (output := self._output_at(position, call)) is not None or self._follower.error:
+                return output
+            self._partners = self._align()
+        return self._output_at(self._partners.get(position), call)

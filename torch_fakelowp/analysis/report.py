@@ -4,9 +4,10 @@ import json
 import math
 import os
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-from ..display.tables import format_table
+from ..display.tables import format_table, printable
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,18 @@ def _json_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
 
 
+def check_plot_path(path: Any) -> None:
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise ImportError("plotting needs matplotlib; run: pip install matplotlib") from None
+    suffix = Path(path).suffix[1:].lower() if isinstance(path, (str, os.PathLike)) else ""
+    if suffix and suffix not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(
+            f"cannot draw {path}: .{suffix} is no known format; use .png, .svg or .pdf"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """The error of the output, and of each converted layer, worst first."""
@@ -75,10 +88,8 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws the errors in running order, and the worst layers by name. Needs matplotlib."""
-        try:
-            from matplotlib.figure import Figure
-        except ImportError:
-            raise ImportError("plotting needs matplotlib; run: pip install matplotlib") from None
+        check_plot_path(path)
+        from matplotlib.figure import Figure
 
         def percent(error: float | None) -> float:
             return 100 * error if error is not None and math.isfinite(error) else math.nan
@@ -96,7 +107,9 @@ class Report:
         along.legend()
 
         top = ran[:10]
-        names = [row.name + " (not finite)" * math.isinf(row.relative_error) for row in top]
+        names = [
+            printable(row.name) + " (not finite)" * math.isinf(row.relative_error) for row in top
+        ]
         worst.barh(range(len(top)), [percent(row.relative_error) for row in top])
         worst.set_yticks(range(len(top)), names, fontsize=8, parse_math=False)
         worst.set(title="Worst layers", xlabel="own error, %", ylim=(max(len(top), 1) - 0.5, -0.5))

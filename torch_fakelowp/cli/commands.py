@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +13,9 @@ import torch
 
 from ..analysis.batches import Batch
 from ..analysis.comparison import compare_on_batches
+from ..analysis.report import check_plot_path
 from ..conversion.convert import convert
-from ..display.tables import format_bytes, format_table
+from ..display.tables import format_bytes, format_table, printable
 from ..native.library import available_isas, isa, library_path
 from ..native.processor import cpu_name
 from ..schemes import (
@@ -22,9 +25,8 @@ from ..schemes import (
     Int8Config,
     SparseConfig,
     TensorCoreConfig,
-    config_from_dict,
 )
-from ..storage.file import open_file
+from ..storage.file import ModelFile
 from ..version import __version__
 from .demo import DEFAULT_MODEL, run_demo
 from .pretrained import load_text_model, tokenize
@@ -74,22 +76,52 @@ def _info(arguments: argparse.Namespace) -> None:
         ]
         print(format_table(rows, "<<"))
         return
-    _, manifest = open_file(arguments.file)
+    with ModelFile(arguments.file) as file:
+        manifest = file.manifest
+        try:
+            file.verify()
+        except ValueError as error:
+            raise ValueError(f"{arguments.file}: {error}") from None
     rows = [["layer", "in", "out", "runs as"]]
     for name, entry in manifest.layers.items():
-        sizes = [str(entry["in_features"]), str(entry["out_features"])]
-        rows.append([name or "(model)", *sizes, config_from_dict(entry["config"]).label()])
+        sizes = [str(entry.in_features), str(entry.out_features)]
+        rows.append([name or "(model)", *sizes, entry.config.label()])
     rows += [[name, "", "", f"unchanged: {reason}"] for name, reason in manifest.reasons.items()]
     size = format_bytes(arguments.file.stat().st_size)
-    print(f"{arguments.file}: format version {manifest.version}, {size}\n")
+    print(f"{printable(str(arguments.file))}: format version {manifest.version}, {size}\n")
     print(format_table(rows, "<>><"))
+
+
+def _check_outputs(text: Path, json_path: Path | None, plot: Path | None) -> None:
+    """Before the run, which can take minutes."""
+    taken = {"--text": text}
+    for option, path in (
+        ("--json", None if json_path == Path("-") else json_path),
+        ("--plot", plot),
+    ):
+        if path is None:
+            continue
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+        if path.is_dir():
+            raise IsADirectoryError(f"cannot write {path}: it is a folder")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise PermissionError(f"cannot write {path}: it is read-only")
+        for other_option, other in taken.items():
+            if (
+                path.samefile(other)
+                if path.exists() and other.exists()
+                else path.resolve() == other.resolve()
+            ):
+                raise ValueError(f"{option} and {other_option} are the same file, {path}")
+        taken[option] = path
+    if plot is not None:
+        check_plot_path(plot)
 
 
 def _compare(arguments: argparse.Namespace) -> None:
     samples = read_samples(arguments.text)
-    for path in (arguments.json, arguments.plot):
-        if path not in (None, Path("-")) and not path.parent.is_dir():
-            raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    _check_outputs(arguments.text, arguments.json, arguments.plot)
     model, tokenizer = load_text_model(arguments.model)
     # One sample at a time, so that no padding is measured.
     batches = [Batch((), tokenize(model, tokenizer, [sample])) for sample in samples]
@@ -97,7 +129,8 @@ def _compare(arguments: argparse.Namespace) -> None:
     if arguments.json == Path("-"):
         print(report.to_json())
     else:
-        print(f"{arguments.model} as {arguments.scheme}, on {len(samples)} sample(s)\n{report}")
+        print(f"{printable(arguments.model)} as {arguments.scheme}, on {len(samples)} sample(s)")
+        print(report)
         if arguments.json:
             arguments.json.write_text(report.to_json() + "\n")
     if arguments.plot:
@@ -144,8 +177,18 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        isa()  # so that a bad FAKELOWP_ISA is not taken for a fault of the model
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"Warning: {message}", file=sys.stderr
+            )
+            arguments.run(arguments)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
-        print(f"fakelowp {arguments.command}: {error}", file=sys.stderr)
+        print(
+            f"fakelowp {arguments.command}: {printable(' '.join(str(error).split()))}",
+            file=sys.stderr,
+        )
         return 1
+    except KeyboardInterrupt:
+        return 130  # as shells report it
     return 0

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..conversion.convert import convert
 from ..conversion.summary import summary
-from ..display.tables import format_bytes, format_table
+from ..display.tables import format_bytes, format_table, printable
 from ..native.processor import machine_summary
 from ..schemes import Fp16Config, SparseConfig
 from ..training.pruning import prune
@@ -98,14 +98,14 @@ def run_demo(model_name: str | None = None) -> None:
     pruned = copy.deepcopy(subject.model)
     prune(pruned, SPARSITY, calibration=subject.calibration)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*mostly dense")  # said below the table instead
-        sparse = convert(pruned, SparseConfig())
-    versions = {
-        "float32": subject.model,
-        "int8": convert(subject.model),
-        "fp16 sums (emulated)": convert(subject.model, Fp16Config()),
-        f"sparse int8, {SPARSITY:.0%} pruned": sparse,
-    }
+        # The table and the lines below it say both.
+        warnings.filterwarnings("ignore", ".*(mostly dense|weight bytes in float)")
+        versions = {
+            "float32": subject.model,
+            "int8": convert(subject.model),
+            "fp16 sums (emulated)": convert(subject.model, Fp16Config()),
+            f"sparse int8, {SPARSITY:.0%} pruned": convert(pruned, SparseConfig()),
+        }
     expected = subject.run(subject.model)
     times = _best_times(subject, versions)
     rows = [["version", "time", "speed-up", "linear weights", "cosine to float32"]]
@@ -113,5 +113,9 @@ def run_demo(model_name: str | None = None) -> None:
         cosine = F.cosine_similarity(subject.run(version), expected, dim=-1).mean()
         speed = [f"{times[name] * 1e3:.1f} ms", f"{times['float32'] / times[name]:.2f}x"]
         rows.append([name, *speed, format_bytes(summary(version).nbytes), f"{cosine:.5f}"])
-    print(f"Model: {subject.label}\n{machine_summary()}\n\n{format_table(rows, '<>>>>')}")
-    print("\nSparse layers beat int8 from about 50% zeros, which few models take without tuning.")
+    print(
+        f"Model: {printable(subject.label)}\n{machine_summary()}\n\n{format_table(rows, '<>>>>')}"
+    )
+    share = summary(versions["int8"]).converted_share or 0
+    print(f"\nLinear layers hold {share:.0%} of this model's weights; the rest stay in float.")
+    print("Sparse layers beat int8 from about 50% zeros, which few models take without tuning.")

@@ -1,9 +1,17 @@
 """Loads Hugging Face models for the command line. transformers is an optional dependency."""
 
+import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
+
+# Some tokenizers that were given no vocabulary have a token or two beside their special ones.
+_FEW_TOKENS = 2
+# No token is longer, so the rest of a text can be cut before the slow work of tokenizing it.
+_MOST_CHARACTERS_A_TOKEN = 128
 
 
 def load_text_model(name: str) -> tuple[nn.Module, Any]:
@@ -14,12 +22,34 @@ def load_text_model(name: str) -> tuple[nn.Module, Any]:
         raise ImportError("transformers is not installed; run: pip install transformers") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if int(transformers.__version__.partition(".")[0]) >= 5:
+        importlib.import_module("..hf", __package__)  # the folder may hold packed layers
     architectures = transformers.AutoConfig.from_pretrained(name).architectures or [""]
     model_type = getattr(transformers, architectures[0], transformers.AutoModel)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    # Without its files, a tokenizer still loads, and turns every word into the unknown token.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + _FEW_TOKENS:
+        raise ValueError(f"{name} has no tokenizer; save one beside the model")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    return model_type.from_pretrained(name, dtype=torch.float32).eval(), tokenizer
+    try:
+        model, found = model_type.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {name} are truncated or damaged ({error})") from None
+    # transformers draws these at random.
+    _refuse_weights(f"{name} lacks", found["missing_keys"])
+    _refuse_weights(
+        f"{name} has the wrong shape for", [key for key, *_ in found["mismatched_keys"]]
+    )
+    return model.eval(), tokenizer
+
+
+def _refuse_weights(problem: str, keys: Iterable[str]) -> None:
+    if names := sorted(keys):
+        more = f", and {len(names) - 5} more" if len(names) > 5 else ""
+        raise ValueError(f"{problem} {len(names)} weight(s): {', '.join(names[:5])}{more}")
 
 
 def tokenize(model: Any, tokenizer: Any, texts: list[str], limit: int = 512) -> dict[str, Tensor]:
@@ -30,6 +60,7 @@ def tokenize(model: Any, tokenizer: Any, texts: list[str], limit: int = 512) -> 
         getattr(model.config, "max_position_embeddings", 0),
     )
     options = {"truncation": True, "max_length": min(size for size in limits if size > 0)}
+    texts = [text[: limit * _MOST_CHARACTERS_A_TOKEN] for text in texts]
     inputs = dict(tokenizer(texts, padding=len(texts) > 1, return_tensors="pt", **options))
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]

@@ -5,18 +5,22 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from ..display.tables import printable
 from ..layers.linear import layer_type_for
 from ..layers.packed import PackedModule
 from ..schemes import Config, Int8Config
 from .copying import copy_model
 from .finding import FoundLayer, Survey
+from .leftovers import mostly_float_message
 from .planning import Plan, Swap, weights_to_drop
 from .selection import Patterns, Selection
 from .swapping import PackedWeights, build_layer, carry_out, finish_hosts
 
 
 def _listed(reasons: Mapping[FoundLayer, str]) -> str:
-    lines = [f"\n  {found.name or 'the model'}: {reason}" for found, reason in reasons.items()]
+    lines = [
+        f"\n  {printable(found.name) or 'the model'}: {reason}" for found, reason in reasons.items()
+    ]
     return "".join(lines[:5]) + (f"\n  and {len(lines) - 5} more" if len(lines) > 5 else "")
 
 
@@ -40,6 +44,8 @@ def _decide(
     if blocked:
         message = f"convert left {len(blocked)} layer(s) in float; summary() lists all"
         warnings.warn(message + _listed(blocked), stacklevel=3)
+    if leftovers := mostly_float_message(survey, selection, swaps, reasons):
+        warnings.warn(leftovers, stacklevel=3)
     return swaps, reasons
 
 

@@ -1,11 +1,14 @@
 """Walks a model once, and lists its modules, its layers and their hosts."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from torch import nn
 
 from ..layers.packed import LayerParts, PackedModule
 from .kinds import HOST_KINDS, LAYER_KINDS, HostKind, LayerKind
+from .references import held_objects
 
 # Set by `convert` on a layer that it left, or on the host that still hides that layer.
 REASON = "_fakelowp_reason"
@@ -72,6 +75,11 @@ class Survey:
         self._visit(model, "", [], None)
         self.layers = list(self._layers.values())
         self.hosts = list(self._hosts.values())
+
+    @cached_property
+    def held(self) -> list[tuple[str, Any]]:
+        """What the model's plain attributes hold; see `held_objects`."""
+        return held_objects(self.modules)
 
     def _visit(
         self, module: nn.Module, name: str, hosts: list[FoundHost], hidden_in: FoundHost | None

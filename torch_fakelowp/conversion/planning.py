@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from types import MethodType
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..layers.epilogue import Epilogue
 from ..schemes import Config
@@ -56,42 +56,66 @@ class Plan:
         for found, reason in reasons.items():
             host = found.hidden_in
             self.reasons[host.names[0] if host and host not in opened else found.name] = reason
-        self.holders = plain_attributes(survey, nn.Module)
+        replaced = {found.layer: found.name for found in swaps}
+        replaced |= {host.module: host.names[0] for host in opened if host.hidden_layers}
+        self.held = held_names(survey, replaced)
+        holders = _float_holders(survey, swaps)
+        self.tied = {found.name for found in swaps if _is_tied_to_float(found, holders)}
 
 
-def plain_attributes(survey: Survey, holding: type) -> list[tuple[str, str]]:
-    """The unregistered attributes that are, or hold in a list or dict, an instance of ``holding``.
+def held_names(survey: Survey, replaced: Mapping[nn.Module, str]) -> set[str]:
+    """Those of the modules that a plain attribute holds, and would go on calling."""
+    for attribute, held in survey.held:
+        owner = held.__self__ if isinstance(held, MethodType) else None
+        # A method of nn.Linear works on the packed layer too, through its `.weight`.
+        if isinstance(owner, nn.Module) and owner in replaced and not isinstance(owner, nn.Linear):
+            raise ValueError(
+                f"the attribute {attribute!r} holds a method of {replaced[owner]!r}, which "
+                "is to be replaced; let it hold the module itself, or exclude the module"
+            )
+    return {
+        replaced[held]
+        for _, held in survey.held
+        if isinstance(held, nn.Module) and held in replaced
+    }
 
-    Each comes as its module's name and its own.
-    """
-    return [
-        (names[0], attribute)
-        for module, names in survey.modules.items()
-        for attribute, value in vars(module).items()
-        if attribute not in ("_modules", "_parameters", "_buffers")
-        and any(isinstance(leaf, holding) for leaf in tree_leaves(value))
-    ]
 
-
-def weights_to_drop(survey: Survey, replaced: Iterable[FoundLayer]) -> list[Tensor]:
-    """The float weights that nothing will hold once these layers have been replaced."""
+def _float_holders(survey: Survey, replaced: Iterable[FoundLayer]) -> Counter[Tensor]:
+    """How many places will hold each tensor once these layers have been replaced."""
     holders = Counter(
         tensor
         for module in survey.modules
         for tensor in chain(module._parameters.values(), module._buffers.values())
     )
-    dropped: set[tuple[nn.Module, Tensor]] = set()
+    holders.update(held for _, held in survey.held if isinstance(held, Tensor))
+    holders.subtract(weight for _, weight in _released(replaced))
+    return holders
+
+
+def _is_tied_to_float(found: FoundLayer, holders: Counter[Tensor]) -> bool:
+    weight = found.layer._parameters.get("weight")
+    return weight is not None and holders[weight] > 0 and not found.read().transposed
+
+
+def _released(replaced: Iterable[FoundLayer]) -> set[tuple[nn.Module, Tensor]]:
+    """Each weight that replacing these layers lets go of, with the module that held it."""
+    released: set[tuple[nn.Module, Tensor]] = set()
     for found in replaced:
         weight = found.layer._parameters.get("weight")
         if weight is None:
             continue
-        dropped.add((found.layer, weight))
+        released.add((found.layer, weight))
         if host := found.hidden_in:
             # Whatever else is still a view of the host's weight gets its own memory in the end.
             memory = weight.untyped_storage()
             own = (whole for whole in host.module.parameters(recurse=False) if whole.dim() == 2)
-            dropped.update(
+            released.update(
                 (host.module, whole) for whole in own if whole.untyped_storage() is memory
             )
-    holders.subtract(weight for _, weight in dropped)
-    return [weight for _, weight in dropped if holders[weight] == 0]
+    return released
+
+
+def weights_to_drop(survey: Survey, replaced: Iterable[FoundLayer]) -> list[Tensor]:
+    """The float weights that nothing will hold once these layers have been replaced."""
+    holders = _float_holders(survey, replaced)
+    return [weight for _, weight in _released(replaced) if holders[weight] == 0]

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from torch import nn
+
 from ..schemes import Config
 from .finding import FoundLayer, Survey
+from .kinds.adapters import adapters_in
 
 Patterns = Iterable[str] | None
 
@@ -14,6 +17,7 @@ EXCLUDED = "excluded"
 NOT_INCLUDED = "not included"
 OVERRIDDEN = "overridden with None"
 HEAD = "the output head; name it in include or overrides to convert it"
+ADAPTER = "an adapter, which stays trainable; name it in include or overrides to convert it"
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,13 @@ def _listed(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns or ())
 
 
+def _head_of(module: nn.Module) -> object:
+    try:
+        return module.get_output_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):  # most modules have none, and some say so
+        return None
+
+
 class Selection:
     """``exclude`` beats the others, and the last matching override beats ``include``."""
 
@@ -92,8 +103,19 @@ class Selection:
         self._overridden = index.last_matches("overrides", list(overrides))
         self._overrides = list(overrides.values())
         self._spelled_out = {*includes, *overrides}
-        getters = (getattr(module, "get_output_embeddings", None) for module in survey.modules)
-        self._heads = [get_head() for get_head in getters if get_head is not None]
+        heads = [_head_of(module) for module in survey.modules]
+        # With all inside them, since an adapter wraps the head that it adapts.
+        self._heads = {
+            inner for head in heads if isinstance(head, nn.Module) for inner in head.modules()
+        }
+        adapters = (adapter for module in survey.modules for adapter in adapters_in(module))
+        self._adapters = {inner for adapter in adapters for inner in adapter.modules()}
+
+    def is_left_out(self, name: str) -> bool:
+        """Whether the user's own patterns leave the module of this name as it is."""
+        if name in self._overridden and name not in self._excluded:
+            return self._overrides[self._overridden[name]] is None
+        return name in self._excluded or (self._included is not None and name not in self._included)
 
     def choose(self, found: FoundLayer) -> Choice:
         names = found.names
@@ -106,7 +128,9 @@ class Selection:
         included = self._included is None or any(name in self._included for name in names)
         if not included and not overriding:
             return Choice(None, NOT_INCLUDED)
-        is_head = any(found.layer is head for head in self._heads)
-        if is_head and not config.converts_heads and self._spelled_out.isdisjoint(names):
-            return Choice(None, HEAD)
+        if self._spelled_out.isdisjoint(names):
+            if found.layer in self._adapters:
+                return Choice(None, ADAPTER)
+            if found.layer in self._heads and not config.converts_heads:
+                return Choice(None, HEAD)
         return Choice(config)

@@ -1,15 +1,16 @@
-"""Lists what became of each linear-like layer."""
+"""Lists what became of each of a model's weights."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
 from ..schemes import Config
 from .copying import memory_key
-from .finding import FoundLayer, Survey
+from .finding import FoundLayer, Survey, join
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,30 @@ class LayerSummary:
     config: Config | None
 
 
+@dataclass(frozen=True)
+class WeightSummary:
+    """A weight of two or more dimensions outside the layers. ``owner`` is its module's class."""
+
+    name: str
+    shape: tuple[int, ...]
+    nbytes: int
+    owner: str
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """The result of `summary`. ``nbytes`` counts a shared weight once."""
+    """The result of `summary`.
+
+    Attributes:
+        nbytes: the size of the layers' weights, with a shared one counted once.
+        other_weights: all the rest that have two or more dimensions.
+        converted_share: how much of all these weights is converted, by their size in float.
+    """
 
     layers: list[LayerSummary]
     nbytes: int
+    other_weights: tuple[WeightSummary, ...] = ()
+    converted_share: float | None = None  # None in a summary that the first release pickled
 
     def __repr__(self) -> str:
         rows = [["layer", "in", "out", "weight", "runs as"]]
@@ -38,9 +57,21 @@ class Summary:
             sizes = [str(layer.in_features), str(layer.out_features), format_bytes(layer.nbytes)]
             status = layer.config.label() if layer.config else f"unchanged: {layer.reason}"
             rows.append([layer.name or "(model)", *sizes, status])
+        for weight in self.other_weights:
+            shape = "x".join(map(str, weight.shape))
+            status = f"unchanged: {shape} in {weight.owner}, not a linear layer"
+            rows.append([weight.name, "", "", format_bytes(weight.nbytes), status])
         converted = sum(layer.converted for layer in self.layers)
         total = f"{converted} of {len(self.layers)} layers converted"
-        return f"{format_table(rows, '<>>><')}\n{total}; {format_bytes(self.nbytes)} of weights"
+        total += f"; {format_bytes(self.nbytes)} of weights"
+        if self.converted_share is not None:
+            total += f"\n{format_share(self.converted_share)} of the model's weight bytes converted"
+        return f"{format_table(rows, '<>>><')}\n{total}"
+
+
+def format_share(share: float) -> str:
+    """Never rounded to all or to nothing."""
+    return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 
 def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
@@ -54,8 +85,45 @@ def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
     return LayerSummary(found.name, False, reason, *sizes, None), weight
 
 
+def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
+    """Each parameter of two or more dimensions that is no layer's weight, after its owner."""
+    layers = {found.layer for found in survey.layers}
+    hiding = {host.module for host in survey.hosts if host.hidden_layers}
+    # A parametrized layer keeps the makings of its weight in its children.
+    makings = (layer.get_submodule("parametrizations") for layer in filter(is_parametrized, layers))
+    inside = {inner for part in makings for inner in part.modules()}
+    return [
+        (join(names[0], name), module, weight)
+        for module, names in survey.modules.items()
+        for name, weight in module.named_parameters(recurse=False)
+        if not is_lazy(weight)
+        and weight.dim() >= 2
+        and module not in inside
+        and not (module in layers and name in ("weight", "weight_g", "weight_v", "weight_orig"))
+        and not (module in hiding and name.endswith("proj_weight"))
+    ]
+
+
 def summary(model: nn.Module) -> Summary:
-    """Every linear-like layer of ``model``: its size, and its config or why it was left."""
-    entries = [_summarize(found) for found in Survey(model).layers]
-    distinct = {memory_key(weight): layer.nbytes for layer, weight in entries}
-    return Summary([layer for layer, _ in entries], sum(distinct.values()))
+    """Every layer of ``model``, with its config or why it was left, and every other weight."""
+    survey = Survey(model)
+    entries = [_summarize(found) for found in survey.layers]
+    others = other_weights(survey)
+    in_layers = {memory_key(weight): layer.nbytes for layer, weight in entries}
+    converted = {
+        memory_key(layer.packed): layer.in_features
+        * layer.out_features
+        * layer._weight_dtype.itemsize
+        for layer in (found.packed for found in survey.layers)
+        if layer
+    }
+    in_float = in_layers | {memory_key(weight): weight.nbytes for *_, weight in others} | converted
+    return Summary(
+        [layer for layer, _ in entries],
+        sum(in_layers.values()),
+        tuple(
+            WeightSummary(name, tuple(w.shape), w.nbytes, type(module).__name__)
+            for name, module, w in others
+        ),
+        sum(converted.values()) / max(sum(in_float.values()), 1),
+    )

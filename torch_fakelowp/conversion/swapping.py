@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..display.progress import progress
 from ..layers.packed import PackedModule
@@ -29,8 +28,9 @@ _CALL_HOOKS = (
 def carry_over(old: nn.Module, new: nn.Module) -> None:
     # The same dictionaries, so that the user's hook handles still work.
     vars(new).update({name: vars(old)[name] for name in _CALL_HOOKS})
+    ours = old.own_attributes() if isinstance(old, PackedModule) else set()
     for name, value in vars(old).items():
-        if name != REASON and not hasattr(new, name):
+        if name != REASON and name not in ours and not hasattr(new, name):
             vars(new)[name] = value
     new.training = old.training
 
@@ -53,20 +53,24 @@ def build_layer(layer: nn.Module, swap: Swap, packed: PackedWeights) -> PackedMo
     except RuntimeError as error:
         raise RuntimeError(f"cannot convert layer {swap.names[0]!r}: {error}") from None
     packed[swap.weight_key] = built.packed
+    built._name = swap.names[0]
     return built
 
 
-def _replace(root: nn.Module, names: list[str], new: nn.Module, plan: Plan) -> nn.Module:
+def replace_module(root: nn.Module, names: list[str], new: nn.Module, is_held: bool) -> nn.Module:
+    """Puts ``new`` in all the places of the module with these names, and returns the root.
+
+    If a list, a closure or any other object holds the old module too, that module is turned into
+    the new one, which reaches every holder at once.
+    """
     old = root.get_submodule(names[0])
     if new is old:
         return root
     carry_over(old, new)
-    root = put(root, names, new)
-    # A plain list of layers would otherwise go on calling the float ones.
-    for module_name, name in plan.holders:
-        attributes = vars(root.get_submodule(module_name))
-        if any(leaf is old for leaf in tree_leaves(attributes[name])):
-            attributes[name] = tree_map(lambda leaf: new if leaf is old else leaf, attributes[name])
+    if not is_held:
+        return put(root, names, new)
+    object.__setattr__(old, "__class__", type(new))
+    object.__setattr__(old, "__dict__", vars(new))
     return root
 
 
@@ -76,10 +80,14 @@ def carry_out(plan: Plan, root: nn.Module, packed: PackedWeights) -> nn.Module:
     Returns the new root, which differs if the model is itself a layer or a host.
     """
     for kind, names in plan.hosts:
-        root = _replace(root, names, kind.open(root.get_submodule(names[0])), plan)
+        opened = kind.open(root.get_submodule(names[0]))
+        root = replace_module(root, names, opened, names[0] in plan.held)
     for swap in progress(plan.swaps, "Converting"):
-        built = build_layer(root.get_submodule(swap.names[0]), swap, packed)
-        root = _replace(root, swap.names, built, plan)
+        name = swap.names[0]
+        built = build_layer(root.get_submodule(name), swap, packed)
+        if name in plan.tied:
+            built.tie_to(root.get_submodule(name).get_parameter("weight"))
+        root = replace_module(root, swap.names, built, name in plan.held)
     for name, reason in plan.reasons.items():
         vars(root.get_submodule(name))[REASON] = reason
     return root

@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, so that a user's text cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def format_table(rows: Sequence[Sequence[str]], alignment: str) -> str:
     """``alignment`` has a ``<`` or ``>`` for each column."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in rows) for column in range(len(alignment))]
     lines = (
         "  ".join(

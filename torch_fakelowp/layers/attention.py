@@ -3,18 +3,23 @@
 ``nn.MultiheadAttention`` reads its weights directly and never calls a layer, so it is replaced.
 """
 
-import math
-from collections.abc import Callable
+# TorchScript would read a comment on the line of each definition as a type.
+# mypy: disable-error-code="no-untyped-def, override"
+
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..schemes import Config
+from .attention_core import attend
 from .float_layers import linear_from
+from .fused_weight import FusedSource
 from .linear import layer_type_for
-from .opaque_weight import opaque_weight
+from .traced_weight import is_tracing, traced_weight
+from .weight import PackedWeight
+
+torch.fx.wrap("attend")  # it branches on shapes, which torch.fx cannot follow
 
 INPUT_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 PROJECTIONS = (*INPUT_PROJECTIONS, "out_proj")
@@ -38,14 +43,6 @@ def projections_of(attention: nn.MultiheadAttention) -> dict[str, nn.Linear]:
             attention.training
         )
     return layers | {"out_proj": attention.out_proj}
-
-
-def _additive(mask: Tensor, name: str, like: Tensor) -> Tensor:
-    if mask.dtype == torch.bool:
-        return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, float("-inf"))
-    if not mask.is_floating_point():
-        raise ValueError(name + " must be bool or floating point")
-    return mask.to(like.dtype)
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -80,7 +77,6 @@ class MultiheadAttention(nn.MultiheadAttention):
         self.bias_k, self.bias_v = attention.bias_k, attention.bias_v
         # nn.TransformerEncoderLayer's fused path, which calls no layer, needs this to be True.
         self._qkv_same_embed_dim = False
-        self._describe_fused_weights()
 
     def _release_fused_parameters(self) -> None:
         """Gives its own memory to whatever is still a third of a fused parameter."""
@@ -89,18 +85,77 @@ class MultiheadAttention(nn.MultiheadAttention):
                 if parameter.untyped_storage().nbytes() > parameter.nbytes:
                     parameter.data = parameter.data.clone()
 
-    def _describe_fused_weights(self) -> None:
-        like = self.q_proj.weight
-        weight = opaque_weight((3 * self.embed_dim, self.embed_dim), like.dtype, like.device)
-        bias = opaque_weight(weight.shape[:1], like.dtype, like.device)
-        vars(self).update(
-            in_proj_weight=weight, in_proj_bias=None if self.q_proj.bias is None else bias
-        )
+    def _fused(self, name: str) -> Any:
+        layers = [self.q_proj, self.k_proj, self.v_proj]
+        stackable = name == "bias" or self.kdim == self.vdim == self.embed_dim
+        if not stackable or getattr(layers[0], name) is None:
+            return None
+        source = FusedSource(layers, name)
+        if is_tracing():
+            return traced_weight(source, source.dtype)
+        fused: Any = PackedWeight(source)
+        # While loading, transformers draws anew any weight that lacks this mark.
+        fused._is_hf_initialized = hasattr(getattr(layers[0], name), "_is_hf_initialized")
+        return fused
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        self._describe_fused_weights()
-        return self
+    def _reset_parameters(self) -> None:
+        """As torch's, which leaves the weight of ``out_proj`` alone."""
+        inputs = [getattr(self, name) for name in INPUT_PROJECTIONS]
+        fused = self.in_proj_weight
+        for weight in [layer.weight for layer in inputs] if fused is None else [fused]:
+            nn.init.xavier_uniform_(weight)
+        for bias in (layer.bias for layer in (*inputs, self.out_proj) if layer.bias is not None):
+            nn.init.zeros_(bias)
+        for extra in (self.bias_k, self.bias_v):
+            if extra is not None:
+                nn.init.xavier_normal_(extra)
+
+    # TorchScript gives these two the type of whichever branch it keeps, so they have no annotation.
+    @property
+    def in_proj_weight(self):
+        if not torch.jit.is_scripting():
+            return self._fused("weight")
+        else:
+            return torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight])
+
+    @property
+    def in_proj_bias(self):
+        if not torch.jit.is_scripting():
+            return self._fused("bias")
+        elif self.q_proj.bias is None:
+            return None
+        else:
+            return torch.cat([self.q_proj.bias, self.k_proj.bias, self.v_proj.bias])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release kept stand-ins for the two fused parameters."""
+        super().__setstate__({k: v for k, v in state.items() if not k.startswith("in_proj_")})
+
+    def to_torch(self) -> nn.MultiheadAttention:
+        """torch's module, from projections that are all float layers."""
+        layers = [self.q_proj, self.k_proj, self.v_proj]
+        sizes = {"kdim": self.kdim, "vdim": self.vdim}
+        attention = nn.MultiheadAttention(self.embed_dim, self.num_heads, device="meta", **sizes)
+        for name in _SETTINGS.split():
+            setattr(attention, name, getattr(self, name))
+
+        def stacked(thirds: list[Any]) -> Any:
+            if thirds[0] is None:
+                return None
+            return nn.Parameter(torch.cat(thirds).detach(), any(t.requires_grad for t in thirds))
+
+        if attention._qkv_same_embed_dim:
+            attention.in_proj_weight = stacked([layer.weight for layer in layers])
+        else:
+            for name, layer in zip(INPUT_PROJECTIONS, layers, strict=True):
+                setattr(attention, f"{name}_weight", layer.weight)
+        attention.in_proj_bias = stacked([layer.bias for layer in layers])
+        attention.out_proj, attention.bias_k, attention.bias_v = (
+            self.out_proj,
+            self.bias_k,
+            self.bias_v,
+        )
+        return attention
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for part in ("weight", "bias"):
@@ -111,43 +166,6 @@ class MultiheadAttention(nn.MultiheadAttention):
             if (weight := state_dict.pop(f"{prefix}{name}_weight", None)) is not None:
                 state_dict[f"{prefix}{name}.weight"] = weight
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def _heads(self, x: Tensor, extra: Tensor | None, zero: bool) -> Tensor:
-        """(batch, position, feature) as (batch, head, position, feature), with extra positions."""
-        if extra is not None:
-            x = torch.cat([x, extra.to(x.dtype).expand(x.size(0), 1, -1)], dim=1)
-        if zero:
-            x = F.pad(x, (0, 0, 0, 1))
-        return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
-
-    def _mask(
-        self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, keys: int
-    ) -> Tensor | None:
-        """Both masks as one that is added to the scores."""
-        batch, queries = q.size(0), q.size(2)
-        mask: Tensor | None = None
-        if attn_mask is not None:
-            mask = _additive(attn_mask, "attn_mask", q)
-            if list(mask.shape) == [batch * self.num_heads, queries, keys]:
-                mask = mask.unflatten(0, (batch, self.num_heads))
-            elif list(mask.shape) != [queries, keys]:
-                raise RuntimeError(
-                    f"attn_mask has shape {mask.shape}, expected {(queries, keys)} "
-                    f"or {(batch * self.num_heads, queries, keys)}"
-                )
-        if padding is not None:
-            if list(padding.shape) != [batch, keys]:
-                raise RuntimeError(
-                    f"key_padding_mask has shape {padding.shape}, expected {(batch, keys)}"
-                )
-            padding = _additive(padding, "key_padding_mask", q)[:, None, None]
-            mask = padding if mask is None else mask + padding
-        return mask
-
-    def _batch_first(self, x: Tensor) -> Tensor:
-        if x.dim() == 2:
-            return x.unsqueeze(0)
-        return x if self.batch_first else x.transpose(0, 1)
 
     def forward(
         self,
@@ -160,32 +178,16 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if query.dim() not in [2, 3] or key.dim() != query.dim() or value.dim() != query.dim():
-            raise RuntimeError("query, key and value must all have 2 dimensions, or all 3")
-        if is_causal and attn_mask is None:
-            raise RuntimeError("is_causal is only a hint; pass the causal attn_mask too")
-        batched = query.dim() == 3
-        if key_padding_mask is not None and not batched:
-            key_padding_mask = key_padding_mask.unsqueeze(0)
-
-        q = self._heads(self._batch_first(self.q_proj(query)), None, False)
-        k = self._heads(self._batch_first(self.k_proj(key)), self.bias_k, self.add_zero_attn)
-        v = self._heads(self._batch_first(self.v_proj(value)), self.bias_v, self.add_zero_attn)
-        keys = self._batch_first(key).size(1)
-        mask = self._mask(attn_mask, key_padding_mask, q, keys)
-        if mask is not None:
-            mask = F.pad(mask, (0, k.size(2) - keys))
-
-        dropout = float(self.dropout) if self.training else 0.0
-        weights: Tensor | None = None
-        if need_weights:
-            scores = (q / math.sqrt(self.head_dim)) @ k.transpose(2, 3)
-            weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
-            mixed = weights @ v
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = weights if batched else weights.squeeze(0)
-        else:
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
-
-        mixed = mixed.transpose(1, 2).flatten(2)
-        return self.out_proj(self._batch_first(mixed) if batched else mixed.squeeze(0)), weights
+        mixed, weights = attend(
+            (self.q_proj(query), self.k_proj(key), self.v_proj(value)),
+            (self.bias_k, self.bias_v, self.add_zero_attn),
+            self.num_heads,
+            self.batch_first,
+            float(self.dropout) if self.training else 0.0,
+            attn_mask,
+            key_padding_mask,
+            is_causal,
+            need_weights,
+            average_attn_weights,
+        )
+        return self.out_proj(mixed), weights

@@ -1,9 +1,9 @@
-"""Reads the linear layers that can be converted."""
+"""Reads the linear layers that can be converted, and makes float ones."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..schemes import PlainWeight
 from .epilogue import Epilogue
@@ -72,3 +72,10 @@ def linear_from(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
     layer.weight = weight
     layer.register_parameter("bias", bias)
     return layer
+
+
+class LinearReLU(nn.Linear):
+    """The float form of a packed layer with ``relu=True``."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).relu()

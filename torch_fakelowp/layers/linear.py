@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from ..schemes import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
 from .epilogue import Epilogue
 from .float_layers import linear_from, read_linear
+from .loading import ROW_FOR_EACH_OUTPUT
+from .nested import is_nested, map_rows
 from .packed import PackedModule, copy_of
 
 Layer = TypeVar("Layer", bound="PackedLinear")
@@ -50,16 +53,34 @@ class PackedLinear(PackedModule, nn.Linear):
             warnings.warn(f"the layer {advice}", stacklevel=2)
         return self
 
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this form)
+            if is_nested(input):
+                return map_rows(partial(self._call_operator, bias=self.bias, relu=self.relu), input)
+        return self._call_operator(input, self.bias, self.relu)
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        call = partial(self._call_operator, bias=bias, relu=False)
+        return map_rows(call, x) if is_nested(x) else call(x)
+
+    def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        raise NotImplementedError
+
     def to_float(self) -> nn.Linear:
         """An ``nn.Linear`` with the weight that this layer stands for, and without any ReLU."""
         weight = nn.Parameter(self.unpacked_weight())
-        return linear_from(weight, copy_of(self.bias)).train(self.training)
+        layer = linear_from(weight, copy_of(self.bias)).train(self.training)
+        if self._loads_transposed:
+            layer._version = ROW_FOR_EACH_OUTPUT
+        return layer
 
     def reset_parameters(self) -> None:
         """Initializes the layer as a new ``nn.Linear`` would be."""
         if not self.packed.is_meta:
             fresh = nn.Linear(self.in_features, self.out_features, self.bias is not None, "cpu")
-            self.load_state_dict(fresh.state_dict())
+            self.write_weight(fresh.weight)
+            if self.bias is not None:
+                self.load_entries({"bias": fresh.bias}, assign=False)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, config={self.config}" + (", relu=True" * self.relu)
@@ -70,20 +91,23 @@ class Fp16Linear(PackedLinear):
 
     config_type = Fp16Config
 
-    def _read_config(self, config: Fp16Config) -> None:
-        self.accumulate = config.accumulate
-        self.chunk = config.chunk
-        self.bias_first = config.bias_first
+    def _call_options(self) -> dict[str, Any]:
+        config: Any = self.config
+        return {
+            "accumulate": config.accumulate,
+            "chunk": config.chunk,
+            "bias_first": config.bias_first,
+        }
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         return torch.ops.fakelowp.fp16_linear(
-            input,
+            x,
             self.packed,
-            self.bias,
+            bias,
             accumulate=self.accumulate,
             chunk=self.chunk,
             bias_first=self.bias_first,
-            relu=self.relu,
+            relu=relu,
         )
 
 
@@ -92,20 +116,23 @@ class Int8Linear(PackedLinear):
 
     config_type = Int8Config
 
-    def _read_config(self, config: Int8Config) -> None:
-        self.activations = config.effective_activations
-        self.accumulate = config.accumulate
-        self.spill = config.spill
+    def _call_options(self) -> dict[str, Any]:
+        config: Any = self.config
+        return {
+            "activations": config.effective_activations,
+            "accumulate": config.accumulate,
+            "spill": config.spill,
+        }
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         return torch.ops.fakelowp.int8_linear(
-            input,
+            x,
             self.packed,
-            self.bias,
+            bias,
             activations=self.activations,
             accumulate=self.accumulate,
             spill=self.spill,
-            relu=self.relu,
+            relu=relu,
         )
 
 
@@ -114,8 +141,8 @@ class SparseLinear(PackedLinear):
 
     config_type = SparseConfig
 
-    def forward(self, input: Tensor) -> Tensor:
-        return torch.ops.fakelowp.sparse_linear(input, self.packed, self.bias, relu=self.relu)
+    def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        return torch.ops.fakelowp.sparse_linear(x, self.packed, bias, relu=relu)
 
 
 class FloatLinear(PackedLinear):
@@ -123,8 +150,8 @@ class FloatLinear(PackedLinear):
 
     config_type = FloatConfig
 
-    def forward(self, input: Tensor) -> Tensor:
-        return torch.ops.fakelowp.float_linear(input, self.packed, self.bias, relu=self.relu)
+    def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        return torch.ops.fakelowp.float_linear(x, self.packed, bias, relu=relu)
 
 
 class TensorCoreLinear(PackedLinear):
@@ -132,20 +159,19 @@ class TensorCoreLinear(PackedLinear):
 
     config_type = TensorCoreConfig
 
-    def _read_config(self, config: TensorCoreConfig) -> None:
-        self.gpu = config.gpu
-        self.accumulate = config.accumulate
-        self.promote = config.promote
+    def _call_options(self) -> dict[str, Any]:
+        config: Any = self.config
+        return {"gpu": config.gpu, "accumulate": config.accumulate, "promote": config.promote}
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         return torch.ops.fakelowp.tensor_core_linear(
-            input,
+            x,
             self.packed,
-            self.bias,
+            bias,
             gpu=self.gpu,
             accumulate=self.accumulate,
             promote=self.promote,
-            relu=self.relu,
+            relu=relu,
         )
 
 

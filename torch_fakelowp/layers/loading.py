@@ -60,10 +60,47 @@ def _packing_of(header: Description) -> dict[str, object]:
     return {name: getattr(header, name) for name in names if getattr(header, name) is not None}
 
 
+def _packing_under(config: Config) -> dict[str, object]:
+    return _packing_of(describe(config.pack(PlainWeight(torch.zeros(0, 0, device="cpu")))))
+
+
+def pack_alike(first: Config, second: Config) -> bool:
+    """Whether a weight that is packed under one serves the other."""
+    return _packing_under(first) == _packing_under(second)
+
+
 def check_packed(packed: Tensor, shape: tuple[int, int], config: Config) -> None:
-    sample = config.pack(PlainWeight(torch.zeros(0, 0, device="cpu")))
     header = describe(packed, verify=True)
-    found, expected = _packing_of(header), _packing_of(describe(sample))
+    found, expected = _packing_of(header), _packing_under(config)
     if found != expected:
         raise ValueError(f"the checkpoint is packed as {found}, but this layer as {expected}")
     check_shape("weight", (header.out_features, header.in_features), shape)
+
+
+def aligned(packed: Tensor) -> Tensor:
+    """Kernels take any address, but are up to a sixth slower when vectors straddle cache lines."""
+    return packed if packed.is_meta or packed.data_ptr() % 64 == 0 else packed.clone()
+
+
+def with_usual_names(entries: dict[str, Any], options: Tensor) -> dict[str, Any]:
+    """A Hugging Face folder stores ``packed`` as ``weight``, and the options in its config."""
+    if "packed" in entries or getattr(entries.get("weight"), "dtype", None) != torch.uint8:
+        return entries
+    renamed = {"packed" if name == "weight" else name: value for name, value in entries.items()}
+    return {"options": options} | renamed
+
+
+# The state dict of a layer's `to_float()` has this version, which shows that it is no Conv1D's.
+ROW_FOR_EACH_OUTPUT = 1001
+
+
+def as_conv1d_weight(weight: Any, prefix: str, metadata: dict[str, Any]) -> Any:
+    """A square weight's shape does not tell which way round it is, so its origin has to."""
+    if metadata.get("version") == ROW_FOR_EACH_OUTPUT:
+        return weight.t()
+    if not prefix and "version" not in metadata:
+        raise ValueError(
+            "this square layer replaced a Conv1D, so a bare weight could be either way round; "
+            "assign it to layer.weight, with a row for each output"
+        )
+    return weight

@@ -1,19 +1,33 @@
 """The base of every layer with a packed weight, and the one way in which weights get into it."""
 
+import warnings
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..native.library import ops
 from ..schemes import Config, PlainWeight
 from . import loading
 from .epilogue import Epilogue
-from .opaque_weight import ADVICE, opaque_weight
+from .layer_weight import LayerSource, release_views, weight_of
+from .weight import PackedWeight
+from .weight_sources import CastSource
 
 Layer = TypeVar("Layer", bound="PackedModule")
+
+# Called whenever a packed layer comes into being, so that other libraries can be told of them.
+NEW_LAYER_HOOKS: list[Callable[[], None]] = []
+
+# What a layer keeps about itself, with the values that a pickle from an older release implies.
+_NOTES: dict[str, Any] = {
+    "_name": "",  # in the model that was converted, for messages
+    "_warned": (),
+    "_float_type": None,  # the class that it replaced, unless that was a stock one
+    "_tie": None,  # a weak reference to a float parameter that was the same weight
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ def pack_on_device(weight: PlainWeight, config: Config) -> Tensor:
 class PackedModule(nn.Module):
     """A module whose weight is a matrix of ``out_features`` by ``in_features``, packed once.
 
-    Its state is ``packed``, ``options`` and ``bias``. A subclass gives `forward`.
+    Its state is ``packed``, ``options`` and ``bias``. A subclass gives `forward` and `multiply`.
     """
 
     # The configs that the class serves. If it serves just one scheme, that has a default.
@@ -51,8 +65,7 @@ class PackedModule(nn.Module):
 
     packed: Tensor
     options: Tensor
-    if TYPE_CHECKING:  # TorchScript would take these for the attributes' types
-        weight: Tensor
+    if TYPE_CHECKING:  # TorchScript would take this for the attribute's type
         bias: nn.Parameter
 
     @classmethod
@@ -71,21 +84,38 @@ class PackedModule(nn.Module):
             raise TypeError(
                 f"{type(self).__name__}: config is {config!r}, expected {self.config_type.__name__}"
             )
-        self.config = config
-        self.relu = parts.epilogue.relu
+        vars(self).update(_NOTES, config=config, relu=parts.epilogue.relu)
         self.out_features, self.in_features = parts.weight.values.shape
         self._loads_transposed = parts.transposed
-        self._read_config(config)
+        self._weight_dtype = parts.weight.dtype
+        vars(self).update(self._call_options())
         bias = parts.bias
         self.register_parameter("bias", bias if isinstance(bias, nn.Parameter) else copy_of(bias))
         self.register_buffer(
             "packed", pack_on_device(parts.weight, config) if packed is None else packed
         )
         self.register_buffer("options", loading.encode_options(config, self.epilogue))
-        self._describe_weight(parts.weight.dtype)
+        for hook in NEW_LAYER_HOOKS:
+            hook()
 
-    def _read_config(self, config: Any) -> None:
-        """Copies what `forward` needs into attributes, where TorchScript can see it."""
+    def _call_options(self) -> dict[str, Any]:
+        """What `forward` needs of the config, as attributes that TorchScript can see."""
+        return {}
+
+    def own_attributes(self) -> set[str]:
+        """The plain attributes that the float layer did not have."""
+        return {
+            *_NOTES,
+            *self._call_options(),
+            "config",
+            "relu",
+            "_loads_transposed",
+            "_weight_dtype",
+        }
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """``F.linear`` with this layer's weight and arithmetic, but without its epilogue."""
+        raise NotImplementedError
 
     @property
     def epilogue(self) -> Epilogue:
@@ -95,25 +125,110 @@ class PackedModule(nn.Module):
         """What is worth a warning about this layer."""
         return None if self.packed.is_meta else self.config.advice(self.packed)
 
+    @property
+    def weight(self) -> Tensor:
+        if torch.jit.is_scripting():
+            warnings.warn(
+                "a scripted model unpacks a packed layer's weight each time that it reads it",
+                stacklevel=2,
+            )
+            return self.unpacked_weight()
+        else:
+            return weight_of(self)
+
     def unpacked_weight(self) -> Tensor:
         """The values that the packed weight stands for, in the layer's dtype."""
+        shape = [self.out_features, self.in_features]
         if self.packed.is_meta:
-            return self.weight.new_empty(self.weight.shape)
-        return ops.unpack(self.packed).to(self.weight.dtype)
+            return torch.empty(shape, dtype=self._weight_dtype, device="meta")
+        return torch.ops.fakelowp.unpack(self.packed).view(shape).to(self._weight_dtype)
 
-    def _describe_weight(self, dtype: torch.dtype) -> None:
-        shape = (self.out_features, self.in_features)
-        self.__dict__["weight"] = opaque_weight(shape, dtype, self.packed.device)
+    def tie_to(self, parameter: Tensor | None) -> None:
+        """Writes to the weight will also reach ``parameter``, for as long as someone holds that."""
+        self._tie = None if parameter is None else weakref.ref(parameter)
+
+    def tied_parameter(self) -> Tensor | None:
+        tied = self._tie and self._tie()
+        return (
+            tied
+            if tied is not None and tied.shape == (self.out_features, self.in_features)
+            else None
+        )
+
+    @torch.no_grad()
+    def write_weight(self, values: Tensor) -> None:
+        """Packs new values, for this layer and for all that is tied to it."""
+        self._write_packed(pack_on_device(PlainWeight(values.detach()), self.config))
+        if (tied := self.tied_parameter()) is not None:
+            tied.copy_(values)
+            torch.autograd.graph.increment_version(tied)
+
+    def _write_packed(self, packed: Tensor) -> None:
+        """Keeps the same tensor, for the layers that share it."""
+        CastSource.make_all_copies()
+        if packed.shape == self.packed.shape and not self.packed.is_inference():
+            self.packed.copy_(packed)
+        else:
+            self.packed.data = packed.clone()
+        # So that a backward pass that needs the old weight fails, as it would for a float layer.
+        torch.autograd.graph.increment_version(self.packed)
+
+    def _assign_weight(self, weight: Any) -> None:
+        if not (isinstance(weight, Tensor) and weight.dim() == 2 and weight.is_floating_point()):
+            raise TypeError(f"cannot assign {weight!r} to a packed weight; expected a float matrix")
+        if weight is self.tied_parameter():
+            return self._write_packed(pack_on_device(PlainWeight(weight.detach()), self.config))
+        is_whole = isinstance(weight, PackedWeight) and weight.is_whole()
+        source = weight.source if is_whole else None  # type: ignore[attr-defined]
+        other = source.layer if isinstance(source, LayerSource) else None
+        if other is self:
+            return  # the last step of `layer.weight += change`
+        if other is not None and other.config == self.config:
+            packed, tied = other.packed, other.tied_parameter()
+        elif isinstance(weight, PackedWeight):
+            packed, tied = pack_on_device(PlainWeight(weight.unpacked()), self.config), None
+        else:
+            packed = pack_on_device(PlainWeight(weight.detach()), self.config)
+            tied = weight if isinstance(weight, nn.Parameter) else None
+        release_views(self)
+        self.packed, self._weight_dtype = packed, weight.dtype
+        self.out_features, self.in_features = weight.shape
+        self.tie_to(tied)
+
+    def _change_options(self, config: Any, epilogue: Epilogue) -> None:
+        """The config, what `forward` reads and the stored options change together."""
+        if not isinstance(config, self.config_type) or not loading.pack_alike(config, self.config):
+            raise ValueError(
+                f"the weight is packed for {self.config}, and not for {config}; "
+                "convert its to_float() instead"
+            )
+        vars(self).update(config=config, relu=epilogue.relu)
+        vars(self).update(self._call_options())
+        self.options = loading.encode_options(config, epilogue)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise RuntimeError(f"cannot assign to this weight: {ADVICE}")
-        super().__setattr__(name, value)
+            self._assign_weight(value)
+        elif name == "config":
+            self._change_options(value, self.epilogue)
+        elif name == "relu":
+            self._change_options(self.config, Epilogue(bool(value)))
+        elif name in vars(self) and name in self._call_options():
+            self._change_options(replace(self.config, **{name: value}), self.epilogue)
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tie": self.tied_parameter()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an older release lacks the attributes of options that were added since."""
-        super().__setstate__(state)
-        self._read_config(self.config)
+        super().__setstate__(_NOTES | state)
+        if "weight" in state:  # the first release kept a tensor here, for its dtype
+            self._weight_dtype = vars(self).pop("weight").dtype
+        vars(self).update(self._call_options() | vars(self))
+        self.tie_to(self._tie)  # type: ignore[arg-type]
+        for hook in NEW_LAYER_HOOKS:
+            hook()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         packed = self.packed
@@ -123,7 +238,9 @@ class PackedModule(nn.Module):
         self.options = loading.encode_options(self.config, self.epilogue)  # to_empty wipes them
         if self.packed.device.type == "cpu" and self.packed.is_shared():
             self.options.share_memory_()
-        self._describe_weight(fn(self.weight.new_empty(0)).dtype)
+        self._weight_dtype = fn(
+            torch.empty(0, dtype=self._weight_dtype, device=packed.device)
+        ).dtype
         return self
 
     def load_entries(
@@ -141,7 +258,7 @@ class PackedModule(nn.Module):
         if self.options.is_meta:
             self.options = loading.encode_options(self.config, self.epilogue)
         typed = entries.get("weight", entries.get("bias")) if assign else None
-        self._describe_weight(dtype or (self.weight if typed is None else typed).dtype)
+        self._weight_dtype = dtype or (self._weight_dtype if typed is None else typed.dtype)
 
     def _checked_packed(self, entries: dict[str, Tensor]) -> Tensor | None:
         """The packed weight that ``entries`` hold or imply, once all of them have been checked."""
@@ -177,11 +294,10 @@ class PackedModule(nn.Module):
         if packed is None:
             return
         if assign:
-            self.packed = packed
-        elif packed.shape == self.packed.shape and not self.packed.is_inference():
-            self.packed.copy_(packed)
+            release_views(self)
+            self.packed = loading.aligned(packed)
         else:
-            self.packed.data = packed.clone()  # the same tensor still, for layers that share it
+            self._write_packed(packed)
 
     def _load_from_state_dict(
         self,
@@ -206,6 +322,7 @@ class PackedModule(nn.Module):
         given = {
             key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)
         }
+        given = loading.with_usual_names(given, self.options)
         is_float = "weight" in given and "packed" not in given
         names = (["weight"] if is_float else ["packed", "options"]) + ["bias"] * (
             self.bias is not None
@@ -214,6 +331,10 @@ class PackedModule(nn.Module):
         unexpected_keys += [prefix + name for name in given if name not in names]
         entries = {name: given[name] for name in names if name in given}
         try:
+            if is_float and self._loads_transposed and self.in_features == self.out_features:
+                entries["weight"] = loading.as_conv1d_weight(
+                    entries["weight"], prefix, local_metadata
+                )
             self.load_entries(entries, local_metadata.get("assign_to_params_buffers", False))
         except (ValueError, RuntimeError) as error:
             error_msgs.append(f"{prefix.rstrip('.') or type(self).__name__}: {error}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from . import library  # noqa: F401  (defines the operators)
 
@@ -34,8 +35,15 @@ def _result(x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype) 
     return _empty((*x.shape[:-1], packed.shape[0] - 1), dtype, x, packed, bias)
 
 
-def _data_dependent_size() -> Any:
-    return torch.library.get_ctx().new_dynamic_size()
+def _data_dependent_size(source: Tensor) -> Any:
+    """A plain meta tensor has no data and no symbols, and gets 0, as a layer's placeholder does."""
+    return torch.library.get_ctx().new_dynamic_size() if is_fake(source) else 0
+
+
+def _unpacked_columns(packed: Tensor) -> Any:
+    if not is_fake(packed):
+        raise RuntimeError("fakelowp: cannot unpack on the meta device; the header holds the shape")
+    return _data_dependent_size(packed)
 
 
 @_register("fp16_linear", "int8_linear", "sparse_linear", "float_linear", "tensor_core_linear")
@@ -103,17 +111,17 @@ def _matmul(a: Tensor, b: Tensor, c: Tensor | None = None, **_: Any) -> Tensor:
 
 @_register("fp16_pack", "int8_pack", "sparse_pack", "float_pack", "tensor_core_pack")
 def _pack(weight: Tensor, *_: Any, **__: Any) -> Tensor:
-    return _empty((weight.shape[0] + 1, _data_dependent_size()), torch.uint8, weight)
+    return _empty((weight.shape[0] + 1, _data_dependent_size(weight)), torch.uint8, weight)
 
 
 @_register("unpack")
 def _unpack(packed: Tensor) -> Tensor:
-    return _empty((packed.shape[0] - 1, _data_dependent_size()), torch.float32, packed)
+    return _empty((packed.shape[0] - 1, _unpacked_columns(packed)), torch.float32, packed)
 
 
 @_register("unpack_quantized")
 def _unpack_quantized(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    values = _empty((packed.shape[0] - 1, _data_dependent_size()), torch.int8, packed)
+    values = _empty((packed.shape[0] - 1, _unpacked_columns(packed)), torch.int8, packed)
     scale, zero_point = (
         _empty(values.shape[:1], dtype, packed) for dtype in (torch.float32, torch.int32)
     )

@@ -20,7 +20,9 @@ def _flush(v: Floats) -> Floats:
 
 def _half_input(values: Any, clamp: bool) -> Floats:
     v = as_float32(values)
-    return _round_half(np.fmax(np.fmin(v, HALF_MAX), -HALF_MAX) if clamp else v)
+    if clamp:  # by comparisons, since fmin treats a signalling NaN unlike a quiet one
+        v = np.maximum(np.where(v < HALF_MAX, v, HALF_MAX), -HALF_MAX)
+    return _round_half(v)
 
 
 def _half_pass(c: Floats, a: Floats, b: Floats, accumulate: str, chunk: int) -> Floats:

@@ -11,12 +11,21 @@ from .base import Config
 from .int8 import Int8Config
 from .plain_weight import PlainWeight
 
+# A block is stored whole. So a side may be longer than the weight's only up to the first of these,
+# which the packer enforces too, and no side may be longer than the second.
+ANY_WEIGHTS_BLOCK_SIDE = 1024
+LONGEST_BLOCK_SIDE = 65536
+
 
 def checked_block(owner: str, block: Any) -> tuple[int, int]:
     """``block`` as a pair of positive integers."""
     pair = tuple(block) if isinstance(block, (tuple, list)) else ()
     if len(pair) != 2 or not all(type(size) is int and size >= 1 for size in pair):
         raise ValueError(f"{owner}: block is {block!r}, expected positive (outputs, inputs)")
+    if max(pair) > LONGEST_BLOCK_SIDE:
+        raise ValueError(
+            f"{owner}: block is {block!r}; the limit for each side is {LONGEST_BLOCK_SIDE}"
+        )
     return pair
 
 
@@ -40,8 +49,13 @@ class SparseConfig(Config):
     def pack(self, weight: PlainWeight) -> Tensor:
         return ops.sparse_pack(weight.values, weight.scale, weight.zero_point, block=self.block)
 
+    def fits(self, weight: PlainWeight) -> bool:
+        """Whether the block is small enough for this weight."""
+        sides = zip(self.block, weight.values.shape, strict=True)
+        return all(side <= max(size, ANY_WEIGHTS_BLOCK_SIDE) for side, size in sides)
+
     def surely_packs(self, weight: PlainWeight) -> bool:
-        return max(self.block) <= 1024 and super().surely_packs(weight)
+        return self.fits(weight) and super().surely_packs(weight)
 
     def advice(self, packed: Tensor) -> str | None:
         header = describe(packed)

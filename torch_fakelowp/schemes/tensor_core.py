@@ -46,5 +46,14 @@ class TensorCoreConfig(Config):
     def pack(self, weight: PlainWeight) -> Tensor:
         return ops.tensor_core_pack(weight.floats(), inputs=self.inputs)
 
+    def advice(self, packed: Tensor) -> str | None:
+        if self.accumulate != "fp16" or self.inputs not in ("e4m3", "e5m2"):
+            return None
+        return (
+            f"will give inf and NaN: rows are scaled to fill {self.inputs}'s range, and their "
+            'products overflow fp16 sums. Use accumulate="fp32", or scale them yourself for '
+            "tensor_core_matmul"
+        )
+
     def fallbacks(self) -> list[Config]:
         return [FloatConfig(torch.float16)]

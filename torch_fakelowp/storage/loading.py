@@ -1,22 +1,22 @@
 """Rebuilds a saved model from its architecture."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..conversion.copying import copy_model
 from ..conversion.finding import Survey, join
-from ..conversion.planning import Plan, Swap, plain_attributes
-from ..conversion.swapping import carry_out
+from ..conversion.planning import Plan, Swap
+from ..conversion.swapping import carry_out, finish_hosts
+from ..layers.loading import aligned
 from ..layers.packed import PackedModule
-from .file import open_file
-from .manifest import LayerEntry, Manifest
-from .tensors import tensors_of
+from .file import ModelFile
+from .manifest import LayerEntry
+from .tensors import attribute_tensors, held_tensors
 
 
 def plan_for(survey: Survey, entries: Mapping[str, LayerEntry], reasons: Mapping[str, str]) -> Plan:
@@ -35,15 +35,6 @@ def plan_for(survey: Survey, entries: Mapping[str, LayerEntry], reasons: Mapping
     return Plan(survey, swaps, {layers[name]: reasons[name] for name in reasons if name in layers})
 
 
-def _copy_on_meta(survey: Survey) -> nn.Module:
-    stand_ins = {}
-    for tensor in tensors_of(survey.model).values():
-        empty = torch.empty_like(tensor, device="meta")
-        is_parameter = isinstance(tensor, nn.Parameter)
-        stand_ins[id(tensor)] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
-    return copy_model(survey, stand_ins)
-
-
 def _check_names(expected: set[str], found: set[str]) -> None:
     for names, problem in ((expected - found, "it lacks"), (found - expected, "the model lacks")):
         if names:
@@ -51,57 +42,98 @@ def _check_names(expected: set[str], found: set[str]) -> None:
             raise ValueError(f"{problem} {min(names)}{more}")
 
 
-def _fill(survey: Survey, reader: Any, manifest: Manifest) -> None:
-    """Puts the file's tensors in the place of the model's."""
-    model = survey.model
-    placeholders: dict[str, Tensor | None] = dict(tensors_of(model))
-    found = {*reader.keys(), *manifest.aliases}
-    for module, names in survey.modules.items():
-        # Such an attribute is a cache, which the saved model had filled.
-        unset = [name for name, value in vars(module).items() if value is None]
-        placeholders |= dict.fromkeys(found.intersection(join(p, n) for p in names for n in unset))
-    _check_names(set(placeholders), found)
-    loaded: dict[str, Tensor] = {}
-    parameters: dict[str, Tensor] = {}
-    weights: dict[nn.Module, dict[str, Tensor]] = {}
-    for name, placeholder in placeholders.items():
-        stored_name = manifest.aliases.get(name, name)
-        if stored_name not in loaded:
-            loaded[stored_name] = reader.get_tensor(stored_name)
-        tensor = loaded[stored_name]
-        owner_name, _, attribute = name.rpartition(".")
-        owner = model.get_submodule(owner_name)
-        if isinstance(owner, PackedModule) and attribute in ("packed", "options"):
-            weights.setdefault(owner, {})[attribute] = tensor
-            continue
-        if placeholder is not None and tensor.shape != placeholder.shape:
+class _Tensors:
+    """The file's tensors. Each is read once, so that its names share it."""
+
+    def __init__(self, file: ModelFile) -> None:
+        file.check_names()
+        self._file = file
+        self._read: dict[str, Tensor] = {}
+        self._parameters: dict[str, Tensor] = {}
+        self.held = set(file.manifest.held)
+        self.attributes = {*file.names, *file.manifest.aliases} - self.held
+
+    def get(self, name: str) -> Tensor:
+        stored_name = self._file.manifest.aliases.get(name, name)
+        if stored_name not in self._read:
+            if stored_name not in self.attributes and stored_name not in self.held:
+                raise ValueError(f"it lacks {stored_name}")
+            tensor = self._file.read(stored_name)
+            self._read[stored_name] = aligned(tensor) if tensor.dtype == torch.uint8 else tensor
+        return self._read[stored_name]
+
+    def in_place_of(self, name: str, placeholder: Tensor) -> Tensor:
+        tensor = self.get(name)
+        if tensor.shape != placeholder.shape:
             theirs, ours = tuple(tensor.shape), tuple(placeholder.shape)
             raise ValueError(f"its {name} has shape {theirs}, but the model's has {ours}")
-        if isinstance(placeholder, nn.Parameter):
-            tensor = parameters.setdefault(
-                stored_name, nn.Parameter(tensor, placeholder.requires_grad)
-            )
-        setattr(owner, attribute, tensor)
+        if not isinstance(placeholder, nn.Parameter):
+            return tensor
+        stored_name = self._file.manifest.aliases.get(name, name)
+        return self._parameters.setdefault(
+            stored_name, nn.Parameter(tensor, placeholder.requires_grad)
+        )
 
-    for layer in survey.layers:
-        if layer.packed:
-            stored = manifest.layers.get(layer.name)
-            dtype = None if stored is None else LayerEntry.from_dict(stored).dtype
+
+def _skeleton(architecture: Survey, tensors: _Tensors, has_held: bool) -> nn.Module:
+    """A copy on the meta device. What lists and plain objects hold is filled in by the copying."""
+    stand_ins = {}
+    for tensor in attribute_tensors(architecture.model).values():
+        empty = torch.empty_like(tensor, device="meta")
+        is_parameter = isinstance(tensor, nn.Parameter)
+        stand_ins[id(tensor)] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+    held = held_tensors(architecture)
+    for name in held.keys() & tensors.held:
+        is_parameter = isinstance(held[name], nn.Parameter)
+        stand_ins[id(held[name])] = (
+            tensors.in_place_of(name, held[name]) if is_parameter else tensors.get(name)
+        )
+    # These may be no more than caches, which one model has filled and the other has not.
+    if has_held and (unmatched := sorted(held.keys() ^ tensors.held)):
+        warnings.warn(
+            f"load skipped {len(unmatched)} tensor(s) that only one of the file and the model "
+            f"holds in a list, dict or plain object, such as {unmatched[0]!r}",
+            stacklevel=3,
+        )
+    return copy_model(architecture, stand_ins)
+
+
+def _fill(survey: Survey, tensors: _Tensors, entries: Mapping[str, LayerEntry]) -> None:
+    """Puts the file's tensors in the place of the model's."""
+    placeholders: dict[str, Tensor | None] = dict(attribute_tensors(survey.model))
+    for module, names in survey.modules.items():
+        # Such an attribute is a cache, which the saved model had filled.
+        unset = (join(p, n) for n, value in vars(module).items() if value is None for p in names)
+        placeholders |= dict.fromkeys(tensors.attributes.intersection(unset))
+    _check_names(set(placeholders), tensors.attributes)
+    filled: dict[int, Tensor] = {}
+    for name, placeholder in placeholders.items():
+        owner_name, _, attribute = name.rpartition(".")
+        owner = survey.model.get_submodule(owner_name)
+        if not (isinstance(owner, PackedModule) and attribute in ("packed", "options")):
+            tensor = (
+                tensors.get(name) if placeholder is None else tensors.in_place_of(name, placeholder)
+            )
+            setattr(owner, attribute, tensor)
+            filled[id(placeholder)] = tensor
+
+    for found in survey.layers:
+        if layer := found.packed:
+            stored = {key: tensors.get(join(found.name, key)) for key in ("packed", "options")}
+            entry = entries.get(found.name)
             try:
-                layer.packed.load_entries(weights[layer.packed], assign=True, dtype=dtype)
+                layer.load_entries(stored, assign=True, dtype=entry.dtype if entry else None)
             except (ValueError, RuntimeError) as error:
-                raise ValueError(f"layer {layer.name!r}: {error}") from None
-    for host in survey.hosts:
-        if not host.hidden_layers:
-            host.kind.finish(host.module)
+                raise ValueError(f"layer {found.name!r}: {error}") from None
+            if (tied := layer.tied_parameter()) is not None:
+                layer.tie_to(filled.get(id(tied)))
 
 
 def _check_nothing_is_left_on_meta(survey: Survey) -> None:
-    for prefix, name in plain_attributes(survey, Tensor):
-        leaves = tree_leaves(vars(survey.model.get_submodule(prefix))[name])
-        if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in leaves):
+    for name, held in survey.held:
+        if isinstance(held, Tensor) and held.is_meta:
             raise ValueError(
-                f"{join(prefix, name)} holds meta tensors that are not saved; "
+                f"{name} holds meta tensors that are not saved; "
                 "register them as buffers, or build the model on the CPU"
             )
 
@@ -113,16 +145,17 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     memory. A module is in eval mode if it is in ``model``, or was when saved.
     """
     architecture = Survey(model)
-    reader, manifest = open_file(Path(path))
-    with reader:
+    with ModelFile(Path(path)) as file:
+        manifest = file.manifest
         try:
-            entries = {name: LayerEntry.from_dict(entry) for name, entry in manifest.layers.items()}
-            plan = plan_for(architecture, entries, manifest.reasons)
-            result = carry_out(plan, _copy_on_meta(architecture), {})
+            tensors = _Tensors(file)
+            plan = plan_for(architecture, manifest.layers, manifest.reasons)
+            result = carry_out(plan, _skeleton(architecture, tensors, manifest.version > 1), {})
             skeleton = Survey(result)
-            _fill(skeleton, reader, manifest)
+            _fill(skeleton, tensors, manifest.layers)
+            finish_hosts(plan, result)
             _check_nothing_is_left_on_meta(skeleton)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
     training = set(manifest.training)
     for name, module in result.named_modules():

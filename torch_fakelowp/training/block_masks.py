@@ -14,7 +14,7 @@ RAMP_STEPS = 14
 def keep_best_blocks(scores: Tensor, sparsity: float, block: tuple[int, int]) -> Tensor:
     """A mask, shaped like ``scores``, without the blocks whose scores add up to the least."""
     rows, columns = scores.shape
-    height, width = block
+    height, width = min(block[0], max(rows, 1)), min(block[1], max(columns, 1))
     padded = F.pad(scores, (0, -columns % width, 0, -rows % height))
     totals = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
     kept = torch.ones(totals.numel(), dtype=torch.bool)

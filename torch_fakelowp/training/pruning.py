@@ -1,10 +1,8 @@
 """Zeroes blocks of a float model's weights."""
 
-import re
 import warnings
-from collections.abc import Iterable, Mapping
-from functools import partial
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,13 +10,15 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..analysis.batches import Batch, read_batches
-from ..analysis.observing import first_input, observable_copy
+from ..analysis.observing import observable_copy
 from ..conversion.copying import memory_key
 from ..conversion.finding import FoundLayer, Survey
 from ..conversion.selection import Patterns, Selection
 from ..display.progress import progress
-from ..schemes.sparse import SparseConfig, checked_block
+from ..display.tables import printable
+from ..schemes.sparse import ANY_WEIGHTS_BLOCK_SIDE, SparseConfig, checked_block
 from .block_masks import keep_best_blocks, reconstruct
+from .calibration import input_statistics, passes_over
 
 
 def _weight_of(found: FoundLayer) -> Tensor | None:
@@ -38,49 +38,17 @@ def _prunable_layers(survey: Survey, selection: Selection) -> list[FoundLayer]:
         raise ValueError("prune found no float layer to prune")
     if left := [found.name for found in chosen if _weight_of(found) in spared]:
         message = "prune left layers whose weight is computed, or shared with one that is left"
-        warnings.warn(f"{message}: {', '.join(left)}", stacklevel=4)
+        warnings.warn(f"{message}: {printable(', '.join(left))}", stacklevel=4)
     embeddings = {module.weight for module in survey.modules if isinstance(module, nn.Embedding)}
     if tied := [found.name for found in layers if _weight_of(found) in embeddings]:
-        warnings.warn(f"pruning {tied[0]} also prunes the embedding tied to it", stacklevel=4)
+        warnings.warn(
+            f"pruning {printable(tied[0])} also prunes the embedding tied to it", stacklevel=4
+        )
     for found in layers:
         weight = found.read().weight.values
         if weight.device.type != "cpu" or not weight.isfinite().all():
             raise ValueError(f"cannot prune {found.name!r}: expected finite weights on the CPU")
     return layers
-
-
-def _stage_of(found: FoundLayer) -> str:
-    """The numbered module, such as "encoder.layer.3", that holds a layer; or its own name."""
-    numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", found.name)
-    return numbered[0] if numbered else found.name
-
-
-def _input_statistics(
-    observed: nn.Module, names: list[str], batches: list[Batch]
-) -> dict[str, Tensor]:
-    """x.T @ x for each of the named layers that runs."""
-    grams: dict[str, Tensor] = {}
-
-    def add(found: FoundLayer, _layer: nn.Module, args: Any, kwargs: Any) -> None:
-        x, real = first_input(args, kwargs), batch.kwargs.get("attention_mask")
-        if isinstance(real, Tensor) and real.shape == x.shape[:-1] and not real.is_floating_point():
-            x = x[real.bool()]  # padding says nothing about the data
-        x = found.kind.input_rows(found.layer, x).float()
-        grams.setdefault(found.name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.t(), x)
-
-    layers = {found.name: found for found in Survey(observed).layers}
-    hooks = [
-        layers[name].layer.register_forward_pre_hook(partial(add, layers[name]), with_kwargs=True)
-        for name in names
-    ]
-    for batch in batches:
-        batch.run(observed)
-    for hook in hooks:
-        hook.remove()
-    for name, gram in grams.items():
-        if not gram.isfinite().all():
-            raise ValueError(f"calibration gives layer {name!r} inputs that are not finite")
-    return {name: gram for name, gram in grams.items() if gram.any()}
 
 
 def _prune_weight(
@@ -93,6 +61,42 @@ def _prune_weight(
         corrected, mask = reconstruct(weight, gram, sparsity, block)
         weight.copy_(corrected)
     return mask
+
+
+@contextmanager
+def _restored_on_failure(weights: list[Tensor]) -> Iterator[None]:
+    """Calibration runs the user's model between changes, and that can fail at any point."""
+    originals = [weight.clone() for weight in weights]
+    try:
+        yield
+    except BaseException:
+        for weight, original in zip(weights, originals, strict=True):
+            weight.copy_(original)
+        raise
+
+
+def _prune_layers(
+    model: nn.Module,
+    layers: list[FoundLayer],
+    batches: list[Batch],
+    sparsity: float,
+    block: tuple[int, int],
+) -> dict[str, Tensor]:
+    # It shares the weights, and so sees each change.
+    observed = observable_copy(model) if batches else None
+    masks: dict[str, Tensor] = {}
+    shared: dict[object, Tensor] = {}
+    for together in progress(passes_over(layers), "Pruning", "pass"):
+        names = [found.name for found in together]
+        grams = {} if observed is None else input_statistics(observed, names, batches)
+        for found in together:
+            weight = found.read().weight.values
+            key = memory_key(weight)
+            if key not in shared:
+                shared[key] = _prune_weight(weight, grams.pop(found.name, None), sparsity, block)
+            mask = shared[key].t() if found.read().transposed else shared[key]
+            masks[found.name] = mask.contiguous().view_as(found.layer.get_parameter("weight"))
+    return masks
 
 
 @torch.no_grad()
@@ -116,31 +120,17 @@ def prune(
     if not 0 <= sparsity <= 1:
         raise ValueError(f"prune: sparsity is {sparsity!r}, expected a share from 0 to 1")
     block = checked_block("prune", block)
-    survey = Survey(model)
-    layers = _prunable_layers(survey, Selection(survey, SparseConfig(block), include, exclude))
+    survey, config = Survey(model), SparseConfig(block)
+    layers = _prunable_layers(survey, Selection(survey, config, include, exclude))
+    for found in layers:
+        if not config.fits(weight := found.read().weight):
+            raise ValueError(
+                f"prune: block is {block}, but {found.name!r} is {tuple(weight.values.shape)}; a "
+                f"side longer than the weight's may be at most {ANY_WEIGHTS_BLOCK_SIDE}"
+            )
     batches = [] if calibration is None else read_batches("calibration", calibration)
-    observed = (
-        observable_copy(model) if batches else None
-    )  # it shares the weights, and so sees each change
-
-    masks: dict[str, Tensor] = {}
-    shared: dict[object, Tensor] = {}
-    for stage in progress(
-        [list(stage) for _, stage in groupby(layers, _stage_of)], "Pruning", "stage"
-    ):
-        grams = (
-            {}
-            if observed is None
-            else _input_statistics(observed, [s.name for s in stage], batches)
-        )
-        for found in stage:
-            weight = found.read().weight.values
-            key = memory_key(weight)
-            if key not in shared:
-                shared[key] = _prune_weight(weight, grams.pop(found.name, None), sparsity, block)
-            mask = shared[key].t() if found.read().transposed else shared[key]
-            masks[found.name] = mask.contiguous().view_as(found.layer.get_parameter("weight"))
-    return masks
+    with _restored_on_failure([found.read().weight.values for found in layers] if batches else []):
+        return _prune_layers(model, layers, batches, sparsity, block)
 
 
 @torch.no_grad()

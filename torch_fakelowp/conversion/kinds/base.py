@@ -30,6 +30,10 @@ class LayerKind(ABC):
         """The replacement for ``layer``. ``packed`` is its weight, if that is packed already."""
 
     @abstractmethod
+    def restore(self, layer: PackedModule, weight: nn.Parameter) -> nn.Module:
+        """The float layer that ``layer`` replaced, around its bias and this matrix."""
+
+    @abstractmethod
     def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
         """The rows that the layer multiplies by its weight when it is called with ``x``."""
 
@@ -55,6 +59,10 @@ class HostKind(ABC):
     @abstractmethod
     def open(self, host: nn.Module) -> nn.Module:
         """A module that calls its layers: the host itself, changed, or a stand-in for it."""
+
+    def close(self, host: nn.Module) -> nn.Module:
+        """Undoes `open`, once all its layers are float again."""
+        return host
 
     def finish(self, host: nn.Module) -> None:  # noqa: B027
         """Tidies an open host, after its layers were replaced or loaded."""

@@ -1,9 +1,12 @@
 """Notices what a user has added to a stock module, and a replacement would lose."""
 
 from collections.abc import Callable, Set
+from itertools import takewhile
 
 from torch import nn
 from torch.nn.utils import parametrize
+
+from ..references import is_own_forward
 
 _STATE_HOOKS = (
     "_state_dict_hooks",
@@ -19,16 +22,25 @@ _HARMLESS = frozenset(
 )
 
 
-def changed_behaviour(module: nn.Module, is_stock: Callable[[type], bool]) -> str | None:
+def added_members(module: nn.Module, is_stock: Callable[[type], bool]) -> list[str]:
+    """What the module's classes define beyond the stock one's, with ``forward`` first."""
+    classes = takewhile(lambda cls: not is_stock(cls), type(module).__mro__)
+    names = {name for cls in classes for name in vars(cls)} - _HARMLESS
+    return sorted(names, key=lambda name: (name != "forward", name))
+
+
+def changed_behaviour(module: nn.Module, own_members: list[str]) -> str | None:
+    """``own_members`` are those of its class that a replacement could not keep."""
     if parametrize.is_parametrized(module):
         return "is parametrized; remove_parametrizations() bakes the weight in"
-    for cls in type(module).__mro__:
-        if is_stock(cls):
-            break
-        if defined := sorted(vars(cls).keys() - _HARMLESS):
-            name = "forward" if "forward" in defined else defined[0]
-            return f"is a {type(module).__name__}, a subclass with its own {name}"
-    if "forward" in vars(module):
+    if own_members:
+        return f"is a {type(module).__name__}, a subclass with its own {own_members[0]}"
+    if "_hf_hook" in vars(module):
+        return (
+            "has accelerate's hooks; first call "
+            "accelerate.hooks.remove_hook_from_module(model, recurse=True)"
+        )
+    if "forward" in vars(module) and not is_own_forward(module, module.forward):
         return "has a forward of its own"
     return None
 

@@ -1,18 +1,31 @@
-"""``nn.Linear``, and the layers that compute the same."""
+"""``nn.Linear``, its subclasses, and the layers that compute the same."""
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from ...layers.float_layers import (
+    LinearReLU,
     is_dynamically_quantized,
     is_linear_like,
     is_scripted_linear,
     read_linear,
 )
-from ...layers.linear import layer_type_for
+from ...layers.linear import LAYER_TYPES, layer_type_for
 from ...layers.packed import LayerParts, PackedModule
+from ...layers.subclasses import packed_subclass
 from ...schemes import Config
 from .base import LayerKind
-from .customized import added_state, changed_behaviour
+from .customized import added_members, added_state, changed_behaviour
+
+# A subclass that defines one of these manages its state itself, or would hide a member of ours.
+_CLASHING = frozenset(
+    """
+    weight bias state_dict load_state_dict _save_to_state_dict _load_from_state_dict _apply
+    get_extra_state set_extra_state __getattr__ __getattribute__ __setattr__ __getstate__
+    __setstate__ __reduce__ __reduce_ex__ __deepcopy__ __slots__ config packed options relu
+    activations accumulate spill chunk bias_first gpu promote
+    """.split()
+) | {name for cls in LAYER_TYPES for name in dir(cls) if not hasattr(nn.Linear, name)}
 
 
 def _is_stock(cls: type) -> bool:
@@ -23,6 +36,14 @@ def _is_stock(cls: type) -> bool:
     )
 
 
+def _stock_float_type(layer: PackedModule) -> type[nn.Module]:
+    if not layer._loads_transposed:
+        return nn.Linear
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D
+
+
 class LinearKind(LayerKind):
     def matches(self, module: nn.Module) -> bool:
         return is_linear_like(module)
@@ -30,7 +51,10 @@ class LinearKind(LayerKind):
     def obstacle(self, layer: nn.Module) -> str | None:
         if is_scripted_linear(layer):
             return "is scripted already; convert first"
-        reason = changed_behaviour(layer, _is_stock)
+        members = added_members(layer, _is_stock)
+        if members and isinstance(layer, nn.Linear) and not isinstance(layer, LazyModuleMixin):
+            members = sorted(_CLASHING.intersection([*members, *vars(layer)]))
+        reason = changed_behaviour(layer, members)
         if reason or is_dynamically_quantized(layer):
             return reason
         return added_state(layer, {"weight", "bias"})
@@ -41,7 +65,26 @@ class LinearKind(LayerKind):
     def build(
         self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None
     ) -> PackedModule:
-        return layer_type_for(config).from_parts(parts, config, packed)
+        layer_type = layer_type_for(config)
+        if added_members(layer, _is_stock):
+            layer_type = packed_subclass(type(layer), layer_type)
+        built = layer_type.from_parts(parts, config, packed)
+        if not _is_stock(type(layer)) and not is_dynamically_quantized(layer):
+            built._float_type = type(layer)
+        return built
+
+    def restore(self, layer: PackedModule, weight: nn.Parameter) -> nn.Module:
+        float_type = LinearReLU if layer.relu else layer._float_type or _stock_float_type(layer)
+        restored = float_type.__new__(float_type)
+        nn.Module.__init__(restored)
+        if issubclass(float_type, nn.Linear):
+            vars(restored).update(in_features=layer.in_features, out_features=layer.out_features)
+        else:
+            vars(restored).update(nx=layer.in_features, nf=layer.out_features)
+            weight = nn.Parameter(weight.detach().t().contiguous())
+        restored.weight = weight
+        restored.register_parameter("bias", layer.bias)
+        return restored
 
     def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
         return x.reshape(x.shape[:-1].numel(), x.shape[-1])

@@ -1,0 +1,100 @@
+"""What must hold for any model."""
+
+import copy
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from transformers.quantizers import auto
+
+import torch_fakelowp as flp
+from torch_fakelowp.analysis.distance import Distance
+
+from .inputs import outputs_of
+from .tiny_models import TinyModel
+
+
+@dataclass
+class Result:
+    converted_share: float
+    error: float
+    remark: str = ""
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise AssertionError(problem)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    distance = Distance()
+    distance.add_outputs(actual, expected)
+    return distance.relative_error
+
+
+def _convert(model: Any, config: Any) -> Any:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        converted = flp.convert(model, config)
+    warned = any("weight bytes in float" in str(warning.message) for warning in caught)
+    share = flp.summary(converted).converted_share or 0
+    _require(share >= 0.5 or warned, f"only {share:.0%} is converted, and nothing says so")
+    return converted
+
+
+def _check_own_file(tiny: TinyModel, converted: Any, expected: Tensor, folder: Path) -> None:
+    flp.save(converted, folder / "file")
+    with torch.device("meta"):
+        architecture = type(tiny.model)(copy.deepcopy(tiny.model.config))
+    loaded = flp.load(architecture, folder / "file")
+    _require(torch.equal(outputs_of(loaded, tiny.inputs), expected), "load gives other bits")
+
+
+def _survives_folder(tiny: TinyModel, model: Any, folder: Path) -> bool:
+    model.save_pretrained(folder)
+    loaded = type(tiny.model).from_pretrained(folder)
+    return torch.equal(outputs_of(loaded, tiny.inputs), outputs_of(model, tiny.inputs))
+
+
+def _check_folder(tiny: TinyModel, converted: Any, folder: Path) -> str:
+    if not _survives_folder(tiny, converted, folder / "converted"):
+        is_ours = _survives_folder(tiny, tiny.model, folder / "float")
+        _require(not is_ours, "from_pretrained gives other bits")
+        return "from_pretrained changes the float model too"
+    with patch.dict(auto.AUTO_QUANTIZER_MAPPING), patch.dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING):
+        del auto.AUTO_QUANTIZER_MAPPING["torch_fakelowp"]
+        del auto.AUTO_QUANTIZATION_CONFIG_MAPPING["torch_fakelowp"]
+        try:
+            type(tiny.model).from_pretrained(folder / "converted")
+        except RuntimeError:
+            return ""
+    raise AssertionError("the folder loads without the plug-in")
+
+
+def check(tiny: TinyModel) -> Result:
+    """Raises if the model is converted wrongly, or does not come back with the same bits."""
+    model, inputs = tiny.model, tiny.inputs
+    if not flp.summary(model).layers:
+        return Result(0, 0, "no linear layer")
+    expected = outputs_of(model, inputs)
+    # Packed float32 differs only in the order of its sums, so it shows any fault in the wiring.
+    error = _error(outputs_of(_convert(model, flp.FloatConfig()), inputs), expected)
+    _require(error < 1e-3, f"packed float32 has an error of {error:.2%}")
+
+    converted = _convert(model, flp.Int8Config())
+    actual, restored = outputs_of(converted, inputs), flp.to_float(converted)
+    _require(restored.state_dict().keys() == model.state_dict().keys(), "to_float has other keys")
+    # Some random models amplify any rounding. Rounded weights in the float model show how much.
+    error, rounding = _error(actual, expected), _error(outputs_of(restored, inputs), expected)
+    _require(error < max(0.1, 5 * rounding), f"int8 has an error of {error:.2%}")
+    _require(flp.compare(model, converted, **inputs).layers, "compare has no layers")
+
+    with tempfile.TemporaryDirectory() as folder:
+        _check_own_file(tiny, converted, actual, Path(folder))
+        remark = _check_folder(tiny, converted, Path(folder))
+    return Result(flp.summary(converted).converted_share or 0, error, remark)

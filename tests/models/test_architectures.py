@@ -1,0 +1,19 @@
+"""A few of the architectures that scripts/check_architectures.py covers."""
+
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+pytest.importorskip("transformers")
+# Each uses its weights in some unusual way, or stands for a family.
+QUICK = """
+    bloom falcon mamba rwkv wavlm swinv2 mixtral gpt2 t5 whisper vit resnet siglip deberta-v2
+""".split()
+
+
+def test_tiny_models_convert_and_reload():
+    command = [sys.executable, ROOT / "scripts" / "check_architectures.py", *QUICK]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.endswith(f"\n{len(QUICK)} passed\n"), result.stdout + result.stderr

@@ -1,0 +1,76 @@
+"""Measures one converted layer against its float form."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..conversion.finding import FoundLayer
+from ..layers.packed import PackedModule
+from .distance import Distance, dense, float_tensors
+from .observing import first_input
+from .report import LayerReport
+
+HALF_MAX = 65504
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else math.inf
+
+
+def _main_tensor(output: Any) -> Tensor:
+    return next(float_tensors(output), torch.empty(0))
+
+
+class LayerMeter:
+    def __init__(self, found: FoundLayer, layer: PackedModule, positions: Iterator[int]) -> None:
+        self.name, self.layer, self._kind = found.name, layer, found.kind
+        self._positions = positions
+        self._position: int | None = None
+        self._own, self._accumulated = Distance(), Distance()
+        self._channel_peaks = torch.zeros(layer.in_features)
+        self._largest = 0.0
+        self._calls = self._met = self._outputs = self._infinities = 0
+        self._saturated: int | None = None
+
+    def measure(self, args: Any, kwargs: Any, expected: Any, accumulated: Any) -> None:
+        """The outputs are tensors, unless the layer's class has a ``forward`` of its own."""
+        if self._position is None:
+            self._position = next(self._positions)
+        self._calls += 1
+        x, y = dense(first_input(args, kwargs)), _main_tensor(self.layer.forward(*args, **kwargs))
+        expected = self.layer.epilogue.apply(_main_tensor(expected))
+        self._own.add(y, expected)
+        if accumulated is not None and _main_tensor(accumulated).shape == expected.shape:
+            self._accumulated.add(_main_tensor(accumulated), expected)
+            self._met += 1
+        if x.numel() == 0 or y.numel() == 0 or x.shape[-1] != self.layer.in_features:
+            return
+        rows = self._kind.input_rows(self.layer, x)
+        peaks = rows.abs().amax(0)
+        self._channel_peaks = self._channel_peaks.maximum(peaks)
+        self._largest = max(self._largest, peaks.max().item(), expected.abs().max().item())
+        self._outputs += y.numel()
+        self._infinities += int(y.isinf().sum())
+        if (saturated := self.layer.config.count_saturated(rows, self.layer.packed)) is not None:
+            self._saturated = (self._saturated or 0) + saturated
+
+    def report(self) -> LayerReport:
+        known = partial(
+            LayerReport, self.name, self.layer.config.label(), self._calls, self._position
+        )
+        if not self._outputs:
+            return known()
+        peaks, is_fp16 = self._channel_peaks, self.layer.config.has_fp16_range
+        live = peaks[peaks != 0]  # a ReLU can switch off most channels
+        return known(
+            relative_error=self._own.relative_error,
+            accumulated_error=self._accumulated.relative_error if self._met else None,
+            outlier_ratio=(live.max() / live.median()).item() if len(live) else None,
+            headroom=_ratio(HALF_MAX, self._largest) if is_fp16 else None,
+            infinities=self._infinities if is_fp16 else None,
+            saturated=None if self._saturated is None else self._saturated / self._outputs,
+        )

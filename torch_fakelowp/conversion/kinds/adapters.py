@@ -1,0 +1,35 @@
+"""peft's wrappers, which add trainable layers around a base layer."""
+
+from typing import Any
+
+from torch import nn
+
+from ...layers.float_layers import is_linear_like, is_transposed_linear
+from .base import HostKind
+
+
+def adapters_in(module: nn.Module) -> list[nn.Module]:
+    """The children of a peft module that exist to be trained."""
+    names = [
+        *getattr(type(module), "adapter_layer_names", ()),
+        *vars(module).get("adapter_layer_names", ()),
+    ]
+    if type(module).__module__.startswith("peft."):
+        names.append("prompt_encoder")
+    return [child for name, child in module.named_children() if name in names]
+
+
+class AdapterKind(HostKind):
+    """An adapter reads and writes its base layer's weight, and must know its orientation."""
+
+    def matches(self, module: nn.Module) -> bool:
+        base = module._modules.get("base_layer") if "fan_in_fan_out" in vars(module) else None
+        return base is not None and is_linear_like(base)
+
+    def open(self, host: nn.Module) -> nn.Module:
+        return host
+
+    def finish(self, host: Any) -> None:
+        for module in host.modules():  # DoRA's magnitudes have the flag too
+            if "fan_in_fan_out" in vars(module):
+                module.fan_in_fan_out = is_transposed_linear(host.base_layer)

@@ -1,0 +1,76 @@
+"""Notices when most of a model is going to stay in float."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from .copying import memory_key
+from .finding import FoundLayer, Survey
+from .selection import ADAPTER, HEAD, Selection
+from .summary import format_share, other_weights
+
+_HEAD = "the output head, which naming it in include or overrides would convert"
+_NO_OPTION = ", which convert has no option for"
+
+
+def _family_of(module: nn.Module, weight: Tensor) -> str:
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        return "embedding tables" + _NO_OPTION + "; a cast to bfloat16 would halve them"
+    if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
+        return "recurrent layers" + _NO_OPTION + "; torch's quantize_dynamic takes LSTM and GRU"
+    if isinstance(module, nn.modules.conv._ConvNd):
+        return "convolutions" + _NO_OPTION
+    if weight.dim() == 3 and "expert" in type(module).__name__.lower():
+        return "experts in 3-D parameters" + _NO_OPTION + "; it takes experts that are nn.Linear"
+    return f"parameters of {type(module).__name__}; convert would take them as nn.Linear layers"
+
+
+def mostly_float_message(
+    survey: Survey,
+    selection: Selection,
+    replaced: Collection[FoundLayer],
+    reasons: Mapping[FoundLayer, str],
+) -> str | None:
+    """If over half of the weight bytes are left, not counting what the user's patterns leave."""
+    sizes: dict[object, tuple[str | None, int]] = {}
+    for found in survey.layers:
+        if layer := found.packed:
+            size = layer.in_features * layer.out_features * layer._weight_dtype.itemsize
+            sizes[memory_key(layer.packed)] = None, size
+        elif not any(map(is_lazy, found.layer.parameters())):
+            weight, reason = found.read().weight.values, reasons.get(found)
+            is_meant = reason in (None, ADAPTER) or any(map(selection.is_left_out, found.names))
+            family = (
+                None
+                if is_meant
+                else _HEAD
+                if reason == HEAD
+                else "linear layers that cannot be replaced"
+            )
+            # The float weight of a replaced layer may live on elsewhere, and then counts there too.
+            key = (found in replaced, memory_key(weight))
+            sizes[key] = family, weight.nbytes
+    for name, module, weight in other_weights(survey):
+        is_meant = selection.is_left_out(name.rpartition(".")[0])
+        sizes[False, memory_key(weight)] = (
+            None if is_meant else _family_of(module, weight),
+            weight.nbytes,
+        )
+
+    by_family: Counter[str | None] = Counter()
+    for family, size in sizes.values():
+        by_family[family] += size
+    total = by_family.total()
+    del by_family[None]
+    if 2 * by_family.total() <= total:
+        return None
+    lines = [
+        f"\n  {format_share(size / total)} in {family}" for family, size in by_family.most_common(3)
+    ]
+    left = format_share(by_family.total() / total)
+    return (
+        f"convert left {left} of the model's weight bytes in float; summary() lists them"
+        + "".join(lines)
+    )

@@ -1,0 +1,160 @@
+"""Makes ``from_pretrained`` rebuild packed layers.
+
+Before the weights are read, each such layer gets an empty uint8 ``weight``, which transformers
+fills with the packed bytes. Afterwards the layer is replaced, and takes those bytes. No float
+weight is ever made.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from ..conversion.finding import FoundLayer, Survey, join
+from ..conversion.planning import Plan
+from ..conversion.swapping import carry_out, finish_hosts
+from ..layers.loading import aligned, encode_options
+from ..storage.loading import plan_for
+from ..storage.manifest import LayerEntry
+from .config import METHOD
+
+
+def _in_this_model(saved_names: Iterable[str], survey: Survey) -> dict[str, FoundLayer]:
+    """A folder may be loaded with another head than it was saved with, or with none."""
+    layers = {name: found for found in survey.layers for name in found.names}
+    prefix = f"{survey.model.base_model_prefix}."
+    matched = {}
+    for name in saved_names:
+        options = (name, name.removeprefix(prefix), prefix + name)
+        if found := next((layers[option] for option in options if option in layers), None):
+            matched[name] = found
+    return matched
+
+
+def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str, str]:
+    """A tied weight that only some of its holders packed is stored once in each form.
+
+    ``forms`` has the config of each packed weight. Returns those of them that were tied to a float
+    weight, with that weight's name.
+    """
+    sharers: dict[str, list[str]] = {}
+    for target, source in model.all_tied_weights_keys.items():
+        sharers.setdefault(source, [source]).append(target)
+    ties, to_float = {}, {}
+    for names in sharers.values():
+        firsts: dict[object, str] = {}
+        for name in names:
+            if (first := firsts.setdefault(forms.get(name), name)) != name:
+                ties[name] = first
+        to_float |= {name: firsts[None] for name in names if name in forms and None in firsts}
+    model.all_tied_weights_keys = ties
+    return to_float
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):  # type: ignore[misc]
+    requires_calibration = True  # so that transformers takes only folders that are packed already
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **_: Any) -> None:
+        config, survey = self.quantization_config, Survey(model)
+        saved = config.entries()
+        matched = _in_this_model(saved, survey)
+        if not matched:
+            raise ValueError(
+                f"{type(model).__name__} has none of the folder's packed layers, "
+                f"such as {min(saved)!r}"
+            )
+        # The layers keep their own dtypes unless the user asked for another one.
+        same_dtype = str(dtype).removeprefix("torch.") == config.model_dtype
+        self._entries: dict[str, LayerEntry] = {
+            found.name: saved[name] if same_dtype else replace(saved[name], dtype=dtype)
+            for name, found in matched.items()
+        }
+        self._reasons = {
+            found.name: config.reasons[name]
+            for name, found in _in_this_model(config.reasons, survey).items()
+        }
+        plan_for(survey, self._entries, {})  # for its checks
+        hosts = [found.hidden_in for found in matched.values() if found.hidden_in]
+        carry_out(Plan(survey, {}, {}, also_open=hosts), model, {})
+
+        self._float_weights: dict[str, nn.Parameter] = {}
+        self._forms: dict[str, object] = {}
+        for found in matched.values():
+            layer = model.get_submodule(found.name)
+            self._float_weights[found.name] = layer.weight
+            layer.weight = nn.Parameter(torch.empty(0, dtype=torch.uint8, device="meta"), False)
+            layer._is_hf_initialized = True
+            self._forms |= {
+                join(name, "weight"): self._entries[found.name].config for name in found.names
+            }
+        self._all_ties = dict(model.all_tied_weights_keys)
+        self._tied_to_float = _keep_ties_between_equals(model, self._forms)
+        model.initialize_weights = partial(self._initialize_the_rest, model)
+
+    def _initialize_the_rest(self, model: Any) -> None:
+        """A model fills its buffers next, and must not take bytes for the type of its weights."""
+        layers = {name: model.get_submodule(name) for name in self._entries}
+        stored = {name: layer.weight for name, layer in layers.items()}
+        for name, layer in layers.items():
+            layer.weight = nn.Parameter(torch.empty(0, 0, dtype=self._entries[name].dtype))
+            layer.weight._is_hf_initialized = True
+        del model.initialize_weights
+        model.initialize_weights()
+        for name, layer in layers.items():
+            layer.weight = stored[name]
+
+    def update_weight_conversions(self, *_: Any, **__: Any) -> list[Any]:
+        return []  # the folder has the model's own keys
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """True turns off the check of its shape. The layer makes a better one."""
+        return param_name in self._forms
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        """Leaves the model as `convert` would have, with no mark of this plug-in."""
+        stored = self._take_packed_weights(model)
+        plan = plan_for(Survey(model), self._entries, self._reasons)
+        carry_out(plan, model, {swap.weight_key: stored[swap.names[0]] for swap in plan.swaps})
+        for name, entry in self._entries.items():
+            entries = {
+                "packed": stored[name],
+                "options": encode_options(entry.config, entry.epilogue),
+            }
+            try:
+                model.get_submodule(name).load_entries(entries, assign=True, dtype=entry.dtype)
+            except (ValueError, RuntimeError) as error:
+                raise ValueError(
+                    f"cannot load layer {name!r} of {model.name_or_path}: {error}"
+                ) from None
+        finish_hosts(plan, model)
+        model.all_tied_weights_keys = self._all_ties
+        for owner, name in (
+            (model, "hf_quantizer"),
+            (model, "_weight_conversions"),
+            (model.config, "quantization_config"),
+        ):
+            vars(owner).pop(name, None)
+
+    def _take_packed_weights(self, model: Any) -> dict[str, Tensor]:
+        """Gives each layer its meta weight back, or the float weight that it was tied to."""
+        by_parameter: dict[Tensor, Tensor] = {}
+        stored = {}
+        for name, float_weight in self._float_weights.items():
+            layer, key = model.get_submodule(name), join(name, "weight")
+            if layer.weight.numel() == 0:
+                raise ValueError(f"{model.name_or_path} lacks the packed weight {key}")
+            if layer.weight not in by_parameter:
+                by_parameter[layer.weight] = aligned(layer.weight.data)
+            stored[name] = by_parameter[layer.weight]
+            tied = self._tied_to_float.get(key)
+            layer.weight = float_weight if tied is None else model.get_parameter(tied)
+        return stored

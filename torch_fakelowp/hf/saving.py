@@ -1,0 +1,56 @@
+"""Makes ``save_pretrained`` write packed layers in a form that ``from_pretrained`` can read."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..conversion.finding import Survey, join
+from ..layers.weight import PackedWeight
+from .config import QuantizationConfig
+
+_save_pretrained = PreTrainedModel.save_pretrained
+
+
+@contextmanager
+def _temporarily(owner: object, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def _as_stored(survey: Survey, state_dict: dict[str, Any]) -> dict[str, Any]:
+    stored = {k: v.unpacked() if isinstance(v, PackedWeight) else v for k, v in state_dict.items()}
+    for name in (name for found in survey.layers if found.packed for name in found.names):
+        stored.pop(join(name, "options"), None)
+        if isinstance(packed := stored.pop(join(name, "packed"), None), Tensor):
+            stored[join(name, "weight")] = packed
+    return stored
+
+
+@wraps(_save_pretrained)
+def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+    survey = Survey(self)
+    if not any(found.packed for found in survey.layers):
+        return _save_pretrained(self, *args, **kwargs)
+    call = inspect.signature(_save_pretrained).bind(self, *args, **kwargs)
+    state_dict = call.arguments.get("state_dict")
+    call.arguments["state_dict"] = _as_stored(
+        survey, self.state_dict() if state_dict is None else state_dict
+    )
+    # The original format may split or fuse weights, which cannot be done to packed bytes.
+    call.arguments["save_original_format"] = False
+    with _temporarily(self.config, "quantization_config", QuantizationConfig.of(survey)):
+        return _save_pretrained(*call.args, **call.kwargs)
+
+
+PreTrainedModel.save_pretrained = save_pretrained

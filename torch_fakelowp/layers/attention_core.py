@@ -1,0 +1,113 @@
+"""Attention between projections that have been computed already."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .nested import is_nested, nested_like, padded
+
+
+def _additive(mask: Tensor, name: str, like: Tensor) -> Tensor:
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, float("-inf"))
+    if not mask.is_floating_point():
+        raise ValueError(name + " must be bool or floating point")
+    # In float16, -1e9 would become infinite, and hide a row that it only shifts.
+    return mask if mask.dtype == torch.float32 and like.element_size() == 2 else mask.to(like.dtype)
+
+
+def _mask(attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, keys: int) -> Tensor | None:
+    """Both masks as one that is added to the scores."""
+    batch, heads, queries = q.size(0), q.size(1), q.size(2)
+    mask: Tensor | None = None
+    if attn_mask is not None:
+        mask = _additive(attn_mask, "attn_mask", q)
+        if list(mask.shape) == [batch * heads, queries, keys]:
+            mask = mask.unflatten(0, (batch, heads))
+        elif list(mask.shape) != [queries, keys]:
+            raise RuntimeError(
+                f"attn_mask has shape {mask.shape}, expected {(queries, keys)} "
+                f"or {(batch * heads, queries, keys)}"
+            )
+    if padding is not None:
+        if list(padding.shape) != [batch, keys]:
+            raise RuntimeError(
+                f"key_padding_mask has shape {padding.shape}, expected {(batch, keys)}"
+            )
+        padding = _additive(padding, "key_padding_mask", q)[:, None, None]
+        mask = padding if mask is None else mask + padding
+    return mask
+
+
+def _batch_first(x: Tensor, batch_first: bool) -> Tensor:
+    if x.dim() == 2:
+        return x.unsqueeze(0)
+    return x if batch_first else x.transpose(0, 1)
+
+
+def _split_heads(x: Tensor, heads: int, extra: Tensor | None, zero: bool) -> Tensor:
+    """(batch, position, feature) as (batch, head, position, feature), with extra positions."""
+    if extra is not None:
+        x = torch.cat([x, extra.to(x.dtype).expand(x.size(0), 1, -1)], dim=1)
+    if zero:
+        x = F.pad(x, (0, 0, 0, 1))
+    return x.unflatten(2, (heads, x.size(2) // heads)).transpose(1, 2)
+
+
+def attend(
+    projected: tuple[Tensor, Tensor, Tensor],
+    extra_positions: tuple[Tensor | None, Tensor | None, bool],
+    heads: int,
+    batch_first: bool,
+    dropout: float,
+    attn_mask: Tensor | None,
+    key_padding_mask: Tensor | None,
+    is_causal: bool,
+    need_weights: bool,
+    average_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """``extra_positions`` are torch's ``bias_k``, ``bias_v`` and ``add_zero_attn``."""
+    query, key, value = projected
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this form)
+        if is_nested(query):  # as torch's encoder passes, when its first layer is still float
+            if key_padding_mask is not None:
+                raise RuntimeError(
+                    "nested inputs have no padding, so they take no key_padding_mask"
+                )
+            (q, padding), (k, key_padding), (v, _) = map(padded, projected)
+            rest = (attn_mask, key_padding, is_causal, need_weights, average_weights)
+            result = attend((q, k, v), extra_positions, heads, True, dropout, *rest)
+            return nested_like(query, result[0], padding), result[1]
+    if query.dim() not in [2, 3] or key.dim() != query.dim() or value.dim() != query.dim():
+        raise RuntimeError("query, key and value must all have 2 dimensions, or all 3")
+    if is_causal and attn_mask is None:
+        raise RuntimeError("is_causal is only a hint; pass the causal attn_mask too")
+    batched = query.dim() == 3
+    if key_padding_mask is not None and not batched:
+        key_padding_mask = key_padding_mask.unsqueeze(0)
+
+    bias_k, bias_v, add_zero = extra_positions
+    q = _split_heads(_batch_first(query, batch_first), heads, None, False)
+    k = _split_heads(_batch_first(key, batch_first), heads, bias_k, add_zero)
+    v = _split_heads(_batch_first(value, batch_first), heads, bias_v, add_zero)
+    keys = _batch_first(key, batch_first).size(1)
+    mask = _mask(attn_mask, key_padding_mask, q, keys)
+    if mask is not None:
+        mask = F.pad(mask, (0, k.size(2) - keys))
+
+    weights: Tensor | None = None
+    if need_weights:
+        scores = (q / math.sqrt(q.size(3))) @ k.transpose(2, 3)
+        weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout).to(
+            v.dtype
+        )
+        mixed = weights @ v
+        weights = weights.mean(1) if average_weights else weights
+        weights = weights if batched else weights.squeeze(0)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+    mixed = mixed.transpose(1, 2).flatten(2)
+    return _batch_first(mixed, batch_first) if batched else mixed.squeeze(0), weights

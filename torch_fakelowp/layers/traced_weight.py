@@ -1,0 +1,100 @@
+"""The ``.weight`` of a packed layer while a model is being compiled, exported or traced.
+
+Tracers cannot see through a `PackedWeight`. They can follow this simpler stand-in, which puts the
+same operators into the graph.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from .weight import PackedWeight
+from .weight_products import Multiply, packed_product
+from .weight_sources import WeightSource
+
+# Properties and functions that never look at the values.
+_METADATA = frozenset(
+    """
+    shape dtype device layout ndim itemsize nbytes requires_grad grad grad_fn is_leaf names
+    is_cpu is_cuda is_xpu is_mps is_meta is_sparse is_quantized is_nested is_mkldnn _version _base
+    size dim ndimension numel nelement element_size stride storage_offset is_contiguous get_device
+    is_floating_point is_complex is_conj is_neg is_inference _is_view __len__ __dir__
+    untyped_storage
+    new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like full_like
+    """.split()
+)
+_TRANSPOSES = ("T", "mT", "t")
+_CASTS = ("to", "float", "half", "bfloat16", "type_as")
+_SAME_VALUES = ("data", "detach", "contiguous")
+_WRITES = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+
+
+def is_tracing() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+class TracedWeight(Tensor):
+    source: WeightSource
+    transposed: bool
+
+    def multiplier(self, transposed: bool) -> Multiply | None:
+        return self.source.multiplier() if transposed == self.transposed else None
+
+    def _oriented(self, whole: Tensor) -> Tensor:
+        return (whole.t() if self.transposed else whole).to(self.dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if (product := packed_product(func, args, kwargs)) is not None:
+            return product
+        if name == "__get__":
+            name = func.__self__.__name__  # type: ignore[attr-defined]
+        is_ours = len(args) > 0 and isinstance(args[0], cls)
+        if name in _METADATA or (name in _CASTS and not is_ours):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if is_ours and name in _SAME_VALUES:
+            return args[0]
+        if is_ours and name in _TRANSPOSES:
+            return traced_weight(args[0].source, args[0].dtype, not args[0].transposed)
+        if is_ours and name in _CASTS:
+            like = func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
+            return traced_weight(args[0].source, like.dtype, args[0].transposed)
+        if torch.compiler.is_dynamo_compiling() or not is_tracing():
+            return _outside_the_graph(func, args, kwargs)
+        if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+            raise RuntimeError(f"cannot trace {name}, which writes to a packed weight")
+        args, kwargs = tree_map_only(cls, lambda w: w._oriented(w.source.read()), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def _outside_the_graph(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Breaks torch.compile's graph, so that reads and writes behave as they do without it."""
+    args, kwargs = tree_map_only(
+        TracedWeight, lambda w: w._oriented(PackedWeight(w.source)), (args, kwargs)
+    )
+    return func(*args, **kwargs)
+
+
+def _blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> TracedWeight:
+    nan = torch.full((), torch.nan, dtype=dtype, device=device)
+    return nan.expand(shape).as_subclass(TracedWeight)
+
+
+def traced_weight(source: WeightSource, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+    shape = source.shape[::-1] if transposed else source.shape
+    if torch.compiler.is_dynamo_compiling():
+        weight = _blank(shape, dtype, source.device)
+    else:
+        with _disable_current_modes():  # export's fake tensors cannot become a subclass
+            weight = _blank(shape, dtype, source.device)
+    weight.source, weight.transposed = source, transposed
+    return weight
