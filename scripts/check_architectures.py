@@ -16,7 +16,7 @@ from architectures.checks import check
 from architectures.tiny_models import architectures, tiny_model
 
 # For one attempt to build and run the float model. Some default configs are enormous.
-MOST_SECONDS, MOST_BYTES = 60, 10 << 30
+MOST_SECONDS, MOST_BYTES = 60, 7 << 30
 
 
 def _give_up(*_: object) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, tiny_bert, tiny_llama
 
 
 def run_blocks(page, folder, languages):
@@ -37,6 +37,16 @@ def test_a_trained_model_is_served_from_cpp_with_the_same_bits(tmp_path):
 def test_the_readme_runs(tmp_path):
     assert "output: relative error" in run_blocks("README.md", tmp_path, ["python"])
     assert (tmp_path / "model.safetensors").exists()
+
+
+def test_a_shared_model_generates_and_takes_an_adapter(tmp_path):
+    pytest.importorskip("peft")
+    _, tokenizer = tiny_bert("BertModel")
+    for part in (tiny_llama(vocab_size=len(tokenizer)), tokenizer):
+        part.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    losses = run_blocks("docs/hugging_face.md", tmp_path, ["python"]).split()
+    assert float(losses[-1]) < float(losses[0])
+    assert "torch_fakelowp" in (tmp_path / "smol-tuned" / "config.json").read_text()
 
 
 def test_the_operator_example_runs(tmp_path):
