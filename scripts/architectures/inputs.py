@@ -30,7 +30,7 @@ def candidate_inputs(model: Any) -> Iterator[dict[str, Tensor]]:
     side, channels = _size(config, "image_size", 64), _size(config, "num_channels", 3)
     frames, bins = _size(config, "num_frames", 2), _size(config, "num_mel_bins", 80)
     text = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    media = [
+    media: list[dict[str, tuple[int, ...]]] = [
         {"pixel_values": (1, channels, side, side)},
         {"pixel_values": (1, frames, channels, side, side)},
         {"input_values": (1, 4000)},

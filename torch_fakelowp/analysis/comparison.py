@@ -89,8 +89,8 @@ class _Comparison:
 
     def add(self, batch: Batch) -> None:
         self._seed = (self._seed + 1) % 2**63
-        runs = (partial(self._run, batch, model) for model in (self._reference, self._converted))
-        self._lockstep = Lockstep(*runs, list_calls=partial(self._list_calls, batch))
+        lead, follow = (partial(self._run, batch, m) for m in (self._reference, self._converted))
+        self._lockstep = Lockstep(lead, follow, partial(self._list_calls, batch))
         expected, actual = self._lockstep.run()
         self._output.add_outputs(actual, expected)
 

@@ -86,6 +86,7 @@ def _float_holders(survey: Survey, replaced: Iterable[FoundLayer]) -> Counter[Te
         tensor
         for module in survey.modules
         for tensor in chain(module._parameters.values(), module._buffers.values())
+        if tensor is not None
     )
     holders.update(held for _, held in survey.held if isinstance(held, Tensor))
     holders.subtract(weight for _, weight in _released(replaced))

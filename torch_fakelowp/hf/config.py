@@ -49,7 +49,7 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return cls(version=VERSION, layers=list(alike.values()), reasons=reasons, model_dtype=dtype)
 
     def entries(self) -> dict[str, LayerEntry]:
-        entries = {}
+        entries: dict[str, LayerEntry] = {}
         for stored in self.layers:
             entry = LayerEntry.from_dict({k: v for k, v in stored.items() if k != "names"})
             entries |= dict.fromkeys(stored["names"], entry)

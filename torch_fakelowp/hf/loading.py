@@ -44,7 +44,8 @@ def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str,
     sharers: dict[str, list[str]] = {}
     for target, source in model.all_tied_weights_keys.items():
         sharers.setdefault(source, [source]).append(target)
-    ties, to_float = {}, {}
+    ties: dict[str, str] = {}
+    to_float: dict[str, str] = {}
     for names in sharers.values():
         firsts: dict[object, str] = {}
         for name in names:

@@ -114,9 +114,9 @@ def weight_of(layer: Any) -> Tensor:
         layer.packed.device,
     ):
         source = _SOURCES[id(layer)] = LayerSource(layer)
-    weight = source.whole and source.whole()
+    weight = source.whole() if source.whole else None
     if weight is None:
         weight = PackedWeight(source)
-        weight._is_param = True  # type: ignore[attr-defined]  # as torch marks any subclass
+        weight._is_param = True  # as torch marks any subclass
         source.whole = weakref.ref(weight)
     return weight

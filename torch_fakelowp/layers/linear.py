@@ -18,7 +18,7 @@ from .packed import PackedModule, copy_of
 Layer = TypeVar("Layer", bound="PackedLinear")
 
 
-class PackedLinear(PackedModule, nn.Linear):
+class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]  # `weight` is a property
     """``nn.Linear``'s contract around a packed weight. A subclass calls one scheme's operator."""
 
     def __init__(

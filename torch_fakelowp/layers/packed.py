@@ -65,8 +65,11 @@ class PackedModule(nn.Module):
 
     packed: Tensor
     options: Tensor
-    if TYPE_CHECKING:  # TorchScript would take this for the attribute's type
+    if TYPE_CHECKING:  # TorchScript would take these for the attributes' types
         bias: nn.Parameter
+        config: Config
+        relu: bool
+        _float_type: type[nn.Module] | None
 
     @classmethod
     def from_parts(
@@ -148,12 +151,9 @@ class PackedModule(nn.Module):
         self._tie = None if parameter is None else weakref.ref(parameter)
 
     def tied_parameter(self) -> Tensor | None:
-        tied = self._tie and self._tie()
-        return (
-            tied
-            if tied is not None and tied.shape == (self.out_features, self.in_features)
-            else None
-        )
+        tied = self._tie() if self._tie else None
+        fits = tied is not None and tied.shape == (self.out_features, self.in_features)
+        return tied if fits else None
 
     @torch.no_grad()
     def write_weight(self, values: Tensor) -> None:

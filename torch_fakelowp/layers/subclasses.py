@@ -1,12 +1,12 @@
 """Packed layers that keep the methods of a user's subclass of ``nn.Linear``."""
 
-from functools import cache
 from typing import Any
 
 from .linear import PackedLinear
 
+_MADE: dict[tuple[type, type], type[PackedLinear]] = {}
 
-@cache
+
 def packed_subclass(subclass: type, layer_type: type[PackedLinear]) -> type[PackedLinear]:
     """Ours comes between the subclass and ``nn.Linear``.
 
@@ -18,7 +18,10 @@ def packed_subclass(subclass: type, layer_type: type[PackedLinear]) -> type[Pack
         return _new_layer, (subclass, layer_type), self.__getstate__()
 
     members = {"__reduce_ex__": reduce, "__module__": __name__}
-    return type(f"{layer_type.__name__}_{subclass.__name__}", (subclass, layer_type), members)
+    bases = (subclass, layer_type)
+    if bases not in _MADE:
+        _MADE[bases] = type(f"{layer_type.__name__}_{subclass.__name__}", bases, members)
+    return _MADE[bases]
 
 
 def _new_layer(subclass: type, layer_type: type[PackedLinear]) -> PackedLinear:

@@ -99,7 +99,9 @@ class PackedWeight(Tensor):
         return PackedWeight(CastSource(self.source, like.dtype), self._meta())
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Everything else arrives here, where a schema tells views and writes from reads."""
         kwargs = kwargs or {}
         # In inference mode, calls such as `to` come whole, and may or may not return a view.

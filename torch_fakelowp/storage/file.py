@@ -21,7 +21,7 @@ def _checksum(tensor: Tensor) -> int:
     """Over its type and shape too, which damage to the file's header could change."""
     form = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     data = tensor.cpu().reshape(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return zlib.crc32(data.numpy(), zlib.crc32(form.encode()))
+    return zlib.crc32(data.numpy().data, zlib.crc32(form.encode()))
 
 
 def write_file(path: Path, tensors: dict[str, Tensor], manifest: Manifest) -> None:

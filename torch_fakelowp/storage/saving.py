@@ -36,7 +36,7 @@ def _check_storable(name: str, tensor: Tensor) -> None:
 
 def _order_of(tensor: Tensor) -> list[int] | None:
     """Its dimensions by falling stride, if it is a contiguous tensor's permutation."""
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     return order if order != sorted(order) and tensor.permute(order).is_contiguous() else None
 
 
