@@ -37,6 +37,21 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return distance.relative_error
 
 
+@torch.no_grad()
+def _sensitivity(tiny: TinyModel, expected: Tensor) -> float:
+    """How far noise of int8's size in the weights can move the float model.
+
+    Some random models amplify any rounding, as when it sends a token to another expert.
+    """
+    errors = []
+    for seed in range(8):
+        noisy, generator = copy.deepcopy(tiny.model), torch.Generator().manual_seed(seed)
+        for weight in (weight for weight in noisy.parameters() if weight.dim() == 2):
+            weight *= 1 + 0.01 * torch.randn(weight.shape, generator=generator)
+        errors.append(_error(outputs_of(noisy, tiny.inputs), expected))
+    return max(errors)
+
+
 def _convert(model: Any, config: Any) -> Any:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -89,9 +104,9 @@ def check(tiny: TinyModel) -> Result:
     converted = _convert(model, flp.Int8Config())
     actual, restored = outputs_of(converted, inputs), flp.to_float(converted)
     _require(restored.state_dict().keys() == model.state_dict().keys(), "to_float has other keys")
-    # Some random models amplify any rounding. Rounded weights in the float model show how much.
-    error, rounding = _error(actual, expected), _error(outputs_of(restored, inputs), expected)
-    _require(error < max(0.1, 5 * rounding), f"int8 has an error of {error:.2%}")
+    error = _error(actual, expected)
+    is_close = error < 0.1 or error < 3 * _sensitivity(tiny, expected)
+    _require(is_close, f"int8 has an error of {error:.2%}")
     _require(flp.compare(model, converted, **inputs).layers, "compare has no layers")
 
     with tempfile.TemporaryDirectory() as folder:

@@ -78,6 +78,12 @@ def _shrunk(config: Any, limits: dict[str, int]) -> Any:
     return type(config)(**changes)
 
 
+def _keep_signal(module: torch.nn.Module) -> None:
+    """With transformers' small initial weights, deep convolutions fade into subnormal numbers."""
+    if type(module) is torch.nn.Conv2d:
+        torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+
+
 def _models(architecture: str) -> Iterator[Any]:
     for class_name in _classes_of(architecture):
         for limits in _SHRINKINGS:
@@ -88,7 +94,7 @@ def _models(architecture: str) -> Iterator[Any]:
                     size = model_type(config).num_parameters()
                 if size <= MOST_PARAMETERS:
                     torch.manual_seed(0)
-                    yield model_type(config).eval()
+                    yield model_type(config).apply(_keep_signal).eval()
 
 
 def tiny_model(architecture: str) -> TinyModel | None:

@@ -24,6 +24,7 @@ def test_round_trip(config, tied, shard, tmp_path):
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (shard == "8KB")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same_bits(loaded(TOKENS).logits, saved(TOKENS).logits)
+    assert {tensor.data_ptr() % 64 for tensor in loaded.state_dict().values()} == {0}
     assert flp.summary(loaded) == flp.summary(saved)
     restored = flp.to_float(loaded)
     assert (restored.lm_head.weight is restored.model.embed_tokens.weight) == tied

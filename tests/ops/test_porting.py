@@ -26,6 +26,14 @@ def test_int16_sums_match_fbgemm(isa, case):
     assert_same_bits(reference.int8_matmul(a, quantized_weight(b.t()), **options), c.long())
 
 
+def test_the_recipe_for_fbgemm_groups():
+    groups, k, n = 3, 5, 4
+    a = torch.randint(256, (2, groups * k), dtype=torch.uint8)
+    b = torch.randint(-128, 128, (groups * k, n), dtype=torch.int8)
+    packed = ops.int8_pack(b.view(groups, k, n).mT.reshape(groups * n, k), groups=groups)
+    assert_same_bits(ops.int8_matmul(a, packed), a.int() @ torch.block_diag(*b.int().split(k)))
+
+
 FBGEMM_ON_AVX2 = """
 import torch, torch_fakelowp
 torch.backends.quantized.engine = "fbgemm"

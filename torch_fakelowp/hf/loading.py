@@ -56,6 +56,12 @@ def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str,
     return to_float
 
 
+def _align_float_weights(model: nn.Module) -> None:
+    """transformers leaves them where the file has them, and ATen's last bits depend on addresses."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = aligned(tensor.data)
+
+
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True  # so that transformers takes only folders that are packed already
@@ -137,6 +143,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                     f"cannot load layer {name!r} of {model.name_or_path}: {error}"
                 ) from None
         finish_hosts(plan, model)
+        _align_float_weights(model)
         model.all_tied_weights_keys = self._all_ties
         for owner, name in (
             (model, "hf_quantizer"),

@@ -77,9 +77,9 @@ def check_packed(packed: Tensor, shape: tuple[int, int], config: Config) -> None
     check_shape("weight", (header.out_features, header.in_features), shape)
 
 
-def aligned(packed: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     """Kernels take any address, but are up to a sixth slower when vectors straddle cache lines."""
-    return packed if packed.is_meta or packed.data_ptr() % 64 == 0 else packed.clone()
+    return tensor if tensor.is_meta or tensor.data_ptr() % 64 == 0 else tensor.clone()
 
 
 def with_usual_names(entries: dict[str, Any], options: Tensor) -> dict[str, Any]:
