@@ -56,7 +56,7 @@ class TinyModel:
 
 
 def architectures() -> list[str]:
-    return sorted(name for name in transformers.CONFIG_MAPPING.keys() if _classes_of(name))
+    return sorted(filter(_classes_of, transformers.CONFIG_MAPPING.keys()))
 
 
 def _classes_of(architecture: str) -> list[str]:

@@ -57,7 +57,7 @@ def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str,
 
 
 def _align_float_weights(model: nn.Module) -> None:
-    """transformers leaves them where the file has them, and ATen's last bits depend on addresses."""
+    """They lie wherever the file has them, and ATen's last bits depend on their addresses."""
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = aligned(tensor.data)
 
