@@ -46,8 +46,8 @@ def _register_with_transformers() -> None:
         _refuse_to_save("transformers.modeling_utils", "PreTrainedModel", f"transformers {version}")
 
 
-def _register_with_sentence_transformers() -> None:
-    importlib.import_module(".hf.sentence_modules", __package__)
+def _plug_in(module_name: str, ours: str) -> tuple[str, Callable[[], object]]:
+    return module_name, partial(importlib.import_module, ours, __package__)
 
 
 def _refusal(module_name: str, class_name: str) -> tuple[str, Callable[[], None]]:
@@ -57,10 +57,11 @@ def _refusal(module_name: str, class_name: str) -> tuple[str, Callable[[], None]
 
 
 # By the module whose import shows that the library is in use.
-_PENDING: dict[str, Callable[[], None]] = dict(
+_PENDING: dict[str, Callable[[], object]] = dict(
     [
         ("transformers.modeling_utils", _register_with_transformers),
-        ("sentence_transformers.base.modules.module", _register_with_sentence_transformers),
+        _plug_in("sentence_transformers.base.modules.module", ".hf.sentence_modules"),
+        _plug_in("peft.utils.other", ".hf.trained_modules"),
         _refusal("diffusers.models.modeling_utils", "ModelMixin"),
         _refusal("huggingface_hub.hub_mixin", "ModelHubMixin"),
     ]
@@ -73,8 +74,10 @@ def _meet_imported_libraries() -> None:
             register()
 
 
-def _on_placing(_parent: nn.Module, _name: str, child: nn.Module | None) -> None:
-    if isinstance(child, PackedModule):
+def _on_placing(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+    # These two may have been imported after the last packed layer was made, or before the first.
+    is_building = type(parent).__module__.startswith(("peft.", "sentence_transformers."))
+    if is_building or isinstance(child, PackedModule):
         _meet_imported_libraries()
 
 

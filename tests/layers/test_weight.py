@@ -207,5 +207,5 @@ def test_a_captured_read_unpacks():
 
 def test_torchscript_computes_on_the_unpacked_weight():
     model = Bypass()
-    with pytest.warns(UserWarning, match="a scripted model unpacks"):
+    with pytest.warns(UserWarning, match="a scripted model gets an unpacked copy"):
         assert_same_bits(torch.jit.script(model)(X), model.layer.to_float()(X))

@@ -67,3 +67,36 @@ def test_converting_keeps_adapters_float_and_trainable():
     assert len(after) == 28
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert relative_error(converted(TOKENS).logits, model(TOKENS).logits) < 0.05
+
+
+def test_a_merge_that_rounding_undoes_warns():
+    model = adapted(flp.convert(tiny_llama()), init_lora_weights=False, lora_alpha=1e-3)
+    with pytest.warns(UserWarning, match="rounding undid most of a change"):
+        model.merge_and_unload()
+
+
+def test_a_classifier_trains_whole_on_a_converted_base(tmp_path):
+    base = transformers.LlamaForSequenceClassification(tiny_llama().config)
+    config = peft.LoraConfig(task_type="SEQ_CLS")
+    models = [peft.get_peft_model(model, config) for model in (flp.convert(base), base)]
+    ours, theirs = ({n for n, p in m.named_parameters() if p.requires_grad} for m in models)
+    assert ours == theirs
+    models[1].save_pretrained(tmp_path)
+    models[0].load_adapter(tmp_path, "trained in float")
+
+
+def test_to_float_leaves_the_base_frozen():
+    model = adapted(flp.convert(tiny_llama()))
+    assert (
+        flp.to_float(model).get_nb_trainable_parameters()[0]
+        == model.get_nb_trainable_parameters()[0]
+    )
+
+
+def test_torch_attention_with_an_adapter_stays_float():
+    # An activation of its own keeps torch off its fused path, which would skip the adapter.
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 32, activation=torch.tanh, batch_first=True)
+    config = peft.LoraConfig(target_modules=["self_attn"], init_lora_weights=False)
+    model = peft.get_peft_model(layer, config).eval()
+    x = torch.randn(3, 2, 32)
+    assert 0 < relative_error(flp.convert(model)(x), model(x)) < 0.02

@@ -157,3 +157,46 @@ def test_other_libraries_refuse_to_save_what_they_could_not_load(tmp_path):
         assert not folder.exists()
         flp.to_float(converted).save_pretrained(folder)
         assert list(folder.glob("*.safetensors"))
+
+
+def test_a_class_that_renames_the_saved_keys_loads_them(tmp_path):
+    text = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"layer_types": ["full_attention"]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    saved = flp.convert(transformers.Qwen3_5ForConditionalGeneration(config), flp.FloatConfig())
+    saved.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_bits(*(model(TOKENS, use_cache=False).logits for model in (loaded, saved)))
+
+
+def test_layers_that_must_stay_float32_do(tmp_path):
+    config = transformers.T5Config(vocab_size=16, d_model=32, d_ff=32, num_layers=1)
+    flp.convert(transformers.T5EncoderModel(config)).save_pretrained(tmp_path)
+    loaded = transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16)
+    dense = loaded.encoder.block[0].layer[1].DenseReluDense
+    assert (dense.wi.weight.dtype, dense.wo.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_a_float_model_built_from_a_packed_folders_config_saves_as_float(tmp_path):
+    flp.convert(tiny_llama()).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    model.save_pretrained(tmp_path / "float")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "float")
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
+
+
+def test_a_folder_that_would_load_without_us_is_not_written(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.SiglipVisionConfig(**sizes, num_hidden_layers=1, image_size=16)
+    model = flp.convert(transformers.SiglipVisionModel(config), include="*.attention.[qkv]_proj")
+    assert "convert out_proj too" in error_of(model.save_pretrained, tmp_path)
+
+
+def test_to_float_gives_a_tied_head_its_own_values_once_the_embedding_has_moved():
+    model = flp.convert(tiny_llama(tie_word_embeddings=True), flp.FloatConfig())
+    model.model.embed_tokens.weight.data.mul_(2)
+    torch.testing.assert_close(flp.to_float(model)(TOKENS).logits, model(TOKENS).logits)
+    model.tie_weights()
+    restored = flp.to_float(model)
+    assert restored.lm_head.weight is restored.model.embed_tokens.weight

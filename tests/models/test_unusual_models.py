@@ -215,3 +215,59 @@ def test_tensors_in_lists_and_plain_objects_are_saved(tmp_path):
         tables = flp.load(architecture, tmp_path / "model").tables
         assert torch.equal(tables[0], saved.tables[0])
         assert torch.equal(tables[1]["inner"].value, saved.tables[1]["inner"].value)
+
+
+class Rescaling(nn.Module):
+    """Changes its weights on its first call, as RWKV does."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.rescaled = nn.Linear(8, 8), nn.Linear(8, 8), False
+
+    def forward(self, x):
+        if not self.rescaled:
+            self.first.weight.data.div_(2)
+            self.second.weight.detach()[:4].mul_(3)
+            self.rescaled = True
+        return self.second(self.first(x))
+
+
+def test_measuring_changes_no_model_that_writes_to_its_weights():
+    model, x = Rescaling(), torch.randn(16, 8)
+    converted = flp.convert(model)
+    before = copy.deepcopy([model.state_dict(), converted.state_dict()])
+    assert flp.compare(model, converted, x).relative_error < 0.03
+    flp.choose_overrides(model, flp.Int8Config(), [x], max_error=0.001)
+    flp.prune(model, 0.0, calibration=[x])
+    torch.testing.assert_close([model.state_dict(), converted.state_dict()], before)
+
+
+@both_ways
+def test_a_layer_that_a_hook_or_a_key_holds_is_converted(inplace):
+    model = nn.Sequential(nn.Identity(), hooked := nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].register_forward_hook(lambda _module, _args, y: hooked(y))
+    model.factors = {model[2]: 0.5}
+    converted = flp.convert(model, inplace=inplace)
+    assert converted.factors == {converted[2]: 0.5}
+    assert count_our_calls(lambda: converted(torch.ones(8))) == 3
+
+
+def test_summary_counts_buffers_and_weights_that_torch_has_quantized():
+    model = nn.ModuleDict({"lstm": nn.LSTM(32, 32), "linear": nn.Linear(32, 32)})
+    model.register_buffer("codebook", torch.zeros(32, 32))
+    summary = flp.summary(flp.convert(torch.ao.quantization.quantize_dynamic(model, {nn.LSTM})))
+    assert [weight.name for weight in summary.other_weights] == [
+        "codebook",
+        "lstm.weight_ih_l0",
+        "lstm.weight_hh_l0",
+    ]
+    assert summary.converted_share == 1 / 4
+
+
+def test_from_float_says_that_it_drops_a_forward():
+    class Tripled(nn.Linear):
+        def forward(self, x):
+            return 3 * super().forward(x)
+
+    with pytest.warns(UserWarning, match="drops the forward of Tripled"):
+        flp.Int8Linear.from_float(Tripled(4, 4))

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_map
 
+from .borrowing import CopyOnWrite
+
 
 def _copy_argument(value: Any) -> Any:
     if isinstance(value, Tensor):
@@ -52,7 +54,7 @@ class Batch:
         args, kwargs = tree_map(_copy_argument, (self.args, dict(self.kwargs)))
         if not args and _takes_one_mapping(model, kwargs):
             args, kwargs = (kwargs,), {}
-        with context or nullcontext():
+        with CopyOnWrite(model), context or nullcontext():
             return model(*args, **kwargs)
 
 

@@ -8,13 +8,14 @@ from ..conversion.copying import copy_model
 from ..conversion.finding import Survey
 from ..conversion.planning import Plan
 from ..conversion.swapping import carry_out
+from .borrowing import borrow
 
 
 def observable_copy(model: nn.Module) -> nn.Module:
-    """A copy in eval mode that shares the weights, and in which every layer is called."""
+    """A copy in eval mode that borrows the weights, and in which every layer is called."""
     survey = Survey(model)
     packed = [found.packed.packed for found in survey.layers if found.packed]
-    copied = copy_model(survey, {id(tensor): tensor for tensor in (*model.parameters(), *packed)})
+    copied = copy_model(survey, {id(w): borrow(w) for w in (*model.parameters(), *packed)})
     hosts = [h for h in survey.hosts if not (h.hidden_layers and h.kind.obstacle(h.module))]
     return carry_out(Plan(survey, {}, {}, also_open=hosts), copied, {}).eval()
 

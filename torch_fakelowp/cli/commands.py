@@ -76,6 +76,8 @@ def _info(arguments: argparse.Namespace) -> None:
         ]
         print(format_table(rows, "<<"))
         return
+    if arguments.file.is_dir():
+        raise IsADirectoryError(f"{arguments.file} is a folder; info reads a file from save()")
     with ModelFile(arguments.file) as file:
         manifest = file.manifest
         try:

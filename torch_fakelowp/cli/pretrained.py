@@ -1,6 +1,5 @@
 """Loads Hugging Face models for the command line. transformers is an optional dependency."""
 
-import importlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,9 +21,10 @@ def load_text_model(name: str) -> tuple[nn.Module, Any]:
         raise ImportError("transformers is not installed; run: pip install transformers") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if int(transformers.__version__.partition(".")[0]) >= 5:
-        importlib.import_module("..hf", __package__)  # the folder may hold packed layers
-    architectures = transformers.AutoConfig.from_pretrained(name).architectures or [""]
+    config = transformers.AutoConfig.from_pretrained(name)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{name} is quantized already; name the float model that it came from")
+    architectures = config.architectures or [""]
     model_type = getattr(transformers, architectures[0], transformers.AutoModel)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     # Without its files, a tokenizer still loads, and turns every word into the unknown token.

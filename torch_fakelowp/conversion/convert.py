@@ -66,7 +66,8 @@ def _pass_on_advice(model: nn.Module, plan: Plan) -> None:
             names_by_advice.setdefault(advice, []).append(swap.names[0])
     for advice, names in names_by_advice.items():
         others = f", like {len(names) - 1} more," if len(names) > 1 else ""
-        warnings.warn(f"layer {names[0]!r}{others} {advice}", stacklevel=3)
+        subject = f"layer {names[0]!r}" if names[0] else "the layer"
+        warnings.warn(f"{subject}{others} {advice}", stacklevel=3)
 
 
 def convert(

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .finding import Survey
-from .references import cell_contents, reachable
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from .references import cell_contents, hooks_of, reachable
 
 
 def memory_key(tensor: Tensor) -> object:
@@ -107,10 +105,9 @@ def copy_model(survey: Survey, stand_ins: dict[int, Any]) -> nn.Module:
         # weight_norm and pruning leave such a tensor behind, and deepcopy refuses it.
         elif isinstance(held, Tensor) and not held.is_leaf:
             memo.setdefault(id(held), held.detach().clone())
-    for module in survey.modules:
-        for hook in (hook for name in _HOOKS for hook in getattr(module, name).values()):
-            if isinstance(hook, FunctionType):
-                closures.prepare(hook, is_hook=True)
+    for hook in hooks_of(survey.modules):
+        if isinstance(hook, FunctionType):
+            closures.prepare(hook, is_hook=True)
     copied = copy.deepcopy(survey.model, memo)
     closures.fill()
     if any(isinstance(held, nn.Module) for _, held in survey.held):

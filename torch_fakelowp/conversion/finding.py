@@ -8,7 +8,7 @@ from torch import nn
 
 from ..layers.packed import LayerParts, PackedModule
 from .kinds import HOST_KINDS, LAYER_KINDS, HostKind, LayerKind
-from .references import held_objects
+from .references import held_by_hooks, held_objects
 
 # Set by `convert` on a layer that it left, or on the host that still hides that layer.
 REASON = "_fakelowp_reason"
@@ -80,6 +80,12 @@ class Survey:
     def held(self) -> list[tuple[str, Any]]:
         """What the model's plain attributes hold; see `held_objects`."""
         return held_objects(self.modules)
+
+    @cached_property
+    def held_modules(self) -> set[nn.Module]:
+        """Those that a plain attribute or a hook holds, and would go on calling if replaced."""
+        in_attributes = (held for _, held in self.held if isinstance(held, nn.Module))
+        return {*in_attributes, *held_by_hooks(self.modules)}
 
     def _visit(
         self, module: nn.Module, name: str, hosts: list[FoundHost], hidden_in: FoundHost | None

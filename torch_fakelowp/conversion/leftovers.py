@@ -37,23 +37,16 @@ def mostly_float_message(
     sizes: dict[object, tuple[str | None, int]] = {}
     for found in survey.layers:
         if layer := found.packed:
-            size = layer.in_features * layer.out_features * layer._weight_dtype.itemsize
-            sizes[memory_key(layer.packed)] = None, size
+            sizes[memory_key(layer.packed)] = None, layer.float_nbytes()
         elif not any(map(is_lazy, found.layer.parameters())):
             weight, reason = found.read().weight.values, reasons.get(found)
             is_meant = reason in (None, ADAPTER) or any(map(selection.is_left_out, found.names))
-            family = (
-                None
-                if is_meant
-                else _HEAD
-                if reason == HEAD
-                else "linear layers that cannot be replaced"
-            )
+            why = _HEAD if reason == HEAD else "linear layers that cannot be replaced"
             # The float weight of a replaced layer may live on elsewhere, and then counts there too.
             key = (found in replaced, memory_key(weight))
-            sizes[key] = family, weight.nbytes
+            sizes[key] = None if is_meant else why, weight.nbytes
     for name, module, weight in other_weights(survey):
-        is_meant = selection.is_left_out(name.rpartition(".")[0])
+        is_meant = weight.is_quantized or selection.is_left_out(name.rpartition(".")[0])
         sizes[False, memory_key(weight)] = (
             None if is_meant else _family_of(module, weight),
             weight.nbytes,

@@ -64,7 +64,7 @@ class Plan:
 
 
 def held_names(survey: Survey, replaced: Mapping[nn.Module, str]) -> set[str]:
-    """Those of the modules that a plain attribute holds, and would go on calling."""
+    """Those of the modules that a plain attribute or a hook holds, and would go on calling."""
     for attribute, held in survey.held:
         owner = held.__self__ if isinstance(held, MethodType) else None
         # A method of nn.Linear works on the packed layer too, through its `.weight`.
@@ -73,11 +73,7 @@ def held_names(survey: Survey, replaced: Mapping[nn.Module, str]) -> set[str]:
                 f"the attribute {attribute!r} holds a method of {replaced[owner]!r}, which "
                 "is to be replaced; let it hold the module itself, or exclude the module"
             )
-    return {
-        replaced[held]
-        for _, held in survey.held
-        if isinstance(held, nn.Module) and held in replaced
-    }
+    return {replaced[held] for held in survey.held_modules if held in replaced}
 
 
 def _float_holders(survey: Survey, replaced: Iterable[FoundLayer]) -> Counter[Tensor]:

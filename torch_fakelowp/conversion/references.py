@@ -1,12 +1,13 @@
 """Finds what a model holds outside its registries: in lists, closures and plain objects."""
 
 import dis
+import gc
 import weakref
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.jit import ScriptModule
 
 # A module's own bookkeeping: its parameters, buffers, children and hooks.
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OPAQUE = (str, bytes, int, float, type, ModuleType, Tensor, type(None))
 
 
@@ -60,7 +62,7 @@ def cell_contents(cell: Any) -> Any:
 
 def _targets_of(value: Any) -> Iterator[Any]:
     """Everything that using ``value`` can reach in one step."""
-    if isinstance(value, MethodType):
+    if isinstance(value, (MethodType, BuiltinMethodType)):
         yield value.__self__
     elif isinstance(value, FunctionType):
         yield from map(cell_contents, value.__closure__ or ())
@@ -72,8 +74,10 @@ def _targets_of(value: Any) -> Iterator[Any]:
         )
     elif isinstance(value, weakref.ref):
         yield value()
+    elif type(value).__module__ == "itertools":
+        yield from gc.get_referents(value)
     else:
-        yield from value if isinstance(value, (set, frozenset)) else ()
+        yield from value if isinstance(value, (set, frozenset, dict)) else ()
         yield from (member for _, member in members_of(value))
 
 
@@ -116,3 +120,14 @@ def held_objects(modules: dict[nn.Module, list[str]]) -> list[tuple[str, Any]]:
         for name, found in held
         if isinstance(found, (nn.Module, Tensor, MethodType, FunctionType))
     ]
+
+
+def hooks_of(modules: Collection[nn.Module]) -> list[Any]:
+    return [
+        hook for module in modules for name in _HOOKS for hook in getattr(module, name).values()
+    ]
+
+
+def held_by_hooks(modules: Collection[nn.Module]) -> list[nn.Module]:
+    found = reachable(hooks_of(modules), modules, set())
+    return [module for module in found if isinstance(module, nn.Module)]

@@ -1,11 +1,26 @@
 """Turns a converted model back into a float one."""
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from ..display.progress import progress
+from ..layers.packed import PackedModule
+from ..schemes import PlainWeight
 from .copying import copy_model, memory_key
 from .finding import REASON, Survey
 from .swapping import replace_module
+
+
+def _float_weight(layer: PackedModule) -> nn.Parameter:
+    """In the float layer's orientation. A tied parameter serves if it has not changed since."""
+    tied = None if layer._loads_transposed else layer.tied_parameter()
+    if isinstance(tied, nn.Parameter) and (
+        tied.is_meta or torch.equal(layer.config.pack(PlainWeight(tied.detach())), layer.packed)
+    ):
+        return tied
+    values = layer.unpacked_weight()
+    values = values.t().contiguous() if layer._loads_transposed else values
+    return nn.Parameter(values, not layer._was_frozen)
 
 
 def to_float(model: nn.Module) -> nn.Module:
@@ -18,14 +33,13 @@ def to_float(model: nn.Module) -> nn.Module:
     packed = [found.packed.packed for found in original.layers if found.packed]
     survey = Survey(copy_model(original, {id(tensor): tensor for tensor in packed}))
     root = survey.model
-    held = {found for _, found in survey.held if isinstance(found, nn.Module)}
-    weights: dict[object, Tensor] = {}
+    held = survey.held_modules
+    weights: dict[object, nn.Parameter] = {}
     for found in progress([found for found in survey.layers if found.packed], "Unpacking"):
         layer = found.packed
-        key = memory_key(layer.packed)
+        key = memory_key(layer.packed), layer._loads_transposed
         if key not in weights:
-            tied = layer.tied_parameter()
-            weights[key] = nn.Parameter(layer.unpacked_weight()) if tied is None else tied
+            weights[key] = _float_weight(layer)
         root = replace_module(
             root, found.names, found.kind.restore(layer, weights[key]), layer in held
         )

@@ -17,7 +17,7 @@ EXCLUDED = "excluded"
 NOT_INCLUDED = "not included"
 OVERRIDDEN = "overridden with None"
 HEAD = "the output head; name it in include or overrides to convert it"
-ADAPTER = "an adapter, which stays trainable; name it in include or overrides to convert it"
+ADAPTER = "part of an adapter, which stays trainable; name it in include or overrides to convert it"
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Selection:
         if not included and not overriding:
             return Choice(None, NOT_INCLUDED)
         if self._spelled_out.isdisjoint(names):
-            if found.layer in self._adapters:
+            if (found.hidden_in.module if found.hidden_in else found.layer) in self._adapters:
                 return Choice(None, ADAPTER)
             if found.layer in self._heads and not config.converts_heads:
                 return Choice(None, HEAD)

@@ -1,9 +1,11 @@
 """Lists what became of each of a model's weights."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn.quantized import dynamic as quantized
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -85,8 +87,22 @@ def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
     return LayerSummary(found.name, False, reason, *sizes, None), weight
 
 
+def _own_weights(module: Any) -> dict[str, Tensor]:
+    """Parameters, stored float buffers, and what torch's quantized modules keep out of sight."""
+    weights = dict(module.named_parameters(recurse=False))
+    transient = getattr(module, "_non_persistent_buffers_set", ())
+    for name, buffer in module.named_buffers(recurse=False):
+        if buffer.is_floating_point() and name not in transient:
+            weights[name] = buffer
+    if isinstance(module, (quantized.LSTM, quantized.GRU, quantized.modules.rnn.RNNCellBase)):
+        weights |= module.get_weight()
+    elif isinstance(module, torch.ao.nn.quantized.Embedding):
+        weights["weight"] = module.weight()
+    return weights
+
+
 def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
-    """Each parameter of two or more dimensions that is no layer's weight, after its owner."""
+    """Each weight of two or more dimensions that is no layer's weight, after its owner."""
     layers = {found.layer for found in survey.layers}
     hiding = {host.module for host in survey.hosts if host.hidden_layers}
     # A parametrized layer keeps the makings of its weight in its children.
@@ -95,11 +111,11 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
     return [
         (join(names[0], name), module, weight)
         for module, names in survey.modules.items()
-        for name, weight in module.named_parameters(recurse=False)
+        for name, weight in _own_weights(module).items()
         if not is_lazy(weight)
         and weight.dim() >= 2
         and module not in inside
-        and not (module in layers and name in ("weight", "weight_g", "weight_v", "weight_orig"))
+        and not (module in layers and name.partition("_")[0] == "weight")
         and not (module in hiding and name.endswith("proj_weight"))
     ]
 
@@ -111,9 +127,7 @@ def summary(model: nn.Module) -> Summary:
     others = other_weights(survey)
     in_layers = {memory_key(weight): layer.nbytes for layer, weight in entries}
     converted = {
-        memory_key(layer.packed): layer.in_features
-        * layer.out_features
-        * layer._weight_dtype.itemsize
+        memory_key(layer.packed): layer.float_nbytes()
         for layer in (found.packed for found in survey.layers)
         if layer
     }

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ..conversion.finding import FoundLayer, Survey, join
@@ -23,20 +25,33 @@ from ..storage.manifest import LayerEntry
 from .config import METHOD
 
 
+def _renamings_in(conversions: Iterable[Any]) -> list[Any]:
+    """Other conversions split or fuse the weights of older formats, which no folder of ours has."""
+    return [step for step in conversions if isinstance(step, WeightRenaming)]
+
+
 def _in_this_model(saved_names: Iterable[str], survey: Survey) -> dict[str, FoundLayer]:
-    """A folder may be loaded with another head than it was saved with, or with none."""
+    """A folder may be loaded with another head than it was saved with, or as one of its parts."""
     layers = {name: found for found in survey.layers for name in found.names}
     prefix = f"{survey.model.base_model_prefix}."
+    renamings = _renamings_in(get_model_conversion_mapping(survey.model))
     matched = {}
     for name in saved_names:
-        options = (name, name.removeprefix(prefix), prefix + name)
+        renamed = rename_source_key(join(name, "weight"), renamings, [])[0].removesuffix(".weight")
+        options = (renamed, renamed.removeprefix(prefix), prefix + renamed, name)
         if found := next((layers[option] for option in options if option in layers), None):
             matched[name] = found
     return matched
 
 
+def _dtype_for(name: str, model: Any, asked: torch.dtype) -> torch.dtype:
+    """A model may insist on float32 for some layers, as T5 does for those that overflow."""
+    exceptions = model._get_dtype_plan(asked).items()
+    return next((dtype for part, dtype in exceptions if f".{part}." in f".{name}."), asked)
+
+
 def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str, str]:
-    """A tied weight that only some of its holders packed is stored once in each form.
+    """Unties weights that are stored in different forms, since each form is stored by itself.
 
     ``forms`` has the config of each packed weight. Returns those of them that were tied to a float
     weight, with that weight's name.
@@ -67,6 +82,15 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True  # so that transformers takes only folders that are packed already
     is_trainable = True
 
+    # What `preprocess_model` leaves for `postprocess_model`. By the layer's name:
+    _entries: dict[str, LayerEntry]
+    _reasons: dict[str, str]
+    _float_weights: dict[str, nn.Parameter]  # on the meta device
+    # By the weight's key:
+    _forms: dict[str, object]
+    _all_ties: dict[str, str]
+    _tied_to_float: dict[str, str]
+
     def is_serializable(self) -> bool:
         return True
 
@@ -81,8 +105,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             )
         # The layers keep their own dtypes unless the user asked for another one.
         same_dtype = str(dtype).removeprefix("torch.") == config.model_dtype
-        self._entries: dict[str, LayerEntry] = {
-            found.name: saved[name] if same_dtype else replace(saved[name], dtype=dtype)
+        self._entries = {
+            found.name: saved[name]
+            if same_dtype
+            else replace(saved[name], dtype=_dtype_for(found.name, model, dtype))
             for name, found in matched.items()
         }
         self._reasons = {
@@ -93,8 +119,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         hosts = [found.hidden_in for found in matched.values() if found.hidden_in]
         carry_out(Plan(survey, {}, {}, also_open=hosts), model, {})
 
-        self._float_weights: dict[str, nn.Parameter] = {}
-        self._forms: dict[str, object] = {}
+        self._float_weights, self._forms = {}, {}
         for found in matched.values():
             layer = model.get_submodule(found.name)
             self._float_weights[found.name] = layer.weight
@@ -119,8 +144,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for name, layer in layers.items():
             layer.weight = stored[name]
 
-    def update_weight_conversions(self, *_: Any, **__: Any) -> list[Any]:
-        return []  # the folder has the model's own keys
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        return _renamings_in(conversions)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """True turns off the check of its shape. The layer makes a better one."""

@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..conversion.finding import Survey, join
+from ..layers.attention import MultiheadAttention
 from ..layers.weight import PackedWeight
-from .config import QuantizationConfig
+from .config import METHOD, QuantizationConfig
 
 _save_pretrained = PreTrainedModel.save_pretrained
 
@@ -37,11 +38,28 @@ def _as_stored(survey: Survey, state_dict: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
+def _check_that_a_shape_differs(survey: Survey) -> None:
+    """That is what stops transformers from loading the folder without us."""
+    attentions = [
+        host.module for host in survey.hosts if isinstance(host.module, MultiheadAttention)
+    ]
+    under_new_keys = {part for one in attentions for part in (one.q_proj, one.k_proj, one.v_proj)}
+    if all(found.layer in under_new_keys for found in survey.layers if found.packed):
+        raise ValueError(
+            "only the input projections of attention are converted, so a program without "
+            "torch_fakelowp would load random ones and no error; convert out_proj too"
+        )
+
+
 @wraps(_save_pretrained)
 def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     survey = Survey(self)
     if not any(found.packed for found in survey.layers):
+        # A float model can be built from the config of a packed one.
+        if METHOD in str(vars(self.config).get("quantization_config")):
+            del self.config.quantization_config
         return _save_pretrained(self, *args, **kwargs)
+    _check_that_a_shape_differs(survey)
     call = inspect.signature(_save_pretrained).bind(self, *args, **kwargs)
     state_dict = call.arguments.get("state_dict")
     call.arguments["state_dict"] = _as_stored(

@@ -17,6 +17,17 @@ from .weight_sources import WeightSource
 # frees its memory at once.
 _SOURCES: "weakref.WeakValueDictionary[int, LayerSource]" = weakref.WeakValueDictionary()
 
+_LOST_CHANGE = (
+    "rounding undid most of a change to a packed weight. To merge an adapter, merge it into the "
+    "original float model, and convert the result"
+)
+
+
+def _is_mostly_lost(before: Tensor, wanted: Tensor, after: Tensor) -> bool:
+    """The old values lie on the scheme's grid, so a small change is rounded back to them."""
+    change, kept = (wanted.float() - before).flatten(), (after.float() - before).flatten()
+    return bool(kept @ change < 0.5 * change @ change)
+
 
 class LayerSource(WeightSource):
     def __init__(self, layer: Any) -> None:
@@ -36,7 +47,7 @@ class LayerSource(WeightSource):
             )
             warnings.warn(f"the weight of {subject} {text}", stacklevel=_first_frame_outside())
 
-    def _warn_of_orientation(self) -> None:
+    def warn_of_orientation(self) -> None:
         """Any other mix-up of the two orientations fails by its shapes."""
         if self.layer._loads_transposed and self.shape[0] == self.shape[1]:
             self._warn_once("has a row for each output, unlike that of the Conv1D that it replaced")
@@ -49,7 +60,7 @@ class LayerSource(WeightSource):
             "is packed, and is unpacked each time that it is read. That is slow, and skips the "
             "layer's arithmetic. If it happens on each call, exclude the layer from convert"
         )
-        self._warn_of_orientation()
+        self.warn_of_orientation()
         return self.values()
 
     def values_to_change(self) -> Tensor:
@@ -59,8 +70,12 @@ class LayerSource(WeightSource):
         )
 
     def write(self, values: Tensor) -> None:
-        self._warn_of_orientation()
+        self.warn_of_orientation()
+        before = None if self.device.type == "meta" else self.values_to_change()
         self.layer.write_weight(values)
+        if before is not None and _is_mostly_lost(before, values, self.values()):
+            # Without the layer's name, so that a whole model's merge warns once.
+            warnings.warn(_LOST_CHANGE, stacklevel=_first_frame_outside())
 
     def replace(self, values: Tensor) -> WeightSource:
         layer, whole = self.layer, self.whole
@@ -75,6 +90,7 @@ class LayerSource(WeightSource):
         return self._multiply
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        self.warn_of_orientation()
         return self.layer.multiply(x, bias)
 
     def address(self) -> int:

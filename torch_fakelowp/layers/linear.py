@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from ..schemes import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
 from .epilogue import Epilogue
-from .float_layers import linear_from, read_linear
+from .float_layers import LinearReLU, linear_from, read_linear
 from .loading import ROW_FOR_EACH_OUTPUT
 from .nested import is_nested, map_rows
 from .packed import PackedModule, copy_of
 
 Layer = TypeVar("Layer", bound="PackedLinear")
+_PLAIN_FORWARDS = (nn.Linear.forward, LinearReLU.forward)
 
 
 class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]  # `weight` is a property
@@ -46,7 +47,11 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]  # `weigh
         if isinstance(layer, PackedLinear):
             raise TypeError(f"layer is already a {type(layer).__name__}; call its to_float() first")
         parts = read_linear(layer)
-        epilogue = Epilogue(relu=True) if relu else parts.epilogue
+        has_relu = relu or type(layer) is LinearReLU
+        if isinstance(layer, nn.Linear) and type(layer).forward not in _PLAIN_FORWARDS:
+            message = f"from_float drops the forward of {type(layer).__name__}; convert keeps it"
+            warnings.warn(message, stacklevel=2)
+        epilogue = Epilogue(relu=True) if has_relu else parts.epilogue
         parts = replace(parts, bias=copy_of(parts.bias), epilogue=epilogue)
         self = cls.from_parts(parts, config).train(layer.training)
         if advice := self.advice():
@@ -67,7 +72,7 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]  # `weigh
         raise NotImplementedError
 
     def to_float(self) -> nn.Linear:
-        """An ``nn.Linear`` with the weight that this layer stands for, and without any ReLU."""
+        """A plain ``nn.Linear`` with this layer's weight: no ReLU, and no subclass's forward."""
         weight = nn.Parameter(self.unpacked_weight())
         layer = linear_from(weight, copy_of(self.bias)).train(self.training)
         if self._loads_transposed:

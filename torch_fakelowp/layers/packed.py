@@ -21,11 +21,15 @@ Layer = TypeVar("Layer", bound="PackedModule")
 # Called whenever a packed layer comes into being, so that other libraries can be told of them.
 NEW_LAYER_HOOKS: list[Callable[[], None]] = []
 
+# Marks a tensor whose memory is another model's, and must not be written to.
+BORROWED = "_fakelowp_borrowed"
+
 # What a layer keeps about itself, with the values that a pickle from an older release implies.
 _NOTES: dict[str, Any] = {
     "_name": "",  # in the model that was converted, for messages
     "_warned": (),
     "_float_type": None,  # the class that it replaced, unless that was a stock one
+    "_was_frozen": False,  # its float weight did not require grad
     "_tie": None,  # a weak reference to a float parameter that was the same weight
 }
 
@@ -124,6 +128,10 @@ class PackedModule(nn.Module):
     def epilogue(self) -> Epilogue:
         return Epilogue(bool(self.relu))
 
+    def float_nbytes(self) -> int:
+        """The size that the weight would have unpacked."""
+        return self.in_features * self.out_features * self._weight_dtype.itemsize
+
     def advice(self) -> str | None:
         """What is worth a warning about this layer."""
         return None if self.packed.is_meta else self.config.advice(self.packed)
@@ -132,7 +140,8 @@ class PackedModule(nn.Module):
     def weight(self) -> Tensor:
         if torch.jit.is_scripting():
             warnings.warn(
-                "a scripted model unpacks a packed layer's weight each time that it reads it",
+                "a scripted model gets an unpacked copy each time that it uses a packed layer's "
+                "weight. That is slow, and a write to the copy is lost",
                 stacklevel=2,
             )
             return self.unpacked_weight()
@@ -166,7 +175,8 @@ class PackedModule(nn.Module):
     def _write_packed(self, packed: Tensor) -> None:
         """Keeps the same tensor, for the layers that share it."""
         CastSource.make_all_copies()
-        if packed.shape == self.packed.shape and not self.packed.is_inference():
+        is_writable = not (self.packed.is_inference() or vars(self.packed).pop(BORROWED, False))
+        if is_writable and packed.shape == self.packed.shape:
             self.packed.copy_(packed)
         else:
             self.packed.data = packed.clone()
@@ -176,6 +186,8 @@ class PackedModule(nn.Module):
     def _assign_weight(self, weight: Any) -> None:
         if not (isinstance(weight, Tensor) and weight.dim() == 2 and weight.is_floating_point()):
             raise TypeError(f"cannot assign {weight!r} to a packed weight; expected a float matrix")
+        if not isinstance(weight, PackedWeight):
+            LayerSource(self).warn_of_orientation()
         if weight is self.tied_parameter():
             return self._write_packed(pack_on_device(PlainWeight(weight.detach()), self.config))
         is_whole = isinstance(weight, PackedWeight) and weight.is_whole()

@@ -175,12 +175,20 @@ class PackedWeight(Tensor):
         return copy.deepcopy(self.unpacked(), {})
 
 
-def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs an in-place operator on unpacked values, and packs the weights that it wrote to."""
+def _targets_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     parameters = func._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    targets = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    written = [leaf for leaf in tree_leaves(targets) if isinstance(leaf, PackedWeight)]
+    return [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that this call of an operator changes."""
+    return tree_leaves(_targets_of(func, args, kwargs)) if func._schema.is_mutable else []
+
+
+def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an in-place operator on unpacked values, and packs the weights that it wrote to."""
+    written = [w for w in written_by(func, args, kwargs) if isinstance(w, PackedWeight)]
     wholes = {weight.source: weight.source.values_to_change() for weight in written}
 
     def plain(weight: PackedWeight) -> Tensor:
@@ -190,5 +198,5 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     func(*plain_args, **plain_kwargs)
     for source, whole in wholes.items():
         source.write(whole)
-    returned = len(func._schema.returns)
+    targets, returned = _targets_of(func, args, kwargs), len(func._schema.returns)
     return None if returned == 0 else targets[0] if returned == 1 else tuple(targets[:returned])

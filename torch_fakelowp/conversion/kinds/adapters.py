@@ -16,6 +16,9 @@ def adapters_in(module: nn.Module) -> list[nn.Module]:
     ]
     if type(module).__module__.startswith("peft."):
         names.append("prompt_encoder")
+        # peft merges the adapter into torch's attention on every call.
+        if isinstance(module._modules.get("base_layer"), nn.MultiheadAttention):
+            names.append("base_layer")
     return [child for name, child in module.named_children() if name in names]
 
 
@@ -27,6 +30,10 @@ class AdapterKind(HostKind):
         return base is not None and is_linear_like(base)
 
     def open(self, host: nn.Module) -> nn.Module:
+        return host
+
+    def close(self, host: Any) -> nn.Module:
+        host.base_layer.weight.requires_grad_(False)  # as peft would have left a float base
         return host
 
     def finish(self, host: Any) -> None:

@@ -31,7 +31,7 @@ class LayerKind(ABC):
 
     @abstractmethod
     def restore(self, layer: PackedModule, weight: nn.Parameter) -> nn.Module:
-        """The float layer that ``layer`` replaced, around its bias and this matrix."""
+        """The float layer that ``layer`` replaced, around its bias and this weight."""
 
     @abstractmethod
     def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor:

@@ -69,19 +69,21 @@ class LinearKind(LayerKind):
         if added_members(layer, _is_stock):
             layer_type = packed_subclass(type(layer), layer_type)
         built = layer_type.from_parts(parts, config, packed)
+        built._was_frozen = isinstance(layer.weight, Tensor) and not layer.weight.requires_grad
         if not _is_stock(type(layer)) and not is_dynamically_quantized(layer):
             built._float_type = type(layer)
         return built
 
     def restore(self, layer: PackedModule, weight: nn.Parameter) -> nn.Module:
         float_type = LinearReLU if layer.relu else layer._float_type or _stock_float_type(layer)
+        if layer.relu and layer._loads_transposed:
+            weight = nn.Parameter(weight.detach().t().contiguous(), weight.requires_grad)
         restored = float_type.__new__(float_type)
         nn.Module.__init__(restored)
         if issubclass(float_type, nn.Linear):
             vars(restored).update(in_features=layer.in_features, out_features=layer.out_features)
         else:
             vars(restored).update(nx=layer.in_features, nf=layer.out_features)
-            weight = nn.Parameter(weight.detach().t().contiguous())
         restored.weight = weight
         restored.register_parameter("bias", layer.bias)
         return restored
