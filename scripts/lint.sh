@@ -14,7 +14,8 @@ git ls-files -z '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 # Each header must compile by itself. The sets' own headers need their set's macros, and are the
 # first thing that its source file includes.
 git ls-files -z 'csrc/*.h' ':!csrc/ops' ':!csrc/kernels/simd/avx*' ':!csrc/kernels/simd/neon*' \
-  ':!csrc/kernels/simd/x86*' | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
+  ':!csrc/kernels/simd/x86*' ':!csrc/kernels/simd/vnni.h' ':!csrc/kernels/x86' ':!csrc/kernels/arm' \
+  | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
   c++ -std=c++20 -Icsrc -fsyntax-only -w -include {} -x c++ /dev/null
 torch="$(python -c 'import torch; print(torch.__path__[0])')"
 git ls-files -z 'csrc/*.cpp' 'tests/*.cpp' 'examples/*.cpp' | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \

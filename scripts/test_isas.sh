@@ -34,6 +34,7 @@ check_arm() { # folder
   check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester" &
   check "$1, qemu Neoverse N1" neon_dot qemu-aarch64 -cpu neoverse-n1 "build/native/$1/tester"
   wait $!
+  check "$1, qemu with i8mm" neon_i8mm qemu-aarch64 -cpu max "build/native/$1/tester"
 }
 
 run_step() {
@@ -56,7 +57,7 @@ run_step() {
       check_arm arm-clang
       ;;
     simde)
-      build simde g++ "-O1 -DFAKELOWP_SANITIZING -DFAKELOWP_EMULATE_AVX512"
+      build simde g++ "-O1 -DFAKELOWP_SANITIZING -DFAKELOWP_EMULATE_VNNI"
       check "gcc, SIMDe" avx512 build/native/simde/tester
       ;;
     asan) build asan clang++ "$ASAN"; check "ASan and UBSan" any build/native/asan/tester ;;
@@ -81,7 +82,7 @@ if [ $# -eq 0 ]; then
   set -- gcc clang
   if [ "$(uname -m)" = x86_64 ]; then
     set -- "$@" arm-gcc arm-clang
-    grep -q avx512_vnni /proc/cpuinfo || set -- "$@" simde
+    grep -qw avx512_vnni /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo || set -- "$@" simde
   fi
   set -- "$@" asan tsan fuzz
 fi

@@ -20,6 +20,7 @@ CONFIGS = [
     flp.Int8Config(activations="row"),
     flp.Int8Config(activations="int16"),
     flp.Int8Config(accumulate="int16", spill=4, outlier_bits=6),
+    flp.Int8Config(rotate=True),
     flp.SparseConfig(),
     flp.SparseConfig(block=(8, 1)),
     flp.Fp16Config(),

@@ -12,9 +12,9 @@ struct Leaf {
   uint32_t eax = 0, ebx = 0, ecx = 0, edx = 0;
 };
 
-Leaf cpuid(uint32_t number) {
+Leaf cpuid(uint32_t number, uint32_t subleaf = 0) {
   Leaf leaf;
-  __get_cpuid_count(number, 0, &leaf.eax, &leaf.ebx, &leaf.ecx, &leaf.edx);
+  __get_cpuid_count(number, subleaf, &leaf.eax, &leaf.ebx, &leaf.ecx, &leaf.edx);
   return leaf;
 }
 
@@ -39,6 +39,12 @@ bool cpu_has_avx2() {
          has_all(cpuid(7).ebx, bit_AVX2);
 }
 
+bool cpu_has_avx_vnni() {
+  constexpr uint32_t kAvxVnni = 1U << 4;
+  const uint32_t last_subleaf = cpuid(7).eax;
+  return cpu_has_avx2() && last_subleaf >= 1 && has_all(cpuid(7, 1).eax, kAvxVnni);
+}
+
 bool cpu_has_avx512() {
   constexpr uint32_t kVnni = 1U << 11;
   return cpu_has_avx2() && system_saves(kZmmRegisters) && has_all(cpuid(7).ecx, kVnni) &&
@@ -55,9 +61,23 @@ bool fakelowp::cpu_has_neon_dot() {
   return (getauxval(AT_HWCAP) & kAsimdDot) != 0;
 }
 
+bool fakelowp::cpu_has_neon_i8mm() {
+  constexpr unsigned long kI8mm = 1UL << 13;
+  return cpu_has_neon_dot() && (getauxval(AT_HWCAP2) & kI8mm) != 0;
+}
+
 #elif defined(__aarch64__)
 
-// Every Apple processor that runs macOS has it. Elsewhere there is no one to ask.
+// Without Linux to ask, a set is used if the compiler targets it anyway. Every Apple processor that
+// runs macOS has the dot products.
+bool fakelowp::cpu_has_neon_i8mm() {
+#ifdef __ARM_FEATURE_MATMUL_INT8
+  return true;
+#else
+  return false;
+#endif
+}
+
 bool fakelowp::cpu_has_neon_dot() {
 #ifdef __ARM_FEATURE_DOTPROD
   return true;

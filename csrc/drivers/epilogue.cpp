@@ -21,14 +21,16 @@ void quantize_results(const float* results, int64_t count, Quantization quantiza
 
 }  // namespace
 
-StoreStage::StoreStage(const Epilogue& epilogue, int64_t most_rows, int64_t most_columns,
-                       Scratch& scratch)
-    : epilogue_(epilogue),
+StoreStage::StoreStage(const StoreKernels& kernels, const Epilogue& epilogue, int64_t most_rows,
+                       int64_t most_columns, Scratch& scratch)
+    : kernels_(kernels),
+      epilogue_(epilogue),
+      is_plain_(epilogue.y.dtype == Dtype::kFloat32 && epilogue.function == Function::kIdentity),
       has_bias_(epilogue.bias.present() && epilogue.bias_factor != 0),
       stride_(round_up(most_columns, kPanelWidth)),
       bias_stride_(has_bias_ && epilogue.bias.row_stride != 0 ? stride_ : 0),
       bias_(scratch.take<float>((most_rows - 1) * bias_stride_ + stride_)),
-      staging_(scratch.take<float>(epilogue.y.dtype == Dtype::kFloat32 ? 0 : most_rows * stride_)) {
+      staging_(scratch.take<float>(most_rows * stride_)) {
   std::fill_n(bias_, (most_rows - 1) * bias_stride_ + stride_, -0.0F);
 }
 
@@ -45,8 +47,15 @@ void StoreStage::load_bias(Range rows, Range columns) {
   }
 }
 
-void StoreStage::convert(Range rows, Range columns) const {
+void StoreStage::finish(Range rows, Range columns) const {
   const Output& y = epilogue_.y;
+  const Sheet<float> results{staging_, rows.size(), columns.size(), stride_};
+  const Function function = epilogue_.function;
+  if (y.dtype == Dtype::kFloat32) {
+    auto* target = static_cast<float*>(y.address(rows.begin, columns.begin));
+    return kernels_.finish({results, function, target, y.columns});
+  }
+  if (function != Function::kIdentity) kernels_.finish({results, function, staging_, stride_});
   if (y.dtype != Dtype::kUInt8) return write_floats(staging_, stride_, rows, columns, y);
   for (int64_t row = 0; row < rows.size(); ++row) {
     quantize_results(staging_ + row * stride_, columns.size(), epilogue_.y_quantization,

@@ -5,7 +5,7 @@
 
 #include "base/index.h"
 #include "base/matrix.h"
-#include "kernels/store_arguments.h"
+#include "kernels/kernel_set.h"
 #include "runtime/scratch.h"
 
 namespace fakelowp {
@@ -25,31 +25,33 @@ struct Epilogue {
   Quantization y_quantization = {};  // for a uint8 y
 };
 
-// Carries out an epilogue, one sheet of the output at a time. A store kernel does the arithmetic in
-// float32; this class feeds it the bias, and converts to other output types.
+// Carries out an epilogue, one sheet of the output at a time. A store kernel gives product + bias
+// in float32, in whole panels. It writes straight to the output if nothing more is needed.
+// Otherwise it writes to a staging sheet, which is finished from there while it is still in cache.
 class StoreStage {
  public:
-  StoreStage(const Epilogue& epilogue, int64_t most_rows, int64_t most_columns, Scratch& scratch);
+  StoreStage(const StoreKernels& kernels, const Epilogue& epilogue, int64_t most_rows,
+             int64_t most_columns, Scratch& scratch);
 
   // `kernel(args)` runs the scheme's store kernel on the sums for this part of the output.
   template <typename Kernel>
   void run(Range rows, Range columns, const Kernel& kernel) {
     if (has_bias_) load_bias(rows, columns);
-    StoreArgs args{bias_, bias_stride_, epilogue_.function, staging_, stride_};
-    if (epilogue_.y.dtype != Dtype::kFloat32) {
-      kernel(args);
-      return convert(rows, columns);
+    if (is_plain_ && columns.size() % kPanelWidth == 0) {
+      auto* y = static_cast<float*>(epilogue_.y.address(rows.begin, columns.begin));
+      return kernel(StoreArgs{bias_, bias_stride_, y, epilogue_.y.columns});
     }
-    args.y = static_cast<float*>(epilogue_.y.address(rows.begin, columns.begin));
-    args.y_stride = epilogue_.y.columns;
-    kernel(args);
+    kernel(StoreArgs{bias_, bias_stride_, staging_, stride_});
+    finish(rows, columns);
   }
 
  private:
   void load_bias(Range rows, Range columns);
-  void convert(Range rows, Range columns) const;
+  void finish(Range rows, Range columns) const;
 
+  const StoreKernels& kernels_;
   const Epilogue& epilogue_;
+  bool is_plain_;
   bool has_bias_;
   int64_t stride_;
   int64_t bias_stride_;

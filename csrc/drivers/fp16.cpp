@@ -78,14 +78,15 @@ void fp16_linear(const Cpu& cpu, const PanelSource& weight, const Input& x,
   rest.bias = {};
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(rows, columns, tuning.tile, options.chunk, rest, scratch);
+    PanelProduct product(cpu.kernels.store, rows, columns, tuning.tile, options.chunk, rest,
+                         scratch);
     product.for_each_slab([&] {
       Fp16Passes passes(kernels, options, product);
       if (bias.present() && options.bias_first) passes.add_bias(bias);
       passes.add(x, weight);
       if (bias.present() && !options.bias_first) passes.add_bias(bias);
       if (options.clamp_result) passes.round_sums({.clamp = true});
-      product.store(cpu.kernels.store);
+      product.store();
     });
   };
   run_tasks(cpu.threads, panel_work(x, weight, tuning), std::cref(task));

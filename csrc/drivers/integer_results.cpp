@@ -39,7 +39,7 @@ IntegerResults::IntegerResults(const KernelSet& kernels, const IntegerCall& call
       sums_{.data = scratch.take<uint32_t>(options.rows * options.columns),
             .stride = options.columns},
       totals_{.data = scratch.take<double>(options.wide ? options.rows * options.columns : 0)},
-      store_(call.epilogue, options.rows, options.columns, scratch) {}
+      store_(kernels.store, call.epilogue, options.rows, options.columns, scratch) {}
 
 void IntegerResults::select_outputs(Range outputs) {
   outputs_ = outputs;

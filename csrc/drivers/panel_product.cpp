@@ -15,15 +15,16 @@ int64_t limit_chunk(int64_t chunk) { return std::min(chunk, kMaxFeatures); }
 
 }  // namespace
 
-PanelProduct::PanelProduct(Range rows, Range columns, TileShape tile, int64_t chunk,
-                           const Epilogue& epilogue, Scratch& scratch)
-    : row_slabs_(even_pieces(rows, round_down(kSlabRows, tile.rows), tile.rows)),
+PanelProduct::PanelProduct(const StoreKernels& kernels, Range rows, Range columns, TileShape tile,
+                           int64_t chunk, const Epilogue& epilogue, Scratch& scratch)
+    : kernels_(kernels),
+      row_slabs_(even_pieces(rows, round_down(kSlabRows, tile.rows), tile.rows)),
       column_slabs_(even_pieces(columns, kSlabColumns, kMostTilePanels * kPanelWidth)),
       tile_rows_(tile.rows),
       chunk_(limit_chunk(chunk)),
       depth_(rows.size() <= tile.rows ? kStreamingDepth : kSlabDepth),
-      store_(epilogue, std::min(rows.size(), kSlabRows), std::min(columns.size(), kSlabColumns),
-             scratch) {
+      store_(kernels, epilogue, std::min(rows.size(), kSlabRows),
+             std::min(columns.size(), kSlabColumns), scratch) {
   const int64_t most_rows = std::min(rows.size(), kSlabRows);
   // The extra cache line keeps a tile's rows out of each other's cache sets.
   x_.stride = depth_ + kPanelWidth;
@@ -103,9 +104,9 @@ Sheet<float> PanelProduct::sums() {
   return sums_;
 }
 
-void PanelProduct::store(const StoreKernels& kernels, float factor) {
+void PanelProduct::store(float factor) {
   store_.run(rows_, columns_,
-             [&](const StoreArgs& args) { kernels.store_floats(sums(), factor, args); });
+             [&](const StoreArgs& args) { kernels_.store_floats(sums(), factor, args); });
 }
 
 Work panel_work(const Input& x, const PanelSource& weight, Tuning tuning) {

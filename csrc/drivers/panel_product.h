@@ -40,8 +40,8 @@ class PanelScheme {
 class PanelProduct {
  public:
   // `rows` and `columns` are the task's.
-  PanelProduct(Range rows, Range columns, TileShape tile, int64_t chunk, const Epilogue& epilogue,
-               Scratch& scratch);
+  PanelProduct(const StoreKernels& kernels, Range rows, Range columns, TileShape tile,
+               int64_t chunk, const Epilogue& epilogue, Scratch& scratch);
 
   // Calls `compute` for each slab of the task, with `sums` standing for +0.
   template <typename Compute>
@@ -58,7 +58,7 @@ class PanelProduct {
   void add(const Input& x, const PanelSource& weight, PanelScheme& scheme);
 
   // Hands factor * sums to the epilogue.
-  void store(const StoreKernels& kernels, float factor = 1);
+  void store(float factor = 1);
 
   Sheet<float> sums();
   Range rows() const { return rows_; }
@@ -69,6 +69,7 @@ class PanelProduct {
   Sheet<float> rows_of(const Input& x, Range k, bool copy);
   Dtype pack_slab(const Input& weight, Range k, PanelScheme& scheme, float* panels) const;
 
+  const StoreKernels& kernels_;
   Pieces row_slabs_;
   Pieces column_slabs_;
   int64_t tile_rows_;

@@ -1,6 +1,7 @@
 #include "drivers/quantized_rows.h"
 
 #include <cmath>
+#include <utility>
 
 #include "base/narrow_float.h"
 
@@ -17,12 +18,22 @@ struct RowScale {
   float magnitude;
 };
 
+// The power of two at or below a row's largest magnitude, and its inverse. Both are normal numbers.
+struct Magnitude {
+  float value;
+  float inverse;
+};
+
+Magnitude magnitude_of(RowExtent extent) {
+  const float largest = std::max(-extent.low, extent.high);
+  const uint32_t exponent = std::clamp(bits_of(largest) >> 23 & 0xFF, 1U, 253U);
+  return {float_of(exponent << 23), float_of((254 - exponent) << 23)};
+}
+
 RowScale scale_for(RowExtent extent, Activations activations) {
   const float largest = std::max(-extent.low, extent.high);
   if (largest == 0) return {{1, 0, 0}, 0, 1};
-  const uint32_t exponent = std::clamp(bits_of(largest) >> 23, 1U, 253U);
-  const float magnitude = float_of(exponent << 23);
-  const float normalizer = float_of((254 - exponent) << 23);
+  const auto [magnitude, normalizer] = magnitude_of(extent);
   if (activations == Activations::kRow) {
     const float span = extent.high * normalizer - extent.low * normalizer;
     const float gain = UINT8_MAX / span;
@@ -104,9 +115,19 @@ const float* QuantizedRows::float_row(int64_t row) {
 void QuantizedRows::quantize_row(int64_t row, int64_t index) {
   const float* x = float_row(row);
   uint8_t* target = data_ + index * stride_;
-  const RowExtent extent = kernels_.measure_row(x, shape_.groups * padded_inputs_);
-  const RowScale scale =
-      extent.finite ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
+  const int64_t count = shape_.groups * padded_inputs_;
+  RowExtent extent = kernels_.measure_row(x, count);
+  const Magnitude unrotated = magnitude_of(extent);
+  if (shape_.factors != nullptr && extent.finite) {
+    kernels_.rotate_row({x, count, unrotated.inverse, shape_.factors, staging_});
+    x = staging_;
+    extent = kernels_.measure_row(x, count);
+  }
+  RowScale scale = extent.finite ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
+  if (shape_.factors != nullptr) {
+    // The rotated row was near 1 already, so its own magnitude can join the scale.
+    scale.scale *= std::exchange(scale.magnitude, unrotated.value);
+  }
   scales_[index] = scale.scale;
   magnitudes_[index] = scale.magnitude;
   shifts_[index] = is_8_bit(form_) ? kernels_.bytes.flip - scale.quantizer.zero_point : 0;

@@ -29,6 +29,7 @@ class QuantizedRows {
     int64_t groups = 1;  // each slice of a row is laid out by itself; the scale is the whole row's
     int64_t min_stride = 0;
     bool with_sums = false;
+    const uint8_t* factors = nullptr;  // if given, each row is rotated with them first
   };
 
   QuantizedRows(const IntegerKernels& kernels, const IntegerCall& call, Shape shape,
@@ -41,6 +42,7 @@ class QuantizedRows {
   const uint8_t* slice(int64_t row, int64_t group) const {
     return data_ + row * stride_ + group * slice_bytes_;
   }
+  uint8_t* row(int64_t index) { return data_ + index * stride_; }
   int64_t stride() const { return stride_; }
   RowForm form() const { return form_; }
   // The integer by which the kernels multiply weight k of a slice.

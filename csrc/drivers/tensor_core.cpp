@@ -75,7 +75,7 @@ class Steps final : public PanelScheme {
         sums.row(row)[n] *= scales_[row] * weight_.packed->scales[product_.columns().begin + n];
       }
     }
-    product_.store(kernels_.store);
+    product_.store();
   }
 
  private:
@@ -135,7 +135,8 @@ void tensor_core_linear(const Cpu& cpu, const TensorCore& core, const PanelSourc
   const Tuning tuning = cpu.kernels.floating.multiply_tensor_core.tuning;
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(rows, columns, tuning.tile, core.promote, call.epilogue, scratch);
+    PanelProduct product(cpu.kernels.store, rows, columns, tuning.tile, core.promote, call.epilogue,
+                         scratch);
     product.for_each_slab([&] { Steps(cpu.kernels, core, weight, product).run(call); });
   };
   run_tasks(cpu.threads, panel_work(call.x, weight, tuning), std::cref(task));

@@ -6,6 +6,7 @@
 #include "base/float_environment.h"
 #include "format/int8.h"
 #include "format/panels.h"
+#include "format/rotated.h"
 #include "format/sparse.h"
 
 namespace fakelowp {
@@ -20,6 +21,7 @@ auto with_weight(Packed packed, const Visit& visit) {
   switch (kind) {
     case PackedKind::kInt8: return visit(open_int8(packed));
     case PackedKind::kSparse: return visit(open_sparse(packed));
+    case PackedKind::kRotated: return visit(open_rotated(packed));
     case PackedKind::kFp16:
     case PackedKind::kFloat:
     case PackedKind::kTensorCore: return visit(open_panels(packed, kind));

@@ -33,6 +33,7 @@ const char* name_of(PackedKind kind) {
     case PackedKind::kSparse: return "sparse";
     case PackedKind::kFloat: return "float";
     case PackedKind::kTensorCore: return "tensor_core";
+    case PackedKind::kRotated: return "rotated_int8";
   }
   fail("packed holds an unknown kind of weight (", static_cast<uint32_t>(kind),
        "): it is damaged, or from a newer torch_fakelowp");

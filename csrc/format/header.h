@@ -24,7 +24,14 @@ constexpr uint32_t kFormatVersion = 1;
 // Dense layouts keep this many outputs side by side: one cache line of float32 or of int8 quads.
 constexpr int64_t kPanelWidth = 16;
 
-enum class PackedKind : uint32_t { kFp16 = 1, kInt8 = 2, kSparse = 3, kFloat = 4, kTensorCore = 5 };
+enum class PackedKind : uint32_t {
+  kFp16 = 1,
+  kInt8 = 2,
+  kSparse = 3,
+  kFloat = 4,
+  kTensorCore = 5,
+  kRotated = 6
+};
 
 const char* name_of(PackedKind kind);
 

@@ -18,11 +18,6 @@ bool is_valid(Blocking blocking) {
          blocking.depth % blocking.interleave == 0;
 }
 
-// The offset of (k, n) in a native panel.
-int64_t panel_offset(int64_t k, int64_t n) {
-  return (k / kQuad * kPanelWidth + n) * kQuad + k % kQuad;
-}
-
 // Calls `visit(offset in the panel, offset in the bricks, count)` for the runs of values that a
 // panel and the bricks both keep contiguous.
 template <typename Visit>
@@ -92,11 +87,7 @@ void store_panel(const QuantizedWeight& source, const Int8Weight& weight, int64_
   const Range outputs = outputs_of(weight, panel);
   for (int64_t n = 0; n < outputs.size(); ++n) {
     const std::span row(source.row(outputs.begin + n), source.inputs);
-    int64_t k = 0;
-    for (; k + kQuad <= source.inputs; k += kQuad) {
-      std::memcpy(&buffer[panel_offset(k, n)], &row[k], kQuad);
-    }
-    for (; k < source.inputs; ++k) buffer[panel_offset(k, n)] = row[k];
+    put_row(row, n, buffer.data());
     weight.tables.add_to_sums(outputs.begin + n, row);
     store_band_sums(weight, panel, n, row);
   }
@@ -176,6 +167,24 @@ Int8Fields checked_fields(const Input& weight, const Int8PackOptions& options) {
 
 }  // namespace
 
+void put_row(std::span<const int8_t> row, int64_t n, void* panel) {
+  auto* target = static_cast<int8_t*>(panel);
+  int64_t k = 0;
+  for (; k + kQuad <= std::ssize(row); k += kQuad) {
+    std::memcpy(target + panel_offset(k, n), &row[k], kQuad);
+  }
+  for (; k < std::ssize(row); ++k) target[panel_offset(k, n)] = row[k];
+}
+
+void take_row(const void* panel, int64_t n, std::span<int8_t> row) {
+  const auto* source = static_cast<const int8_t*>(panel);
+  int64_t k = 0;
+  for (; k + kQuad <= std::ssize(row); k += kQuad) {
+    std::memcpy(&row[k], source + panel_offset(k, n), kQuad);
+  }
+  for (; k < std::ssize(row); ++k) row[k] = source[panel_offset(k, n)];
+}
+
 Int8Weight::Int8Weight(const Header& header, Packed packed)
     : fields(header.fields_as<Int8Fields>()),
       outputs(header.outputs),
@@ -250,8 +259,7 @@ QuantizedWeight Int8Weight::unpack_quantized() const {
     copy_panels({panel, panel + 1}, buffer.data());
     const Range rows = outputs_of(*this, panel);
     for (int64_t n = 0; n < rows.size(); ++n) {
-      int8_t* row = weight.row(rows.begin + n);
-      for (int64_t k = 0; k < group_inputs; ++k) row[k] = buffer[panel_offset(k, n)];
+      take_row(buffer.data(), n, std::span(weight.row(rows.begin + n), group_inputs));
     }
   }
   for (int64_t output = 0; output < outputs && fields.outlier_count > 0; ++output) {

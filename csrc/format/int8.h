@@ -16,6 +16,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "format/header.h"
 #include "format/output_tables.h"
@@ -36,6 +37,15 @@ constexpr int64_t partner_quad(int64_t quad, int64_t pairing) { return 4 + (quad
 
 // Products with int16 inputs fit 32 bits over this many k, whatever the weights.
 constexpr int64_t kSafeWordDepth = 512;
+
+// Where a panel holds input k of its output n.
+constexpr int64_t panel_offset(int64_t k, int64_t n) {
+  return (k / kQuad * kPanelWidth + n) * kQuad + k % kQuad;
+}
+
+// Copy the values of a panel's output n, into the panel and out of it.
+void put_row(std::span<const int8_t> row, int64_t n, void* panel);
+void take_row(const void* panel, int64_t n, std::span<int8_t> row);
 
 struct Blocking {
   int64_t depth;       // KCB

@@ -15,14 +15,20 @@ std::vector<KernelSet> find_kernel_sets() {
 #ifdef FAKELOWP_HAS_AVX2
   if (cpu_has_avx2()) sets.push_back(avx2_kernels());
 #endif
+#ifdef FAKELOWP_HAS_AVX_VNNI
+  if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_avx_vnni()) sets.push_back(avx_vnni_kernels());
+#endif
 #ifdef FAKELOWP_HAS_AVX512
-  if (kEmulatesAvx512 ? cpu_has_avx2() : cpu_has_avx512()) sets.push_back(avx512_kernels());
+  if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_avx512()) sets.push_back(avx512_kernels());
 #endif
 #ifdef FAKELOWP_HAS_NEON
   sets.push_back(neon_kernels());
 #endif
 #ifdef FAKELOWP_HAS_NEON_DOT
   if (cpu_has_neon_dot()) sets.push_back(neon_dot_kernels());
+#endif
+#ifdef FAKELOWP_HAS_NEON_I8MM
+  if (cpu_has_neon_i8mm()) sets.push_back(neon_i8mm_kernels());
 #endif
   return sets;
 }

@@ -8,6 +8,8 @@
 #include "format/int8.h"
 #include "format/sparse.h"
 #include "kernels/sheet.h"
+#include "kernels/store_arguments.h"
+#include "quant/rotation.h"
 
 namespace fakelowp {
 
@@ -24,6 +26,15 @@ struct RowQuantizer {
   float normalizer;
   float gain;
   int32_t zero_point;
+};
+
+// rotated = (x * normalizer * factors) H. `count` is a multiple of kBandDepth.
+struct RotationArgs {
+  const float* x;
+  int64_t count;
+  float normalizer;
+  const uint8_t* factors;
+  float* rotated;
 };
 
 // Few processors multiply uint8 by int8 exactly, so a set's byte kernels take x ^ flip and compute
@@ -60,6 +71,37 @@ struct Int8Args {
   Range k;        // whole bands, starting at an even one; for int16 sums, whole spills
   int64_t spill;
   Sheet<uint32_t> sums;
+};
+
+// A product over all of K whose sums never reach memory: `product.sums` gives only its shape.
+struct ScaledArgs {
+  Int8Args product;
+  const int32_t* shifts;  // flip - zero point, for each row
+  const uint8_t* weight_sums;
+  Scales scales;
+  StoreArgs store;
+};
+
+// A row of bytes after `split_row`; x86/split_rows.h explains the parts.
+struct SplitRow {
+  struct Summary {
+    uint32_t leftovers;
+    uint32_t bias;  // of all the leftovers
+  };
+  struct Leftover {
+    uint32_t line;  // the offset of its quad's weights in a panel
+    uint32_t quad;
+  };
+
+  int64_t inputs;
+
+  constexpr int64_t biases() const { return inputs; }
+  constexpr int64_t summary() const { return biases() + inputs / kOctetSpan * 4; }
+  constexpr int64_t leftovers() const { return summary() + sizeof(Summary); }
+  // With room for two leftovers from each quad, and an empty one after them.
+  constexpr int64_t bytes() const {
+    return leftovers() + (2 * inputs / kQuad + 1) * sizeof(Leftover);
+  }
 };
 
 constexpr int64_t kOutlierBundleRows = 32;

@@ -27,6 +27,7 @@ struct IntegerKernels {
   void (*quantize_bytes)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
   void (*quantize_words)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
   void (*quantize_bands)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
+  void (*rotate_row)(const RotationArgs& args);
 
   // Dense products, one for each way to quantize.
   ProductKernel<Int8Args> multiply_bytes;
@@ -34,6 +35,11 @@ struct IntegerKernels {
   ProductKernel<Int8Args> multiply_bands;
   ProductKernel<Int8Args> multiply_saturating;  // with FBGEMM's saturating int16 sums
   void (*multiply_outliers)(const OutlierArgs& args);
+
+  // `multiply_bytes` for rotated rows, with the results scaled and stored straight from registers.
+  // If the set has `split_row`, each row of bytes has to pass through that first.
+  ProductKernel<ScaledArgs> multiply_rotated;
+  void (*split_row)(uint8_t* row, int64_t count, uint32_t largest_octet_square);
 
   // Sparse products: row by row, or on a bundle of up to `bundle_rows` transposed rows.
   void (*sparse_rows)(const SparseArgs& args);
@@ -67,6 +73,7 @@ struct StoreKernels {
   IntegerStoreKernels<double> wide;
   void (*add_to_wide)(Sheet<uint32_t> sums, Sheet<double> totals);
   void (*store_floats)(Sheet<float> sums, float factor, const StoreArgs& store);
+  void (*finish)(const FinishArgs& args);
 };
 
 struct KernelSet {

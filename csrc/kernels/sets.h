@@ -5,6 +5,9 @@
 
 #if defined(__x86_64__)
 #define FAKELOWP_HAS_AVX2
+#if __has_include(<avxvnniintrin.h>)
+#define FAKELOWP_HAS_AVX_VNNI
+#endif
 #if __has_include(<avx512vnniintrin.h>)
 #define FAKELOWP_HAS_AVX512
 #endif
@@ -13,21 +16,26 @@
 #if defined(__clang__) || __GNUC__ >= 8
 #define FAKELOWP_HAS_NEON_DOT
 #endif
+#if defined(__clang__) || __GNUC__ >= 10
+#define FAKELOWP_HAS_NEON_I8MM
+#endif
 #endif
 
 namespace fakelowp {
 
 KernelSet portable_kernels();
 KernelSet avx2_kernels();
+KernelSet avx_vnni_kernels();
 KernelSet avx512_kernels();
 KernelSet neon_kernels();
 KernelSet neon_dot_kernels();
+KernelSet neon_i8mm_kernels();
 
-// The native tester can supply the AVX-512 intrinsics as plain functions over AVX2.
-#ifdef FAKELOWP_EMULATE_AVX512
-constexpr bool kEmulatesAvx512 = true;
+// The native tester can supply the instructions of the VNNI sets as plain functions over AVX2.
+#ifdef FAKELOWP_EMULATE_VNNI
+constexpr bool kEmulatesVnni = true;
 #else
-constexpr bool kEmulatesAvx512 = false;
+constexpr bool kEmulatesVnni = false;
 #endif
 
 }  // namespace fakelowp

@@ -10,10 +10,17 @@ namespace fakelowp {
 // What is applied to each result, last of all.
 enum class Function : uint8_t { kIdentity, kRelu };
 
-// How every scheme ends: y = function(product + bias).
+// How every scheme ends: y = product + bias. Rows of y have room for whole panels.
 struct StoreArgs {
   const float* bias;    // -0 stands for none, since adding it changes no bit
   int64_t bias_stride;  // 0 repeats one row
+  float* y;
+  int64_t y_stride;
+};
+
+// y = function(results), for just the columns that `results` has. They may be the same memory.
+struct FinishArgs {
+  Sheet<float> results;
   Function function;
   float* y;
   int64_t y_stride;

@@ -11,9 +11,10 @@ $(OUT)/tester: $(OBJECTS) $(OUT)/tests/native/tester.o
 $(OUT)/fuzzer: $(OBJECTS) $(OUT)/tests/native/fuzzer.o
 	$(CXX) $(COMMON) -fsanitize=fuzzer $^ -o $@
 
-ifneq ($(findstring FAKELOWP_EMULATE_AVX512,$(FLAGS)),)
-$(OUT)/csrc/kernels/x86/avx512.o: COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
-	-include tests/native/emulated_avx512.h
+ifneq ($(findstring FAKELOWP_EMULATE_VNNI,$(FLAGS)),)
+$(OUT)/csrc/kernels/x86/avx512.o $(OUT)/csrc/kernels/x86/avx_vnni.o: \
+	COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
+	-include tests/native/emulated_vnni.h
 endif
 
 $(OUT)/%.o: %.cpp

@@ -8,6 +8,7 @@
 #include "format/any_weight.h"
 #include "format/int8.h"
 #include "format/panels.h"
+#include "format/rotated.h"
 #include "format/sparse.h"
 #include "schemes.h"
 
@@ -19,6 +20,7 @@ constexpr int64_t kMostElements = 1 << 17;
 
 int64_t size_for(const Header& header) {
   if (header.kind == PackedKind::kInt8) return Int8Weight(header, {}).size;
+  if (header.kind == PackedKind::kRotated) return RotatedWeight(header, {}).size;
   return header.kind == PackedKind::kSparse ? SparseWeight(header, {}).size
                                             : PanelWeight(header, {}).size;
 }

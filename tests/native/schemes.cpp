@@ -89,6 +89,10 @@ Run run_int8(Activations activations, int64_t spill = 0) {
   };
 }
 
+void run_rotated(const Cpu& cpu, Packed packed, const Operands& operands) {
+  rotated_linear(cpu, open_rotated(packed), integer_call(operands, Activations::kRow, 0));
+}
+
 Run run_sparse(Activations activations = Activations::kRow) {
   return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
     sparse_linear(cpu, open_sparse(packed), integer_call(operands, activations, 0));
@@ -167,6 +171,8 @@ std::vector<Scheme> make_schemes() {
       {"requantized", quantized, run_int8(kQuantized), kUInt8, kUInt8},
       {"int16 sums", int8({}, false), run_int8(kRow, 256)},
       {"int16 sums, outliers", int8({3, {}, 7}, true), run_int8(kQuantized, 6), kUInt8},
+      {"rotated", from_floats(pack_rotated), run_rotated},
+      {"rotated, tiny weights", from_floats(pack_rotated, 1e-38F), run_rotated, kFloat64, kFloat64},
       {"sparse 1x4", sparse({}, false), run_sparse()},
       {"sparse 1x4, 16 bits", sparse({1, 4, 16}, true), run_sparse(kQuantized), kUInt8},
       {"sparse 1x4, 32 bits", sparse({1, 4, 32}, false), run_sparse()},

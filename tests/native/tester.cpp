@@ -155,8 +155,8 @@ void check_that_threads_go_where_they_pay() {
   };
   constexpr Expected kExpected[] = {
       {{1, 8, 32}, 1, 1}, {{1, 256, 4096}, 2, 64}, {{768, 128, 2048}, 64, 64}};
-  const std::set<std::string> one_for_each_driver = {"group", "sparse 1x4", "fp16 sums", "float32",
-                                                     "H100 fp16"};
+  const std::set<std::string> one_for_each_driver = {"group",     "rotated", "sparse 1x4",
+                                                     "fp16 sums", "float32", "H100 fp16"};
   for (const Scheme& scheme : schemes()) {
     if (!one_for_each_driver.contains(scheme.name)) continue;
     for (const auto& [shape, least, most] : kExpected) {

@@ -59,6 +59,15 @@ def int8(m, k, n, turn, groups=1, blocking=None, outlier_bits=None, **options):
     )
 
 
+def rotated(m, k, n, turn):
+    x, w, bias = strided(torch.randn(m, k), turn), torch.randn(n, k), torch.randn(n)
+    relu = turn % 3 == 0
+    y = ops.rotated_int8_linear(x, ops.rotated_int8_pack(strided(w, turn // 4)), bias, relu=relu)
+    return y, reference.rotated_int8_linear(
+        x, reference.quantize_rotated_weight(w), bias, relu=relu
+    )
+
+
 def sparse(m, k, n, turn, block):
     weight = integer_weight(n, k, turn, block, [0, 0.1, 0.3, 0.6, 1][turn % 5])
     packed = ops.sparse_pack(*weight, block=block, index_bits=[None, 16, 32][turn // 3 % 3])
@@ -104,6 +113,7 @@ SCHEMES = {
     "row, outliers": partial(int8, activations="row", outlier_bits=1),
     "int16, outliers": partial(int8, activations="int16", outlier_bits=4),
     "group, foreign tiles": partial(int8, activations="group", blocking=[6, 5, 3], groups=2),
+    "rotated": rotated,
     "sparse 1x4": partial(sparse, block=(1, 4)),
     "sparse 8x1": partial(sparse, block=(8, 1)),
     "sparse 8x3": partial(sparse, block=(8, 3)),

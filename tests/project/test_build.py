@@ -15,9 +15,11 @@ AVX2 = {"avx2", "fma", "f16c"}
 NEEDS = {
     "portable": set(),
     "avx2": AVX2,
+    "avx_vnni": AVX2 | {"avx_vnni"},
     "avx512": AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
     "neon": {"asimd"},
     "neon_dot": {"asimddp"},
+    "neon_i8mm": {"asimddp", "i8mm"},
 }
 
 

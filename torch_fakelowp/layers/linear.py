@@ -127,9 +127,12 @@ class Int8Linear(PackedLinear):
             "activations": config.effective_activations,
             "accumulate": config.accumulate,
             "spill": config.spill,
+            "rotate": config.rotate,
         }
 
     def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        if self.rotate:
+            return torch.ops.fakelowp.rotated_int8_linear(x, self.packed, bias, relu=relu)
         return torch.ops.fakelowp.int8_linear(
             x,
             self.packed,

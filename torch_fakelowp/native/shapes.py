@@ -46,7 +46,14 @@ def _unpacked_columns(packed: Tensor) -> Any:
     return _data_dependent_size(packed)
 
 
-@_register("fp16_linear", "int8_linear", "sparse_linear", "float_linear", "tensor_core_linear")
+@_register(
+    "fp16_linear",
+    "int8_linear",
+    "rotated_int8_linear",
+    "sparse_linear",
+    "float_linear",
+    "tensor_core_linear",
+)
 def _linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
     return _result(x, packed, bias, x.dtype)
 
@@ -109,7 +116,9 @@ def _matmul(a: Tensor, b: Tensor, c: Tensor | None = None, **_: Any) -> Tensor:
     return _empty(shape, torch.promote_types(a.dtype, b.dtype), a, b, c)
 
 
-@_register("fp16_pack", "int8_pack", "sparse_pack", "float_pack", "tensor_core_pack")
+@_register(
+    "fp16_pack", "int8_pack", "rotated_int8_pack", "sparse_pack", "float_pack", "tensor_core_pack"
+)
 def _pack(weight: Tensor, *_: Any, **__: Any) -> Tensor:
     return _empty((weight.shape[0] + 1, _data_dependent_size(weight)), torch.uint8, weight)
 

@@ -17,6 +17,13 @@ from .int8 import (
     quantize_rows,
     quantize_weight,
 )
+from .rotated import (
+    RotatedWeight,
+    quantize_rotated_rows,
+    quantize_rotated_weight,
+    rotated_int8_linear,
+    unrotate,
+)
 from .tensor_core import TENSOR_CORES, tensor_core_linear, tensor_core_matmul
 
 __all__ = [
@@ -27,14 +34,19 @@ __all__ = [
     "Integers",
     "QuantizedRows",
     "QuantizedWeight",
+    "RotatedWeight",
     "float_linear",
     "fp16_linear",
     "fp16_matmul",
     "int8_linear",
     "int8_linear_quantized",
     "int8_matmul",
+    "quantize_rotated_rows",
+    "quantize_rotated_weight",
     "quantize_rows",
     "quantize_weight",
+    "rotated_int8_linear",
     "tensor_core_linear",
     "tensor_core_matmul",
+    "unrotate",
 ]

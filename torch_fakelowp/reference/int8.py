@@ -55,6 +55,12 @@ def _round_in_bands(v: Floats) -> Floats:
     return result
 
 
+def magnitudes_of(x: Floats) -> Floats:
+    """A power of two that brings each row near 1, so that no later step overflows or underflows."""
+    exponent = np.frexp(np.abs(x).max(axis=1, keepdims=True, initial=0))[1] - 1
+    return np.ldexp(np.float32(1), np.clip(exponent, -126, 126))
+
+
 @quiet
 def quantize_rows(x: Any, activations: str, groups: int = 1) -> QuantizedRows:
     """Quantizes each row by itself. A row with NaN or inf gets a magnitude of NaN."""
@@ -62,9 +68,7 @@ def quantize_rows(x: Any, activations: str, groups: int = 1) -> QuantizedRows:
     finite = np.isfinite(x).all(axis=1, keepdims=True)
     x = np.where(finite, x, np.float32(0))
 
-    # Dividing by a power of two brings any row near 1, so no later step overflows or underflows.
-    exponent = np.frexp(np.abs(x).max(axis=1, keepdims=True, initial=0))[1] - 1
-    magnitude = np.ldexp(np.float32(1), np.clip(exponent, -126, 126))
+    magnitude = magnitudes_of(x)
     x = x / magnitude
     low = x.min(axis=1, keepdims=True, initial=0)
     high = x.max(axis=1, keepdims=True, initial=0)
@@ -130,7 +134,7 @@ def int8_matmul(
     return np.hstack(results)
 
 
-def _rescale(x: QuantizedRows, weight: QuantizedWeight, bias: Any, **summing: Any) -> Floats:
+def rescale(x: QuantizedRows, weight: QuantizedWeight, bias: Any, **summing: Any) -> Floats:
     sums = int8_matmul(x.values, weight, x_zero_point=x.zero_point, **summing)
     y = as_float32(sums) * (x.scale * weight.scale) * x.magnitude
     return y if bias is None else y + as_float32(bias)
@@ -148,7 +152,7 @@ def int8_linear(
 ) -> Floats:
     """Float input, quantized on the fly. ``summing`` is as for `int8_matmul`."""
     rows = quantize_rows(x, activations, weight.groups)
-    return relu_if(relu, _rescale(rows, weight, bias, **summing))
+    return relu_if(relu, rescale(rows, weight, bias, **summing))
 
 
 @quiet
@@ -166,7 +170,7 @@ def int8_linear_quantized(
 ) -> NDArray[Any]:
     """uint8 input, and float32 output or uint8 with ``y_scale``."""
     rows = QuantizedRows(x, np.array(x_zero_point), as_float32(x_scale), as_float32(1))
-    y = relu_if(relu, _rescale(rows, weight, bias, **summing))
+    y = relu_if(relu, rescale(rows, weight, bias, **summing))
     if y_scale is None:
         return y
     levels = np.rint(y / as_float32(y_scale)) + y_zero_point

@@ -23,6 +23,9 @@ class Int8Config(Config):
         accumulate: ``"int32"`` is exact. ``"int16"`` saturates as FBGEMM's acc16 does.
         spill: int16 sums are moved to a wide total after this many inputs.
         outlier_bits: weights that need more bits than this are summed apart, exactly.
+        rotate: balance and rotate inputs and weights before rounding, and give each row one
+            scale. It is as accurate as the default or better, and faster with VNNI. It takes none
+            of the other options.
     """
 
     scheme = "int8"
@@ -33,6 +36,7 @@ class Int8Config(Config):
     accumulate: str = "int32"
     spill: int = 256
     outlier_bits: int | None = None
+    rotate: bool = False
 
     def __post_init__(self) -> None:
         self._check_choice("activations", (None, "group", "row", "int16"))
@@ -42,20 +46,34 @@ class Int8Config(Config):
             self._refuse("spill", "an even number")
         if self.outlier_bits is not None:
             self._check_integer("outlier_bits", 1, 8)
+        self._check_choice("rotate", (False, True))
+        if self.rotate:
+            self._check_rotated()
         if self.accumulate == "int16" and self.effective_activations != "row":
             raise ValueError(
                 f"Int8Config: activations is {self.activations!r}, but int16 sums take only 'row'"
             )
 
+    def _check_rotated(self) -> None:
+        allowed = {"activations": (None, "row"), "accumulate": ("int32",), "outlier_bits": (None,)}
+        for name, choices in allowed.items():
+            if getattr(self, name) not in choices:
+                self._refuse(name, f"{choices[-1]!r} with rotate=True")
+
     @property
     def effective_activations(self) -> str:
         """``activations``, with the default filled in."""
-        return self.activations or ("row" if self.accumulate == "int16" else "group")
+        return self.activations or ("row" if self.rotate or self.accumulate == "int16" else "group")
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"activations": self.effective_activations}
 
+    def label(self) -> str:
+        return "int8 rotate=True" if self.rotate else super().label()
+
     def pack(self, weight: PlainWeight) -> Tensor:
+        if self.rotate:
+            return ops.rotated_int8_pack(weight.floats())
         return ops.int8_pack(
             weight.values, weight.scale, weight.zero_point, outlier_bits=self.outlier_bits
         )

@@ -27,13 +27,14 @@
 FLP_BEGIN_SET_CODE
 
 template <TileShape kTile>
-struct BandKernel {
+struct BandSums {
   static constexpr TileShape kShape = kTile;
   // Bands are independent of each other, and one stream of weights prefetches best.
-  static constexpr bool kWidens = false;
+  static constexpr int kWidensFrom = kTile.rows;
 
   template <int kRows, int kPanels>
-  [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
+  FLP_INLINE static Accumulators<U32, kRows, kPanels> sum(const Int8Args& args, int64_t row,
+                                                          int64_t panel) {
     Int8Operands<kRows, kPanels> tile(args, row, panel);
     const Range bands{args.k.begin / kBandDepth, args.k.end / kBandDepth};
     const int64_t row_bands = args.bands;
@@ -44,18 +45,9 @@ struct BandKernel {
     // bytes and the steps by 4.
     int64_t step_at = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
     tile.advance(bands.begin * kBandQuads);
-    // Four tiles that pass over the same panels each fetch a quarter of the next ones.
-    const bool spread = kRows == kShape.rows && args.sums.rows >= 4 * kRows;
-    const int64_t ahead = (kPanels * row_bands * kBandQuads + row / kRows % 4 * 2) * kQuadBytes;
+    const Lookahead<kRows, kPanels> lookahead(args, row, kShape);
     for (const uint8_t* end = pairing + bands.size(); pairing < end; ++pairing) {
-      if (spread) {
-        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          prefetch(tile.weights[p], ahead);
-          prefetch(tile.weights[p], ahead + kQuadBytes);
-        }
-      } else if (row == 0) {
-        FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) tile.prefetch_quad(quad);
-      }
+      lookahead.fetch_band(tile);
       if constexpr (prefers_pairs()) {
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
           add_band_in_int16(tile, p, step_at, pairing[p * row_bands], sums);
@@ -66,7 +58,7 @@ struct BandKernel {
       tile.advance(kBandQuads);
       step_at += 4 - kBandDepth;
     }
-    sums.move_to(tile.target, args.sums.stride);
+    return sums;
   }
 
   // The second term, two bands at a time. A missing last band has sums of zero.

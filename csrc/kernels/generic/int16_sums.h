@@ -21,7 +21,7 @@ FLP_BEGIN_SET_CODE
 template <TileShape kTile>
 struct SaturatingKernel {
   static constexpr TileShape kShape = kTile;
-  static constexpr bool kWidens = true;
+  static constexpr int kWidensFrom = 1;
 
   template <int kRows, int kPanels>
   struct Sums {
@@ -63,7 +63,8 @@ struct SaturatingKernel {
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
     const Int8Operands<kRows, kPanels> tile(args, row, panel);
-    Accumulators<U32, kRows, kPanels>().move_to(tile.target, args.sums.stride);
+    uint32_t* target = args.sums.row(row) + panel * kPanelWidth;
+    Accumulators<U32, kRows, kPanels>().move_to(target, args.sums.stride);
     for (const Range k : Pieces{args.k, args.spill}) {
       Sums<kRows, kPanels> sums;
       // A spill may fall in the middle of a quad.
@@ -73,7 +74,7 @@ struct SaturatingKernel {
         sums.template add_pair<1>(tile, quad);
       }
       if (k.end % kQuad != 0) sums.template add_pair<0>(tile, k.end / kQuad);
-      sums.spill(tile.target, args.sums.stride);
+      sums.spill(target, args.sums.stride);
     }
   }
 };

@@ -10,6 +10,7 @@
 // A tile does that for several rows and panels, so that each load serves several multiplies.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "format/int8.h"
@@ -22,23 +23,20 @@ FLP_BEGIN_SET_CODE
 
 constexpr int64_t kQuadBytes = kPanelWidth * kQuad;
 
-// Far enough ahead to cover a read from memory. Panels are contiguous, so this runs into the next.
-constexpr int64_t kInt8PrefetchBytes = 8192;
-
 // The operands of one tile. Offsets count from the quad that `advance` has reached.
 template <int kRows, int kPanels>
 struct Int8Operands {
   FLP_INLINE Int8Operands(const Int8Args& args, int64_t row, int64_t panel)
-      : panel_bytes(args.bands * kBandQuads * kQuadBytes),
-        target(args.sums.row(row) + panel * kPanelWidth) {
+      : panel_bytes(args.bands * kBandQuads * kQuadBytes) {
     FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = args.x + (row + r) * args.x_stride;
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
       weights[p] = args.weights + (panel + p) * panel_bytes;
     }
   }
 
+  template <typename Level = uint8_t>
   FLP_INLINE void advance(int64_t quads) {
-    FLP_UNROLL for (int r = 0; r < kRows; ++r) hide(x[r] += quads * kQuad);
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) hide(x[r] += quads * kQuad * sizeof(Level));
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) hide(weights[p] += quads * kQuadBytes);
   }
 
@@ -47,17 +45,55 @@ struct Int8Operands {
     return load<U32>(weights[panel] + quad * kQuadBytes + vector * kVectorBytes);
   }
 
-  FLP_INLINE void prefetch_quad(int64_t quad) const {
-    const int64_t ahead = kPanels == 1 ? kInt8PrefetchBytes : kPanels * panel_bytes;
-    FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-      prefetch<Into::kL2>(weights[p], quad * kQuadBytes + ahead);
-    }
-  }
-
   const uint8_t* x[kRows];
   const uint8_t* weights[kPanels];
   int64_t panel_bytes;
-  uint32_t* target;
+};
+
+// Fetches the weights that the sweep will come to next. Panels are contiguous, so that is simply
+// further on.
+template <int kRows, int kPanels>
+class Lookahead {
+ public:
+  FLP_INLINE Lookahead(const Int8Args& args, int64_t row, TileShape full)
+      : is_shared_(kRows == full.rows && args.sums.rows >= kSharers * kRows),
+        is_alone_(row == 0 && (prefetches_streams() || args.sums.rows > 2)),
+        distance_(kPanels * args.bands * kBandQuads * kQuadBytes) {
+    if (is_shared_) {
+      distance_ += row / kRows % kSharers * kShare * kQuadBytes;
+    } else if (kPanels == 1) {
+      distance_ = kStreamDistance;
+    }
+  }
+
+  FLP_INLINE void fetch_band(const Int8Operands<kRows, kPanels>& tile) const {
+    if (is_shared_) {
+      fetch<kShare>(tile);
+    } else if (is_alone_) {
+      fetch<kBandQuads>(tile);
+    }
+  }
+
+ private:
+  // If this many tiles pass over the same panels, each fetches a share of the next ones.
+  // Otherwise the first tile fetches them all.
+  static constexpr int kSharers = 4;
+  static constexpr int kShare = kBandQuads / kSharers;
+  // Far enough ahead to cover a read from memory.
+  static constexpr int64_t kStreamDistance = 8192;
+
+  template <int kLines>
+  FLP_INLINE void fetch(const Int8Operands<kRows, kPanels>& tile) const {
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      FLP_UNROLL for (int line = 0; line < kLines; ++line) {
+        prefetch<Into::kL2>(tile.weights[p], distance_ + line * kQuadBytes);
+      }
+    }
+  }
+
+  bool is_shared_;
+  bool is_alone_;
+  int64_t distance_;
 };
 
 // Adds one quad of bytes onto a panel of `sums`.
@@ -97,31 +133,38 @@ FLP_INLINE void add_word_quad(const Int8Operands<kRows, kPanels>& tile, int p, i
 
 // For a row of uint8_t or int16_t.
 template <typename Level, TileShape kTile>
-struct QuadKernel {
+struct QuadSums {
   static constexpr TileShape kShape = kTile;
-  static constexpr bool kWidens = true;
+  // One or two rows wait for their weights, which come fastest as a single stream.
+  static constexpr int kWidensFrom = 3;
 
   template <int kRows, int kPanels>
-  [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
-    const Int8Operands<kRows, kPanels> tile(args, row, panel);
-    Accumulators<U32, kRows, kPanels> sums;
-    for (int64_t quad = args.k.begin / kQuad; quad < args.k.end / kQuad; ++quad) {
-      tile.prefetch_quad(quad);
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        if constexpr (sizeof(Level) == 1) {
-          add_byte_quad(tile, p, quad, sums);
-        } else {
-          add_word_quad(tile, p, quad, sums);
+  FLP_INLINE static Accumulators<U32, kRows, kPanels> sum(const Int8Args& args, int64_t row,
+                                                          int64_t panel) {
+    // A multiply has to wait for the one before it on the same accumulator. So a small tile keeps
+    // several sets of them, and deals its quads out in turn.
+    constexpr int kVectors = kRows * kPanels * kPanelVectors;
+    constexpr int kChains = kRows < kWidensFrom ? std::max(8 / kVectors, 1) : 1;
+    Accumulators<U32, kRows, kPanels> chains[kChains];
+    Int8Operands<kRows, kPanels> tile(args, row, panel);
+    const Lookahead<kRows, kPanels> lookahead(args, row, kShape);
+    tile.template advance<Level>(args.k.begin / kQuad);
+    for (int64_t bands = args.k.size() / kBandDepth; bands > 0; --bands) {
+      lookahead.fetch_band(tile);
+      FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
+        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          if constexpr (sizeof(Level) == 1) {
+            add_byte_quad(tile, p, quad, chains[quad % kChains]);
+          } else {
+            add_word_quad(tile, p, quad, chains[quad % kChains]);
+          }
         }
       }
+      tile.template advance<Level>(kBandQuads);
     }
-    sums.move_to(tile.target, args.sums.stride);
+    FLP_UNROLL for (int chain = 1; chain < kChains; ++chain) chains[0].add(chains[chain]);
+    return chains[0];
   }
 };
-
-template <typename Kernel>
-void multiply_int8(const Int8Args& args) {
-  sweep<Kernel>(args, args.sums.rows, args.sums.columns);
-}
 
 FLP_END_SET_CODE

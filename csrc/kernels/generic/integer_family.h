@@ -6,14 +6,31 @@
 #include "kernels/generic/bands.h"
 #include "kernels/generic/int16_sums.h"
 #include "kernels/generic/int8.h"
+#include "kernels/generic/int8_endings.h"
 #include "kernels/generic/outliers.h"
 #include "kernels/generic/quantize.h"
+#include "kernels/generic/rotate.h"
 #include "kernels/generic/sparse_bundle.h"
 #include "kernels/generic/sparse_rows.h"
 #include "kernels/kernel_set.h"
 
 namespace fakelowp {
 namespace {
+
+template <typename Sums>
+ProductKernel<Int8Args> sums_kernel(Tuning tuning) {
+  return {multiply_int8<IntoSheet<Sums>>, tuning};
+}
+
+// A set whose `dot_bytes` leaves the negative weights to be corrected has to bring its own.
+template <typename Set>
+ProductKernel<ScaledArgs> rotated_kernel() {
+  if constexpr (byte_encoding().adds_negative_weights) {
+    return {};
+  } else {
+    return {multiply_scaled<QuadSums<uint8_t, Set::kBytes.tile>>, Set::kBytes};
+  }
+}
 
 template <typename Set>
 IntegerKernels integer_kernels() {
@@ -23,11 +40,14 @@ IntegerKernels integer_kernels() {
       .quantize_bytes = quantize_bytes,
       .quantize_words = quantize_words,
       .quantize_bands = quantize_bands,
-      .multiply_bytes = {multiply_int8<QuadKernel<uint8_t, Set::kBytes.tile>>, Set::kBytes},
-      .multiply_words = {multiply_int8<QuadKernel<int16_t, Set::kWords.tile>>, Set::kWords},
-      .multiply_bands = {multiply_int8<BandKernel<Set::kBands.tile>>, Set::kBands},
+      .rotate_row = rotate_row,
+      .multiply_bytes = sums_kernel<QuadSums<uint8_t, Set::kBytes.tile>>(Set::kBytes),
+      .multiply_words = sums_kernel<QuadSums<int16_t, Set::kWords.tile>>(Set::kWords),
+      .multiply_bands = sums_kernel<BandSums<Set::kBands.tile>>(Set::kBands),
       .multiply_saturating = {multiply_int8<SaturatingKernel<Set::kPairs.tile>>, Set::kPairs},
       .multiply_outliers = multiply_outliers,
+      .multiply_rotated = rotated_kernel<Set>(),
+      .split_row = nullptr,
       .sparse_rows = sparse_rows,
       .sparse_bundle = sparse_bundle<Set::kSparseAccumulators>,
       .make_bundle = make_bundle,

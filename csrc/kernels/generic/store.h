@@ -1,4 +1,5 @@
 // From sums to results. Each scheme scales its sums in its own way, and ends in `store_result`.
+// Where a function or a ragged edge calls for it, `finish` then makes a second pass.
 #pragma once
 
 #include <cstdint>
@@ -51,32 +52,23 @@ FLP_INLINE F32 load_as_floats(const double* sums) {
   return __builtin_convertvector(wide, F32);
 }
 
-FLP_INLINE F32 apply(Function function, F32 value) {
-  switch (function) {
-    case Function::kIdentity: break;
-    case Function::kRelu: return max(F32{}, value);
-  }
-  return value;
+FLP_INLINE void store_result(const StoreArgs& args, F32 product, int64_t row, int64_t column) {
+  store(args.y + row * args.y_stride + column,
+        product + load<F32>(args.bias + row * args.bias_stride + column));
 }
 
-// Finishes one vector of a row that has `columns` results.
-FLP_INLINE void store_result(const StoreArgs& args, F32 product, int64_t row, int64_t column,
-                             int64_t columns) {
-  const F32 sum = product + load<F32>(args.bias + row * args.bias_stride + column);
-  store_first(args.y + row * args.y_stride + column, apply(args.function, sum), columns - column);
+FLP_INLINE F32 scale_sums(F32 sums, const Scales& scales, int64_t row, int64_t column) {
+  const F32 scale = scales.row_scales[row] * load<F32>(scales.weight_scales + 4 * column);
+  return sums * scale * scales.row_magnitudes[row];
 }
 
 template <typename Sum>
 void store_integers(Sheet<Sum> sums, const Scales& scales, const StoreArgs& store) {
   const StoreArgs args = store;  // copies, which the stores to y cannot alias
-  const uint8_t* weight_scales = scales.weight_scales;
+  const Scales factors = scales;
   for (int64_t row = 0; row < sums.rows; ++row) {
-    const float row_scale = scales.row_scales[row];
-    const float row_magnitude = scales.row_magnitudes[row];
     for (int64_t n = 0; n < sums.columns; n += kLanes) {
-      const F32 scale = row_scale * load<F32>(weight_scales + 4 * n);
-      const F32 product = load_as_floats(sums.row(row) + n) * scale * row_magnitude;
-      store_result(args, product, row, n, sums.columns);
+      store_result(args, scale_sums(load_as_floats(sums.row(row) + n), factors, row, n), row, n);
     }
   }
 }
@@ -85,8 +77,32 @@ inline void store_floats(Sheet<float> sums, float factor, const StoreArgs& store
   const StoreArgs args = store;  // a copy, which the stores to y cannot alias
   for (int64_t row = 0; row < sums.rows; ++row) {
     for (int64_t n = 0; n < sums.columns; n += kLanes) {
-      store_result(args, factor * load<F32>(sums.row(row) + n), row, n, sums.columns);
+      store_result(args, factor * load<F32>(sums.row(row) + n), row, n);
     }
+  }
+}
+
+template <Function kFunction>
+FLP_INLINE F32 apply(F32 value) {
+  if constexpr (kFunction == Function::kRelu) return max(F32{}, value);
+  return value;
+}
+
+template <Function kFunction>
+void finish_with(FinishArgs args) {
+  const Sheet<float> results = args.results;
+  for (int64_t row = 0; row < results.rows; ++row) {
+    for (int64_t n = 0; n < results.columns; n += kLanes) {
+      store_first(args.y + row * args.y_stride + n,
+                  apply<kFunction>(load<F32>(results.row(row) + n)), results.columns - n);
+    }
+  }
+}
+
+inline void finish(const FinishArgs& args) {
+  switch (args.function) {
+    case Function::kIdentity: return finish_with<Function::kIdentity>(args);
+    case Function::kRelu: return finish_with<Function::kRelu>(args);
   }
 }
 

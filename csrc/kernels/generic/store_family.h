@@ -15,6 +15,7 @@ inline StoreKernels store_kernels() {
       .wide = {correct<double>, store_integers<double>},
       .add_to_wide = add_to_wide,
       .store_floats = store_floats,
+      .finish = finish,
   };
 }
 

@@ -34,16 +34,17 @@ FLP_INLINE void sweep_rows(const Args& args, int64_t row, int64_t rows, int64_t 
   }
 }
 
-// With `kWidens`, a sheet with few rows spends the spare accumulators on more panels.
-// Without, such a sheet takes one panel at a time.
+// A sheet with fewer rows than a tile spends the spare accumulators on more panels, if it has at
+// least `kWidensFrom` rows. Otherwise it takes one panel at a time.
 template <typename Kernel, int kRows = Kernel::kShape.rows, typename Args>
 void sweep(const Args& args, int64_t rows, int64_t columns) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return sweep<Kernel, kRows - 1>(args, rows, columns);
   }
   constexpr bool kIsThin = kRows < Kernel::kShape.rows;
-  constexpr int kAffordable =
-      kIsThin && !Kernel::kWidens ? 1 : Kernel::kShape.rows * Kernel::kShape.panels / kRows;
+  constexpr int kAffordable = kIsThin && kRows < Kernel::kWidensFrom
+                                  ? 1
+                                  : Kernel::kShape.rows * Kernel::kShape.panels / kRows;
   constexpr int kPanels = kAffordable >= kMostTilePanels ? kMostTilePanels
                           : kAffordable >= 2             ? 2
                                                          : 1;
@@ -63,6 +64,14 @@ void sweep(const Args& args, int64_t rows, int64_t columns) {
 template <typename Vector, int kRows, int kPanels>
 struct Accumulators {
   Vector at[kRows][kPanels][kPanelVectors] = {};
+
+  FLP_INLINE void add(const Accumulators& other) {
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) at[r][p][v] += other.at[r][p][v];
+      }
+    }
+  }
 
   // Replaces each accumulator by `Exchange::apply(accumulator, its place in the tile)`.
   template <typename Exchange, typename T>

@@ -6,12 +6,12 @@
 #include <cstdint>
 
 #include "kernels/simd/contract.h"
+#include "kernels/simd/vnni.h"
 #include "kernels/simd/x86_shuffles.h"
 
 FLP_BEGIN_SET_CODE
 
-constexpr ByteEncoding byte_encoding() { return {.flip = 0, .adds_negative_weights = false}; }
-constexpr bool prefers_pairs() { return false; }
+constexpr bool prefetches_streams() { return false; }
 
 template <typename Vector>
 FLP_INLINE __m512i raw(Vector value) {
@@ -20,7 +20,7 @@ FLP_INLINE __m512i raw(Vector value) {
 
 template <typename Vector>
 FLP_INLINE void pin([[maybe_unused]] Vector& value) {
-#ifndef FAKELOWP_EMULATE_AVX512
+#ifndef FAKELOWP_EMULATE_VNNI
   asm volatile("" : "+v"(value));
 #endif
 }
@@ -40,31 +40,6 @@ FLP_INLINE U32 widen_words(Narrow words) {
 
 FLP_INLINE U32 blend_words(U32 low, U32 high) {
   return as<U32>(_mm512_mask_blend_epi16(0xAAAAAAAA, raw(low), raw(high)));
-}
-
-// As assembly: with the intrinsics, GCC copies each accumulator in and out of another register.
-FLP_INLINE U32 dot_words(U32 sums, U32 a, U32 b) {
-#ifdef FAKELOWP_EMULATE_AVX512
-  sums = as<U32>(_mm512_dpwssd_epi32(raw(sums), raw(a), raw(b)));
-#else
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-#endif
-  return sums;
-}
-
-struct ByteWeights {
-  U32 bytes;
-};
-
-FLP_INLINE ByteWeights prepare_bytes(U32 weights) { return {weights}; }
-
-FLP_INLINE U32 dot_bytes(U32 sums, U32 x, ByteWeights w) {
-#ifdef FAKELOWP_EMULATE_AVX512
-  sums = as<U32>(_mm512_dpbusd_epi32(raw(sums), raw(x), raw(w.bytes)));
-#else
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w.bytes));
-#endif
-  return sums;
 }
 
 FLP_INLINE U16 multiply_pairs(U32 x, U32 weights) {

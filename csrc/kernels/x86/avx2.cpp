@@ -10,12 +10,14 @@
 #include "kernels/generic/floating_family.h"
 #include "kernels/generic/integer_family.h"
 #include "kernels/generic/store_family.h"
+#include "kernels/x86/split_rows.h"
 
 namespace fakelowp {
 namespace {
 
 struct Avx2 {
   static constexpr Tuning kBytes = {.tile = {4, 1}, .products_per_cycle = 30};
+  static constexpr Tuning kSplit = {.tile = {3, 1}, .products_per_cycle = 35};
   static constexpr Tuning kWords = {.tile = {4, 1}, .products_per_cycle = 24};
   static constexpr Tuning kBands = {.tile = {4, 1}, .products_per_cycle = 40};
   static constexpr Tuning kPairs = {.tile = {4, 2}, .products_per_cycle = 40};
@@ -30,7 +32,10 @@ struct Avx2 {
 }  // namespace
 
 KernelSet avx2_kernels() {
-  return {"avx2", integer_kernels<Avx2>(), floating_kernels<Avx2>(), store_kernels()};
+  IntegerKernels integer = integer_kernels<Avx2>();
+  integer.multiply_rotated = {multiply_scaled<SplitSums<Avx2::kSplit.tile>>, Avx2::kSplit};
+  integer.split_row = split_row;
+  return {"avx2", integer, floating_kernels<Avx2>(), store_kernels()};
 }
 
 }  // namespace fakelowp

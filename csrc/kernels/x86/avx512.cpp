@@ -5,7 +5,7 @@
 
 #define FLP_LANES 16
 #define FLP_PRIMITIVES "kernels/simd/avx512.h"
-#ifdef FAKELOWP_EMULATE_AVX512
+#ifdef FAKELOWP_EMULATE_VNNI
 #define FLP_TARGET "avx2,fma,f16c"
 #else
 #define FLP_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"

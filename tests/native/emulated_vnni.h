@@ -1,4 +1,4 @@
-// Included ahead of the AVX-512 set to run it on AVX2: SIMDe, and what SIMDe 0.7.4 lacks.
+// Included ahead of the two VNNI sets to run them on AVX2: SIMDe, and what SIMDe 0.7.4 lacks.
 #pragma once
 
 #include <immintrin.h>
@@ -41,6 +41,24 @@ inline __m512i cvttps_epi32(__m512 floats) {
   const Floats parts = Floats::of(floats);
   return Halves<__m256i, __m512i>{_mm256_cvttps_epi32(parts.low), _mm256_cvttps_epi32(parts.high)}
       .joined();
+}
+
+template <typename Vector>
+Vector vpdpbusd(Vector sums, Vector a, Vector b) {
+  if constexpr (sizeof(Vector) == 64) {
+    return Vector(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  } else {
+    return Vector(_mm256_dpbusd_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+  }
+}
+
+template <typename Vector>
+Vector vpdpwssd(Vector sums, Vector a, Vector b) {
+  if constexpr (sizeof(Vector) == 64) {
+    return Vector(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  } else {
+    return Vector(_mm256_dpwssd_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+  }
 }
 
 }  // namespace emulated

@@ -1,0 +1,107 @@
+// The rotated int8 driver. A task rotates and quantizes a slab of rows, which then stays in L2
+// while the weights stream past it. Tiles scale their sums and write the results themselves.
+#include "drivers/integer_results.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr int64_t kSlabBytes = 320 << 10;
+constexpr int64_t kLeastSlabRows = 12;  // so that a few tiles share each reading of the weights
+constexpr int64_t kMostSlabRows = 264;
+// A sheet of this many results stays in L1 until the epilogue has finished with it.
+constexpr int64_t kSheetResults = 4096;
+constexpr int64_t kWidestTile = kMostTilePanels * kPanelWidth;
+
+Int8Args product_of(const QuantizedRows& x, const RotatedWeight& weight, int64_t first_output) {
+  Int8Args args{};
+  args.x = x.slice(0, 0);
+  args.x_stride = x.stride();
+  args.weights = weight.panel(first_output / kPanelWidth);
+  args.bands = weight.depth / kBandDepth;
+  args.k = {0, weight.depth};
+  return args;
+}
+
+void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedWeight& weight,
+              const Epilogue& epilogue, Range rows, Range outputs) {
+  const int64_t width = std::max(round_down(kSheetResults / rows.size(), kWidestTile), kWidestTile);
+  Scratch scratch;
+  StoreStage stage(kernels.store, epilogue, rows.size(), std::min(width, outputs.size()), scratch);
+  for (const Range columns : Pieces{outputs, width}) {
+    Int8Args product = product_of(x, weight, columns.begin);
+    product.sums = {.rows = rows.size(), .columns = columns.size()};
+    const Scales scales{x.scales(), x.magnitudes(), weight.tables.scales.address(columns.begin)};
+    stage.run(rows, columns, [&](const StoreArgs& store) {
+      kernels.integer.multiply_rotated.run(
+          {product, x.shifts(), weight.tables.sums.address(columns.begin), scales, store});
+    });
+  }
+}
+
+// For a K of hundreds of thousands, whose sums outgrow 32 bits.
+void multiply_in_runs(const KernelSet& kernels, const QuantizedRows& x, const RotatedWeight& weight,
+                      const IntegerCall& call, Range rows, Range outputs) {
+  Scratch scratch;
+  IntegerResults results(kernels, call, weight.tables,
+                         {.rows = rows.size(), .columns = kWidestTile, .wide = true}, scratch);
+  for (const Range columns : Pieces{outputs, kWidestTile}) {
+    results.select_outputs(columns);
+    Int8Args product = product_of(x, weight, columns.begin);
+    product.sums = results.start(rows.size());
+    for (const Range k : Pieces{{0, weight.depth}, kSafeByteDepth}) {
+      product.k = k;
+      kernels.integer.multiply_bytes.run(product);
+      results.add_run();
+    }
+    results.finish(x, 0, rows, nullptr);
+  }
+}
+
+void run_task(const KernelSet& kernels, const RotatedWeight& weight, const IntegerCall& call,
+              Range rows, Range outputs) {
+  const int64_t tile_rows = kernels.integer.multiply_rotated.tuning.tile.rows;
+  const int64_t most_rows =
+      std::clamp(kSlabBytes / (weight.depth + 64), kLeastSlabRows, kMostSlabRows);
+  const Pieces slabs = even_pieces(rows, round_down(most_rows, tile_rows), tile_rows);
+  const bool is_wide = !sums_fit_32_bits(call, weight.fields.largest_row_norm);
+  const bool splits = !is_wide && kernels.integer.split_row != nullptr;
+  Scratch scratch;
+  QuantizedRows x(kernels.integer, call,
+                  {.capacity = std::min(slabs.step, rows.size()),
+                   .min_stride = splits ? SplitRow{weight.depth}.bytes() : 0,
+                   .factors = weight.factors.bytes},
+                  scratch);
+  for (const Range slab : slabs) {
+    x.load(slab);
+    for (int64_t row = 0; splits && row < slab.size(); ++row) {
+      kernels.integer.split_row(x.row(row), weight.depth, weight.fields.largest_octet_square);
+    }
+    if (is_wide) {
+      multiply_in_runs(kernels, x, weight, call, slab, outputs);
+    } else {
+      multiply(kernels, x, weight, call.epilogue, slab, outputs);
+    }
+  }
+}
+
+}  // namespace
+
+void rotated_linear(const Cpu& cpu, const RotatedWeight& weight, const IntegerCall& call) {
+  const Tuning tuning = cpu.kernels.integer.multiply_rotated.tuning;
+  const auto depth = static_cast<double>(weight.depth);
+  const Work work{.rows = call.x.rows,
+                  .columns = weight.outputs,
+                  .row_multiple = tuning.tile.rows,
+                  .column_multiple = kPanelWidth,
+                  .element_cost = depth / tuning.products_per_cycle + 0.5,
+                  .row_cost = depth * 1.5,
+                  .column_cost = depth / 32};
+  const auto task = [&](Range rows, Range outputs) {
+    run_task(cpu.kernels, weight, call, rows, outputs);
+  };
+  run_tasks(cpu.threads, work, std::cref(task));
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,74 @@
+// Rotates one input row; quant/rotation.h says why.
+//
+// The product with a Hadamard matrix is a butterfly for each power of two, from 1 upward. A
+// butterfly replaces the values at that distance by their sum and their difference:
+//
+//     distance 1     a b c d  ->  a+b  a-b  c+d  c-d
+//     distance 2     a b c d  ->  a+c  b+d  a-c  b-d
+//
+// The first few lie within a vector, and the rest between vectors. Either way each value meets the
+// same additions, so the vector's width cannot change a bit.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/primitives.h"
+#include "quant/rotation.h"
+
+FLP_BEGIN_SET_CODE
+
+template <int kDistance, size_t... kLane>
+FLP_INLINE F32 butterfly_within(F32 values, std::index_sequence<kLane...> /*lanes*/) {
+  const F32 partners = {values[kLane ^ kDistance]...};
+  const F32 signs = {((kLane & kDistance) == 0 ? 1.0F : -1.0F)...};
+  return fma(values, signs, partners);
+}
+
+template <int kDistance = 1>
+FLP_INLINE F32 rotate_within(F32 values) {
+  if constexpr (kDistance == kLanes) {
+    return values;
+  } else {
+    constexpr auto kAllLanes = std::make_index_sequence<kLanes>();
+    return rotate_within<2 * kDistance>(butterfly_within<kDistance>(values, kAllLanes));
+  }
+}
+
+// Depth first, so that the first half is done with its registers before the second needs them.
+template <int kVectors>
+FLP_INLINE void rotate_vectors(const RotationArgs& args, int64_t k, F32* vectors) {
+  if constexpr (kVectors == 1) {
+    const F32 x = load<F32>(args.x + k) * args.normalizer;
+    *vectors = rotate_within(x * load<F32>(args.factors + 4 * k));
+  } else {
+    constexpr int kHalf = kVectors / 2;
+    rotate_vectors<kHalf>(args, k, vectors);
+    rotate_vectors<kHalf>(args, k + kHalf * kLanes, vectors + kHalf);
+    FLP_UNROLL for (int v = 0; v < kHalf; ++v) {
+      const F32 low = vectors[v];
+      vectors[v] = low + vectors[v + kHalf];
+      vectors[v + kHalf] = low - vectors[v + kHalf];
+    }
+  }
+}
+
+// Takes all the runs of this length from `k` on, and then the shorter ones.
+template <int64_t kRun>
+FLP_INLINE void rotate_runs(const RotationArgs& args, int64_t k) {
+  for (; k + kRun <= args.count; k += kRun) {
+    F32 vectors[kRun / kLanes];
+    rotate_vectors<kRun / kLanes>(args, k, vectors);
+    FLP_UNROLL for (int v = 0; v < kRun / kLanes; ++v) {
+      store(args.rotated + k + v * kLanes, vectors[v]);
+    }
+  }
+  if constexpr (kRun > kShortestRun) rotate_runs<kRun / 2>(args, k);
+}
+
+inline void rotate_row(const RotationArgs& args) {
+  rotate_runs<kLongestRun>(RotationArgs(args), 0);
+}
+
+FLP_END_SET_CODE

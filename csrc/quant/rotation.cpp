@@ -1,0 +1,184 @@
+#include "quant/rotation.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+#include "base/float_environment.h"
+#include "base/unaligned.h"
+#include "quant/float_rows.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
+
+namespace fakelowp {
+namespace {
+
+// A column's spread is its variance, plus this share of its squared mean. Without that share, a
+// constant column would seem tiny, and balancing would blow it up.
+constexpr double kShareOfMean = 0x1p-12;
+// So no input is balanced by more than 256 either way.
+constexpr double kMostSpreadRatio = 0x1p32;
+// Bell-shaped rows rarely come to this, so it costs them almost no precision.
+constexpr double kLargestOctetNorm = 192;
+
+template <typename Visit>
+void for_each_run(int64_t count, const Visit& visit) {
+  for (int64_t k = 0; k < count;) {
+    const auto fits = static_cast<int64_t>(std::bit_floor<uint64_t>(count - k));
+    const Range run{k, k + std::min(fits, kLongestRun)};
+    visit(run);
+    k = run.end;
+  }
+}
+
+// With its distance fixed, the compiler vectorizes each butterfly.
+template <int64_t kDistance = 1, typename T>
+void multiply_by_hadamard(T* run, int64_t length) {
+  for (T* low = run; low < run + length; low += 2 * kDistance) {
+    for (int64_t i = 0; i < kDistance; ++i) {
+      const T first = low[i];
+      const T second = low[i + kDistance];
+      low[i] = static_cast<T>(first + second);
+      low[i + kDistance] = static_cast<T>(first - second);
+    }
+  }
+  if constexpr (2 * kDistance < kLongestRun) {
+    if (2 * kDistance < length) multiply_by_hadamard<2 * kDistance>(run, length);
+  }
+}
+
+// The top bit of a hash of k.
+bool is_negated(uint32_t k) {
+  uint32_t hash = (k + 1) * 0x9E3779B1U;
+  hash = (hash ^ hash >> 15) * 0x85EBCA77U;
+  return (hash ^ hash >> 13) * 0xC2B2AE3DU >> 31 != 0;
+}
+
+// Each column is summed from its first row to its last, whatever the threads.
+std::vector<double> column_spreads(const Threads& threads, const Input& weight) {
+  constexpr int64_t kWidth = 256;
+  const auto outputs = static_cast<double>(std::max<int64_t>(weight.rows, 1));
+  std::vector<double> spreads(weight.columns);
+  run_ranges(threads, weight.columns, 16, 2 * outputs, [&](Range part) {
+    std::vector<float> floats(kRowsReadTogether * kWidth);
+    for (const Range columns : Pieces{part, kWidth}) {
+      std::array<double, kWidth> sums{};
+      std::array<double, kWidth> squares{};
+      for (const Range rows : Pieces{{0, weight.rows}, kRowsReadTogether}) {
+        read_floats(weight, rows, columns, floats.data(), kWidth);
+        for (int64_t row = 0; row < rows.size(); ++row) {
+          for (int64_t k = 0; k < columns.size(); ++k) {
+            const double value = floats[row * kWidth + k];
+            sums[k] += value;
+            squares[k] += value * value;
+          }
+        }
+      }
+      for (int64_t k = 0; k < columns.size(); ++k) {
+        const double mean = sums[k] / outputs;
+        spreads[columns.begin + k] = squares[k] / outputs - (1 - kShareOfMean) * (mean * mean);
+      }
+    }
+  });
+  return spreads;
+}
+
+std::vector<float> factors_for(const Threads& threads, const Input& weight) {
+  const std::vector<double> spreads = column_spreads(threads, weight);
+  double total = 0;
+  for (int64_t k = 0; k < weight.columns; ++k) {
+    require(std::isfinite(spreads[k]), "weight holds NaN or inf in column ", k,
+            ", which int8 cannot represent");
+    total += spreads[k];
+  }
+  const double usual = total / static_cast<double>(weight.columns);
+  std::vector<float> factors(round_up(weight.columns, kShortestRun));
+  for_each_run(std::ssize(factors), [&](Range run) {
+    for (int64_t k = run.begin; k < run.end; ++k) {
+      const double ratio = k < weight.columns && usual > 0 ? spreads[k] / usual : 1;
+      const double bounded = std::clamp(ratio, 1 / kMostSpreadRatio, kMostSpreadRatio);
+      const double size = std::sqrt(std::sqrt(bounded) / static_cast<double>(run.size()));
+      factors[k] = static_cast<float>(is_negated(k) ? -size : size);
+    }
+  });
+  return factors;
+}
+
+template <typename Sum, typename T>
+Sum largest_octet_square(std::span<const T> row) {
+  Sum largest = 0;
+  for (const T* span = row.data(); span < row.data() + row.size(); span += kOctetSpan) {
+    std::array<Sum, 4> sums{};  // for each place in a quad
+    for (int k = 0; k < kOctetSpan; ++k) sums[k % 4] += span[k] * span[k];
+    largest = std::max({largest, sums[0] + sums[1], sums[2] + sums[3]});
+  }
+  return largest;
+}
+
+float scale_of(std::span<const double> row) {
+  int64_t largest_bits = 0;  // as integers, which vectorizes
+  for (const double value : row) {
+    largest_bits = std::max(largest_bits, std::bit_cast<int64_t>(std::abs(value)));
+  }
+  if (largest_bits == 0) return 1;
+  const double scale = std::max(std::bit_cast<double>(largest_bits) / 127,
+                                std::sqrt(largest_octet_square<double>(row)) / kLargestOctetNorm);
+  using Limits = std::numeric_limits<float>;
+  return static_cast<float>(std::clamp<double>(scale, Limits::denorm_min(), Limits::max()));
+}
+
+void round_row(std::span<const double> row, float scale, int8_t* values) {
+  constexpr double kShift = 0x1.8p52;  // adding it rounds to an integer, ties to even
+  const double gain = 1.0 / scale;
+  for (const double value : row) {
+    // Only a scale at the edge of float32's range needs the clamp.
+    const auto level = static_cast<int32_t>((value * gain + kShift) - kShift);
+    *values++ = static_cast<int8_t>(std::clamp(level, -127, 127));
+  }
+}
+
+}  // namespace
+
+// In doubles, so that no weight is too large or too small to rotate.
+RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight) {
+  const IeeeArithmetic ieee;
+  std::vector<float> factors = factors_for(threads, weight);
+  const int64_t depth = std::ssize(factors);
+  std::vector<double> inverses(depth);
+  for_each_run(depth, [&](Range run) {
+    for (int64_t k = run.begin; k < run.end; ++k) {
+      inverses[k] = 1 / (factors[k] * static_cast<double>(run.size()));
+    }
+  });
+  QuantizedWeight quantized(weight.rows, depth);
+  std::vector<uint32_t> squares(weight.rows + 1);
+  for_each_row(threads, weight, [&](int64_t output, std::span<const float> row) {
+    Scratch scratch;
+    const std::span rotated(scratch.take<double>(depth), depth);
+    for (int64_t k = 0; k < weight.columns; ++k) rotated[k] = row[k] * inverses[k];
+    std::fill(rotated.begin() + weight.columns, rotated.end(), 0);
+    for_each_run(depth, [&](Range run) { multiply_by_hadamard(&rotated[run.begin], run.size()); });
+    quantized.scales[output] = scale_of(rotated);
+    round_row(rotated, quantized.scales[output], quantized.row(output));
+    squares[output] =
+        largest_octet_square<int32_t, int8_t>({quantized.row(output), rotated.size()});
+  });
+  return {std::move(quantized), std::move(factors), std::ranges::max(squares)};
+}
+
+void unrotate(std::span<const int8_t> values, float scale, const uint8_t* factors, int64_t inputs,
+              float* row) {
+  for_each_run(std::ssize(values), [&](Range run) {
+    std::array<int16_t, kLongestRun> sums;  // exact: 128 values of 8 bits
+    std::copy_n(&values[run.begin], run.size(), sums.begin());
+    multiply_by_hadamard(sums.data(), run.size());
+    for (int64_t k = run.begin; k < std::min(run.end, inputs); ++k) {
+      row[k] = static_cast<float>(sums[k - run.begin]) * read<float>(factors + 4 * k) * scale;
+    }
+  });
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,44 @@
+// Balancing and rotating, after which one scale serves a whole row.
+//
+// A few inputs of a trained layer are far larger than the rest, and would make the row's scale too
+// coarse for the others. Multiplying both x and w by an orthogonal matrix leaves their product as
+// it was, and spreads each such input over many:
+//
+//     x' = (x * f) H          w' = (w / f) H / n          x' . w' = x . w
+//
+// H is the Hadamard matrix over each run of n inputs. The factors f hold three things: a balance
+// between the sizes of x and w, a random sign that keeps any pattern from lining up with H, and
+// 1 / sqrt(n). docs/numerics.md gives the arithmetic.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/matrix.h"
+#include "quant/weights.h"
+#include "runtime/threads.h"
+
+namespace fakelowp {
+
+// K is padded with zeros to whole shortest runs. Each run is then the longest that still fits.
+constexpr int64_t kLongestRun = 128;
+constexpr int64_t kShortestRun = 32;
+
+// Of each 16 inputs, the first two of every four make one octet, and the rest another. AVX2 sums an
+// octet in 16 bits, which is faster the smaller the weights' octets are (kernels/x86/split_rows.h).
+constexpr int64_t kOctetSpan = 16;
+
+struct RotatedIntegers {
+  QuantizedWeight weight;  // with padded rows
+  std::vector<float> factors;
+  uint32_t largest_octet_square;  // the largest sum of squares
+};
+
+RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight);
+
+// Writes the first `inputs` floats of the weight row that a padded row of `values` stands for.
+void unrotate(std::span<const int8_t> values, float scale, const uint8_t* factors, int64_t inputs,
+              float* row);
+
+}  // namespace fakelowp

@@ -1,0 +1,103 @@
+"""Rotated int8: the "row" scheme, on inputs and weights that were balanced and rotated first."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .common import Floats, as_float32, quiet, relu_if
+from .int8 import QuantizedRows, QuantizedWeight, magnitudes_of, quantize_rows, rescale
+
+
+@dataclass(frozen=True)
+class RotatedWeight:
+    """``integers`` and ``factors`` cover the ``inputs``, padded to a multiple of 32."""
+
+    integers: QuantizedWeight
+    factors: Floats
+    inputs: int
+
+
+def _padded(rows: NDArray[Any], value: float = 0) -> NDArray[Any]:
+    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % 32)), constant_values=value)
+
+
+def _run_lengths(depth: int) -> NDArray[np.int64]:
+    """For each input, the length of its run: 128 while that fits, then 64, then 32."""
+    lengths = [128] * (depth // 128) + [length for length in (64, 32) if depth & length]
+    return np.repeat(lengths, lengths).astype(np.int64)
+
+
+def _hadamard(rows: NDArray[Any]) -> NDArray[Any]:
+    """A butterfly for each distance from 1 to half the run's length, in that order."""
+    k, lengths = np.arange(rows.shape[1]), _run_lengths(rows.shape[1])
+    for distance in (1, 2, 4, 8, 16, 32, 64):
+        inside = distance < lengths
+        partners = rows[:, np.where(inside, k ^ distance, k)]
+        rows = np.where(inside, np.where(k & distance, partners - rows, partners + rows), rows)
+    return rows
+
+
+def _sum_in_order(values: NDArray[np.float64]) -> Any:
+    """Over the first axis. ``np.sum`` would choose an order of its own."""
+    return sum(values, np.zeros(values.shape[1:]))
+
+
+def _signs(count: int) -> NDArray[np.float64]:
+    mixed = np.arange(1, count + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA77)
+    mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE3D)
+    return np.where(mixed >> 31, -1.0, 1.0)
+
+
+def _factors_for(w: NDArray[np.float64]) -> Floats:
+    mean, mean_square = (_sum_in_order(values) / max(len(w), 1) for values in (w, w * w))
+    spreads = mean_square - (1 - 2.0**-12) * (mean * mean)
+    usual = _sum_in_order(spreads) / len(spreads)
+    ratios = _padded((spreads / usual if usual > 0 else np.ones_like(spreads))[None], 1)[0]
+    sizes = np.sqrt(np.sqrt(np.clip(ratios, 2.0**-32, 2.0**32)) / _run_lengths(len(ratios)))
+    return as_float32(sizes * _signs(len(sizes)))
+
+
+def _largest_octet_norms(w: NDArray[np.float64]) -> Any:
+    """Of each 16 inputs, the first two of every four are one octet, and the rest another."""
+    squares = (w * w).reshape(len(w), w.shape[1] // 16, 4, 4)
+    by_place = _sum_in_order(np.moveaxis(squares, 2, 0))
+    return np.sqrt((by_place[..., 0::2] + by_place[..., 1::2]).max(axis=(1, 2), initial=0))
+
+
+@quiet
+def quantize_rotated_weight(w: Any) -> RotatedWeight:
+    """In float64, from the weight as float32."""
+    w = as_float32(w).astype(np.float64)
+    factors = _factors_for(w)
+    rotated = _hadamard(_padded(w) * (1 / (factors * _run_lengths(len(factors)))))
+    largest, limits = np.abs(rotated).max(axis=1, initial=0), np.finfo(np.float32)
+    scale = np.maximum(largest / 127, _largest_octet_norms(rotated) / 192)
+    scale = as_float32(np.where(largest == 0, 1, scale.clip(limits.smallest_subnormal, limits.max)))
+    values = np.rint(rotated * (1 / scale.astype(np.float64))[:, None]).clip(-127, 127)
+    integers = QuantizedWeight(values.astype(np.int64), scale, np.zeros(len(w), np.int64))
+    return RotatedWeight(integers, factors, w.shape[1])
+
+
+@quiet
+def unrotate(weight: RotatedWeight) -> Floats:
+    """The float weight that ``weight`` stands for."""
+    sums = as_float32(_hadamard(weight.integers.values))
+    return (sums * weight.factors * weight.integers.scale[:, None])[:, : weight.inputs]
+
+
+@quiet
+def quantize_rotated_rows(x: Any, factors: Floats) -> QuantizedRows:
+    x = _padded(as_float32(x))
+    magnitude = magnitudes_of(x)
+    rows = quantize_rows(_hadamard(x / magnitude * factors), "row")
+    return replace(rows, scale=rows.scale * rows.magnitude, magnitude=magnitude)
+
+
+@quiet
+def rotated_int8_linear(
+    x: Any, weight: RotatedWeight, bias: Any = None, *, relu: bool = False
+) -> Floats:
+    return relu_if(relu, rescale(quantize_rotated_rows(x, weight.factors), weight.integers, bias))
