@@ -7,7 +7,7 @@ import argparse
 import os
 from pathlib import Path
 
-# Each library reads its variable once, as it loads. ONNX Runtime has none.
+# Each library reads its variable once, as it loads. ONNX Runtime has none, and sits out.
 AVX2_ONLY = {
     "FAKELOWP_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument(
         "--only", metavar="REGEX", default="", help="time only matching contestants"
     )
+    parser.add_argument("--seed", type=int, help="of the random shapes; default: a new one")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     if arguments.avx2:
@@ -31,7 +32,7 @@ def main() -> None:
 
     from benchmark.run import run_benchmark
 
-    run_benchmark(arguments.quick, arguments.only, arguments.output)
+    run_benchmark(**vars(arguments))
 
 
 if __name__ == "__main__":

@@ -22,9 +22,9 @@ def read_sst2() -> tuple[list[str], list[int]]:
     return [sentence for sentence, _ in rows], [int(label) for _, label in rows]
 
 
-def prose_tokens(tokenizer: Any, context: int) -> Tensor:
-    """The first 768 tokens, as a batch of windows."""
-    return tokenizer(_read("prose.txt"), return_tensors="pt").input_ids[0, :768].view(-1, context)
+def prose_tokens(tokenizer: Any, context: int, count: int = 1024) -> Tensor:
+    """The first ``count`` tokens, as a batch of windows."""
+    return tokenizer(_read("prose.txt"), return_tensors="pt").input_ids[0, :count].view(-1, context)
 
 
 def kl_divergence(expected_logits: Tensor, logits: Tensor) -> float:

@@ -12,6 +12,7 @@ constexpr int64_t kSlabBytes = 384 << 10;
 constexpr int64_t kMostSlabRows = 264;
 constexpr int64_t kMostSheetRows = 24;
 constexpr int64_t kSheetPanels = kMostTilePanels;
+constexpr int64_t kStreamedPanels = 128;  // with one row, a wide sheet makes for long streams
 static_assert(kMostSheetRows <= kOutlierBundleRows);
 
 const ProductKernel<Int8Args>& product_for(const IntegerKernels& kernels, RowForm form) {
@@ -38,7 +39,8 @@ class Int8Task {
            int64_t slab_rows)
       : kernels_(kernels.integer),
         product_(product_for(kernels_, row_form(call))),
-        sheet_rows_(round_down(kMostSheetRows, product_.tuning.tile.rows)),
+        sheet_rows_(std::min(round_down(kMostSheetRows, product_.tuning.tile.rows), slab_rows)),
+        sheet_panels_(slab_rows == 1 && weight.is_native() ? kStreamedPanels : kSheetPanels),
         weight_(weight),
         call_(call),
         wide_(!sums_fit_32_bits(call, weight.fields.largest_row_norm)),
@@ -48,7 +50,9 @@ class Int8Task {
             .with_sums = weight.fields.asymmetric != 0},
            scratch_),
         results_(kernels, call, weight.tables,
-                 {.rows = sheet_rows_, .columns = kSheetPanels * kPanelWidth, .wide = wide_},
+                 {.rows = sheet_rows_,
+                  .columns = std::min(sheet_panels_, weight.group_panels) * kPanelWidth,
+                  .wide = wide_},
                  scratch_),
         copied_panels_(
             scratch_.take<int8_t>(weight.is_native() ? 0 : kSheetPanels * weight.panel_bytes())),
@@ -64,7 +68,9 @@ class Int8Task {
     // When K is cut into runs, narrow sheets keep the weights in the order that prefetching
     // expects.
     const TileShape tile = kernels_.multiply_bands.tuning.tile;
-    const int64_t width = !wide_ ? kSheetPanels : rows.size() < tile.rows ? 1 : tile.panels;
+    const int64_t width = !wide_ || rows.size() == 1 ? sheet_panels_
+                          : rows.size() < tile.rows  ? 1
+                                                     : tile.panels;
     const int64_t per_group = weight_.group_panels;
     for (int64_t group = panels.begin / per_group; group * per_group < panels.end; ++group) {
       const Range in_group = panels.clipped_to({group * per_group, (group + 1) * per_group});
@@ -151,6 +157,7 @@ class Int8Task {
   const IntegerKernels& kernels_;
   const ProductKernel<Int8Args>& product_;
   int64_t sheet_rows_;
+  int64_t sheet_panels_;
   const Int8Weight& weight_;
   const IntegerCall& call_;
   bool wide_;

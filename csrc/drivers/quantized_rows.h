@@ -42,7 +42,7 @@ class QuantizedRows {
   const uint8_t* slice(int64_t row, int64_t group) const {
     return data_ + row * stride_ + group * slice_bytes_;
   }
-  uint8_t* row(int64_t index) { return data_ + index * stride_; }
+  Sheet<uint8_t> bytes(int64_t rows) { return {data_, rows, slice_bytes_, stride_}; }
   int64_t stride() const { return stride_; }
   RowForm form() const { return form_; }
   // The integer by which the kernels multiply weight k of a slice.

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kSlabBytes = 320 << 10;
 constexpr int64_t kLeastSlabRows = 12;  // so that a few tiles share each reading of the weights
-constexpr int64_t kMostSlabRows = 264;
+constexpr int64_t kMostSlabRows = 132;
 // A sheet of this many results stays in L1 until the epilogue has finished with it.
 constexpr int64_t kSheetResults = 4096;
 constexpr int64_t kWidestTile = kMostTilePanels * kPanelWidth;
@@ -66,7 +66,7 @@ void run_task(const KernelSet& kernels, const RotatedWeight& weight, const Integ
       std::clamp(kSlabBytes / (weight.depth + 64), kLeastSlabRows, kMostSlabRows);
   const Pieces slabs = even_pieces(rows, round_down(most_rows, tile_rows), tile_rows);
   const bool is_wide = !sums_fit_32_bits(call, weight.fields.largest_row_norm);
-  const bool splits = !is_wide && kernels.integer.split_row != nullptr;
+  const bool splits = !is_wide && kernels.integer.split_rows != nullptr;
   Scratch scratch;
   QuantizedRows x(kernels.integer, call,
                   {.capacity = std::min(slabs.step, rows.size()),
@@ -75,9 +75,8 @@ void run_task(const KernelSet& kernels, const RotatedWeight& weight, const Integ
                   scratch);
   for (const Range slab : slabs) {
     x.load(slab);
-    for (int64_t row = 0; splits && row < slab.size(); ++row) {
-      kernels.integer.split_row(x.row(row), weight.depth, weight.fields.largest_octet_square);
-    }
+    if (splits)
+      kernels.integer.split_rows(x.bytes(slab.size()), weight.fields.largest_octet_square);
     if (is_wide) {
       multiply_in_runs(kernels, x, weight, call, slab, outputs);
     } else {

@@ -82,10 +82,10 @@ struct ScaledArgs {
   StoreArgs store;
 };
 
-// A row of bytes after `split_row`; x86/split_rows.h explains the parts.
+// A row of bytes after `split_rows`; x86/split_rows.h explains the parts.
 struct SplitRow {
   struct Summary {
-    uint32_t leftovers;
+    uint32_t leftover_bytes;
     uint32_t bias;  // of all the leftovers
   };
   struct Leftover {
@@ -98,10 +98,8 @@ struct SplitRow {
   constexpr int64_t biases() const { return inputs; }
   constexpr int64_t summary() const { return biases() + inputs / kOctetSpan * 4; }
   constexpr int64_t leftovers() const { return summary() + sizeof(Summary); }
-  // With room for two leftovers from each quad, and an empty one after them.
-  constexpr int64_t bytes() const {
-    return leftovers() + (2 * inputs / kQuad + 1) * sizeof(Leftover);
-  }
+  // With room for two leftovers from each quad.
+  constexpr int64_t bytes() const { return leftovers() + 2 * inputs / kQuad * sizeof(Leftover); }
 };
 
 constexpr int64_t kOutlierBundleRows = 32;

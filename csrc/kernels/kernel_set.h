@@ -37,9 +37,9 @@ struct IntegerKernels {
   void (*multiply_outliers)(const OutlierArgs& args);
 
   // `multiply_bytes` for rotated rows, with the results scaled and stored straight from registers.
-  // If the set has `split_row`, each row of bytes has to pass through that first.
+  // If the set has `split_rows`, the rows of bytes have to pass through that first.
   ProductKernel<ScaledArgs> multiply_rotated;
-  void (*split_row)(uint8_t* row, int64_t count, uint32_t largest_octet_square);
+  void (*split_rows)(Sheet<uint8_t> rows, uint32_t largest_octet_square);
 
   // Sparse products: row by row, or on a bundle of up to `bundle_rows` transposed rows.
   void (*sparse_rows)(const SparseArgs& args);

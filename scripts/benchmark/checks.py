@@ -31,7 +31,10 @@ def _ours(name: str, k: int, n: int) -> Any:
 
 
 def overhead() -> Iterator[Row]:
-    names, x = ["int8", "sparse 1x4 80%", "fp16, fp32 sums", "float32"], torch.randn(1, 64)
+    names, x = (
+        ["int8", "rotated", "sparse 1x4 80%", "fp16, fp32 sums", "float32"],
+        torch.randn(1, 64),
+    )
     layers = {name: _ours(name, 64, 64) for name in names} | {"": trained_like(64, 64)}
     seconds = time_in_turns({name: partial(layer, x) for name, layer in layers.items()}, 1)
     for name in names:
@@ -41,7 +44,7 @@ def overhead() -> Iterator[Row]:
 
 
 def sizes(weights: list[tuple[int, int]]) -> Iterator[Row]:
-    for name, limit in (("int8", 1.1), ("sparse 1x4 80%", 0.35)):
+    for name, limit in (("int8", 1.1), ("rotated", 1.05), ("sparse 1x4 80%", 0.35)):
         worst = max(_ours(name, k, n).packed.numel() / (k * n) for k, n in weights)
         yield _at_most(f"{name}: bytes per weight, worst shape", worst, limit)
 
@@ -67,7 +70,7 @@ def packing() -> Iterator[Row]:
 def growth() -> Iterator[Row]:
     base = {"M": 96, "K": 512, "N": 512}
     shapes = {"": base} | {axis: base | {axis: 10 * size} for axis, size in base.items()}
-    for name in ("int8", "sparse 1x4 80%", "float32"):
+    for name in ("int8", "rotated", "sparse 1x4 80%", "float32"):
         calls: dict[str, Call] = {
             axis: partial(_ours(name, s["K"], s["N"]), torch.randn(s["M"], s["K"]))
             for axis, s in shapes.items()

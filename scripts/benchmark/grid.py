@@ -1,6 +1,5 @@
 """Times every contestant on each shape."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,34 +12,36 @@ from torch_fakelowp.layers.linear import PackedLinear
 
 from .contestants import BASELINE, OURS, PEERS, Layer, trained_like
 from .limits import Limits
+from .shapes import Weight
 from .timing import Call, time_in_turns, use_threads
 
 THREADS = (1, 2)
-BATCHES = [1, 4, 16, 64, 128, 512]
-WEIGHTS = [(384, 1536), (768, 768), (768, 3072), (3072, 768), (4096, 4096)]
-RAGGED_BATCHES = [3, 37, 201]
-RAGGED_WEIGHTS = [(500, 1001), (1531, 333)]
+# The others would take gigabytes, or minutes, for a weight that no cache holds.
+FROM_MEMORY = {BASELINE, "int8", "rotated", "sparse 1x4 80%", "FBGEMM int8", "ORT int8"}
 
 
 @dataclass
 class Point:
+    source: str
     m: int
     k: int
     n: int
     threads: int
     seconds: dict[str, float]
-    limits: dict[str, float] = field(default_factory=dict)  # least possible times, on one thread
+    # For each of our layers, the time of its products at the peak rate, and of reading its weight.
+    multiplying: dict[str, float] = field(default_factory=dict)
+    reading: dict[str, float] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)  # products a second
 
 
 Built = dict[str, tuple[nn.Linear, Callable[[int], Layer]]]
 
 
-def _build(dense: nn.Linear, only: str, missing: dict[str, str], earlier: Built) -> Built:
+def _build(dense: nn.Linear, names: list[str], missing: dict[str, str], earlier: Built) -> Built:
     """A peer may fix its thread count as it is built; ours are reused from ``earlier``."""
     built = {name: earlier[name] for name in earlier if name in OURS}
     for name, contestant in (OURS | PEERS).items():
-        if name in built or (name != BASELINE and not re.search(only, name)):
+        if name in built or name not in names:
             continue
         layer = contestant.float_layer(dense)
         try:
@@ -63,9 +64,22 @@ def _checked_layers(x: torch.Tensor, built: Built) -> dict[str, Layer]:
     return layers
 
 
-def _measure(m: int, k: int, n: int, built: dict[int, Built], limits: Limits | None) -> list[Point]:
+def _add_limits(point: Point, limits: Limits, seconds: dict[str, float]) -> None:
+    point.peaks = {
+        name: point.threads * count / seconds[name] for name, count in limits.products.items()
+    }
+    for name in point.seconds.keys() & OURS.keys():
+        is_integer = name.startswith(("int8", "rotated", "sparse"))
+        products = point.m * point.k * point.n * (1 - OURS[name].sparsity)
+        point.multiplying[name] = (
+            products / point.peaks["int8 peak" if is_integer else "float peak"]
+        )
+        point.reading[name] = seconds[f"read {name}"]
+
+
+def _measure(m: int, weight: Weight, built: dict[int, Built], limits: Limits | None) -> list[Point]:
     """Both thread counts take turns too, so that their ratio means something."""
-    x = torch.randn(m, k)
+    x = torch.randn(m, weight.k)
     calls: dict[tuple[int, str], Call] = {}
     for threads in THREADS:
         use_threads(threads)
@@ -73,40 +87,35 @@ def _measure(m: int, k: int, n: int, built: dict[int, Built], limits: Limits | N
         calls |= {(threads, name): partial(layer, x) for name, layer in layers.items()}
         if limits:
             calls |= {(threads, name): call for name, call in limits.peaks(threads).items()}
-    ours = {name: layer for name, layer in layers.items() if isinstance(layer, PackedLinear)}
-    if limits:
-        calls |= {(1, f"read {name}"): limits.reading(ours[name].packed) for name in ours}
-    seconds = time_in_turns(calls, 1.2, threads_of=lambda key: key[0])
-
-    points = [Point(m, k, n, t, {name: seconds[t, name] for name in layers}) for t in THREADS]
-    if limits:
-        for point in points:
-            products = limits.products.items()
-            point.peaks = {
-                name: point.threads * count / seconds[point.threads, name]
-                for name, count in products
+            calls |= {
+                (threads, f"read {name}"): limits.reading(layer.packed, threads)
+                for name, layer in layers.items()
+                if isinstance(layer, PackedLinear)
             }
-        for name, layer in ours.items():
-            is_integer = layer.config.scheme in ("int8", "sparse")
-            peak = points[0].peaks["int8 peak" if is_integer else "float peak"]
-            multiplying = m * k * n * (1 - OURS[name].sparsity) / peak
-            points[0].limits[name] = max(multiplying, seconds[1, f"read {name}"])
+    timed = time_in_turns(calls, 1.2, threads_of=lambda key: key[0])
+
+    points = []
+    for threads in THREADS:
+        seconds = {name: time for (count, name), time in timed.items() if count == threads}
+        contest = {name: seconds[name] for name in layers}
+        points.append(Point(weight.source, m, weight.k, weight.n, threads, contest))
+        if limits:
+            _add_limits(points[-1], limits, seconds)
     return points
 
 
-def measure_grid(
-    batches: list[int], weights: list[tuple[int, int]], only: str, missing: dict[str, str]
+def measure_weights(
+    weights: list[Weight], names: list[str], missing: dict[str, str]
 ) -> list[Point]:
     """Peers that cannot be built here are added to ``missing``, with the reason."""
     limits, points = Limits() if Limits.available() else None, []
-    with tqdm(desc="Shapes", total=len(weights) * len(batches), leave=False) as bar:
-        for k, n in weights:
-            dense = trained_like(k, n)
-            built: dict[int, Built] = {}
-            for threads in THREADS:
-                use_threads(threads)
-                built[threads] = _build(dense, only, missing, built.get(1, {}))
-            for m in batches:
-                points += _measure(m, k, n, built, limits)
-                bar.update()
+    for weight in tqdm(weights, "Weights", leave=False):
+        dense = trained_like(weight.k, weight.n)
+        chosen = [name for name in names if weight.source != "memory" or name in FROM_MEMORY]
+        built: dict[int, Built] = {}
+        for threads in THREADS:
+            use_threads(threads)
+            built[threads] = _build(dense, chosen, missing, built.get(1, {}))
+        for m in weight.batches:
+            points += _measure(m, weight, built, limits)
     return points

@@ -25,23 +25,28 @@ int64_t multiply_floats(int64_t rounds, int wide, int threads) {
   return products;
 }
 
-int64_t multiply_bytes(int64_t rounds, int wide, int threads) {
+int64_t multiply_bytes(int64_t rounds, int wide, int vnni, int threads) {
   const int64_t products = rounds * 12 * (wide != 0 ? 64 : 32);
 #pragma omp parallel num_threads(threads) firstprivate(rounds)
   if (wide != 0) {
     REPEAT(TWELVE("vpdpbusd", "zmm"));
+  } else if (vnni != 0) {
+    REPEAT(TWELVE("%{vex%} vpdpbusd", "ymm"));
   } else {
     REPEAT(TWELVE("vpmaddubsw", "ymm"));
   }
   return products;
 }
 
-// Touches each cache line once, in four streams.
-int64_t read_lines(const volatile uint8_t* bytes, int64_t count) {
-  const int64_t quarter = count / 4;
+// Touches each cache line once. Each thread reads its share as four streams.
+int64_t read_lines(const volatile uint8_t* bytes, int64_t count, int threads) {
+  const int64_t quarter = count / threads / 4;
   int64_t sum = 0;
-  for (int64_t i = 0; i < quarter; i += 64) {
-    sum += bytes[i] + bytes[i + quarter] + bytes[i + 2 * quarter] + bytes[i + 3 * quarter];
+#pragma omp parallel for num_threads(threads) reduction(+ : sum)
+  for (int thread = 0; thread < threads; ++thread) {
+    for (int64_t i = 4 * thread * quarter; i < (4 * thread + 1) * quarter; i += 64) {
+      sum += bytes[i] + bytes[i + quarter] + bytes[i + 2 * quarter] + bytes[i + 3 * quarter];
+    }
   }
   return sum;
 }

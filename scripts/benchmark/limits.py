@@ -1,4 +1,4 @@
-"""The least time that one core could take: its multiply peak, or its bandwidth."""
+"""The least time that the cores could take: their multiply peak, or their bandwidth."""
 
 import ctypes
 import subprocess
@@ -29,16 +29,17 @@ class Limits:
 
     def peaks(self, threads: int) -> dict[str, Call]:
         """Each thread of a call makes the number of products that ``products`` gives."""
-        arguments = (ctypes.c_int64(ROUNDS), int(flp.isa() == "avx512"), threads)
+        arguments = (ctypes.c_int64(ROUNDS), int(flp.isa() == "avx512"))
+        vnni = int(flp.isa() == "avx_vnni")
         return {
-            "float peak": partial(self._library.multiply_floats, *arguments),
-            "int8 peak": partial(self._library.multiply_bytes, *arguments),
+            "float peak": partial(self._library.multiply_floats, *arguments, threads),
+            "int8 peak": partial(self._library.multiply_bytes, *arguments, vnni, threads),
         }
 
     @staticmethod
     def available() -> bool:
-        return flp.isa() in ("avx2", "avx512")
+        return flp.isa() in ("avx2", "avx_vnni", "avx512")
 
-    def reading(self, packed: Tensor) -> Call:
+    def reading(self, packed: Tensor, threads: int) -> Call:
         address, size = ctypes.c_void_p(packed.data_ptr()), ctypes.c_int64(packed.numel())
-        return partial(self._library.read_lines, address, size)
+        return partial(self._library.read_lines, address, size, threads)

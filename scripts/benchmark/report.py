@@ -9,6 +9,7 @@ from .grid import Point
 PANELS = {
     "int8 weights": [
         "sparse 1x4 80%",
+        "rotated",
         "int8",
         "FBGEMM int8",
         "oneDNN int8",
@@ -47,7 +48,11 @@ def batch_table(points: list[Point]) -> str:
     for name in points[0].seconds:
         cells = []
         for group in groups.values():
-            shares = [p.limits[name] / p.seconds[name] for p in group if name in p.limits]
+            shares = [
+                max(p.multiplying[name], p.reading[name]) / p.seconds[name]
+                for p in group
+                if name in p.reading
+            ]
             cells.append(
                 f"{_speed_up(group, name):.2f}"
                 + (f" ({geometric_mean(shares):.0%})" if shares else "")

@@ -33,38 +33,36 @@ template <TileShape kTile>
 struct MatrixSums {
   static_assert(kTile.panels == 1, "the sums of one panel fill the registers");
   static constexpr TileShape kShape = kTile;
-  static constexpr int kWidensFrom = kTile.rows;
+  static constexpr bool kWidens = false;
 
   template <int kRows, int kPanels>
-  FLP_INLINE static Accumulators<U32, kRows, 1> sum(const Int8Args& args, int64_t row,
-                                                    int64_t panel) {
+  FLP_INLINE static void sum(const Int8Args& args, TilePlace place,
+                             Accumulators<U32, kRows, kPanels>& sums) {
     if constexpr (kRows == 1) {  // half of each smmla would be wasted
-      return QuadSums<uint8_t, kTile>::template sum<1, 1>(args, row, panel);
+      QuadSums<uint8_t, kTile>::template sum<kRows, kPanels>(args, place, sums);
     } else {
-      return sum_in_pairs<kRows>(args, row, panel);
+      sum_in_pairs<kRows>(args, place, sums);
     }
   }
 
   template <int kRows>
-  FLP_INLINE static Accumulators<U32, kRows, 1> sum_in_pairs(const Int8Args& args, int64_t row,
-                                                             int64_t panel) {
+  FLP_INLINE static void sum_in_pairs(const Int8Args& args, TilePlace place,
+                                      Accumulators<U32, kRows, 1>& sums) {
     uint64x2_t squares[(kRows + 1) / 2][kPanelVectors][2] = {};
-    Int8Operands<kRows, 1> tile(args, row, panel);
-    const Lookahead<kRows, 1> lookahead(args, row, kShape);
+    Int8Operands<kRows, 1> tile(args, place);
+    const Lookahead<kRows, 1> lookahead(args, place.row, kShape);
     tile.advance(args.k.begin / kQuad);
     for (int64_t bands = args.k.size() / kBandDepth; bands > 0; --bands) {
       lookahead.fetch_band(tile);
-      for (int quad = 0; quad < kBandQuads; quad += 2, tile.advance(2))
-        add_two_quads(tile, squares);
+      FLP_KEEP_LOOP for (int quad = 0; quad < kBandQuads; quad += 2, tile.advance(2))
+          add_two_quads(tile, squares);
     }
-    Accumulators<U32, kRows, 1> sums;
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const auto& [left, right] = squares[r / 2][v];
         sums.at[r][0][v] = as<U32>(r % 2 == 0 ? vzip1q_u64(left, right) : vzip2q_u64(left, right));
       }
     }
-    return sums;
   }
 
   // An odd last row is paired with itself.

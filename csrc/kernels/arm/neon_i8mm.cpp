@@ -10,7 +10,7 @@
 #endif
 
 #include "kernels/arm/matrix_sums.h"
-#include "kernels/generic/int8_endings.h"
+#include "kernels/generic/int8_tiles.h"
 
 namespace fakelowp {
 
@@ -19,7 +19,7 @@ KernelSet neon_i8mm_kernels() {
   constexpr Tuning kBytes = {.tile = {6, 1}, .products_per_cycle = 80};
   KernelSet set = neon_dot_kernels();
   set.name = "neon_i8mm";
-  set.integer.multiply_bytes = {multiply_int8<IntoSheet<MatrixSums<kBytes.tile>>>, kBytes};
+  set.integer.multiply_bytes = {multiply_sums<MatrixSums<kBytes.tile>>, kBytes};
   set.integer.multiply_rotated = {multiply_scaled<MatrixSums<kBytes.tile>>, kBytes};
   return set;
 }

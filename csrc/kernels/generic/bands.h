@@ -29,28 +29,26 @@ FLP_BEGIN_SET_CODE
 template <TileShape kTile>
 struct BandSums {
   static constexpr TileShape kShape = kTile;
-  // Bands are independent of each other, and one stream of weights prefetches best.
-  static constexpr int kWidensFrom = kTile.rows;
+  static constexpr bool kWidens = false;
 
   template <int kRows, int kPanels>
-  FLP_INLINE static Accumulators<U32, kRows, kPanels> sum(const Int8Args& args, int64_t row,
-                                                          int64_t panel) {
-    Int8Operands<kRows, kPanels> tile(args, row, panel);
+  FLP_INLINE static void sum(const Int8Args& args, TilePlace place,
+                             Accumulators<U32, kRows, kPanels>& sums) {
+    Int8Operands<kRows, kPanels> tile(args, place);
     const Range bands{args.k.begin / kBandDepth, args.k.end / kBandDepth};
     const int64_t row_bands = args.bands;
-    Accumulators<U32, kRows, kPanels> sums;
-    add_offsets(args, tile, panel, bands, sums);
-    const uint8_t* pairing = args.pairings + panel * row_bands + bands.begin;
+    add_offsets(args, tile, place, bands, sums);
+    const uint8_t* pairing = args.pairings + place.first_panel * row_bands + bands.begin;
     // Where the band's step lies, counted from its levels. Each band moves the levels on by 32
     // bytes and the steps by 4.
     int64_t step_at = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
     tile.advance(bands.begin * kBandQuads);
-    const Lookahead<kRows, kPanels> lookahead(args, row, kShape);
+    const Lookahead<kRows, kPanels> lookahead(args, place.row, kShape);
     for (const uint8_t* end = pairing + bands.size(); pairing < end; ++pairing) {
       lookahead.fetch_band(tile);
       if constexpr (prefers_pairs()) {
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          add_band_in_int16(tile, p, step_at, pairing[p * row_bands], sums);
+          add_band_in_int16(tile, p, step_at, pairing[p * place.spacing * row_bands], sums);
         }
       } else {
         add_band(tile, step_at, sums);
@@ -58,27 +56,27 @@ struct BandSums {
       tile.advance(kBandQuads);
       step_at += 4 - kBandDepth;
     }
-    return sums;
   }
 
   // The second term, two bands at a time. A missing last band has sums of zero.
   template <int kRows, int kPanels>
   FLP_INLINE static void add_offsets(const Int8Args& args, const Int8Operands<kRows, kPanels>& tile,
-                                     int64_t panel, Range bands,
+                                     TilePlace place, Range bands,
                                      Accumulators<U32, kRows, kPanels>& sums) {
     const int64_t panel_bytes = ceil_div(args.bands, 2) * kQuadBytes;
     const int64_t offsets = BandRow{args.bands}.offsets();
-    const uint8_t* band_sums = args.band_sums + panel * panel_bytes;
+    const uint8_t* band_sums = args.band_sums + place.first_panel * panel_bytes;
+    const int64_t apart = place.spacing * panel_bytes;
+    const int64_t next = place.spacing == 1 ? kPanels * panel_bytes : panel_bytes;
     for (int64_t pair = bands.begin / 2; 2 * pair < bands.end; ++pair) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        prefetch(band_sums, (p + kPanels) * panel_bytes + pair * kQuadBytes);
+        prefetch(band_sums, next + p * apart + pair * kQuadBytes);
       }
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {
         const U32 offset = tile.x_at(r, offsets + 4 * pair);
         FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
           FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            const auto w =
-                load<U32>(band_sums + p * panel_bytes + pair * kQuadBytes + v * kVectorBytes);
+            const auto w = load<U32>(band_sums + p * apart + pair * kQuadBytes + v * kVectorBytes);
             sums.at[r][p][v] = dot_words(sums.at[r][p][v], offset, w);
           }
         }

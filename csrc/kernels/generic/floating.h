@@ -54,7 +54,7 @@ struct FusedArithmetic {
 template <typename Arithmetic, TileShape kTile>
 struct PanelTileKernel {
   static constexpr TileShape kShape = kTile;
-  static constexpr int kWidensFrom = 1;
+  static constexpr bool kWidens = true;
   static constexpr int64_t kLineBytes = kPanelWidth * Arithmetic::kWeightBytes;
 
   template <bool kFresh>

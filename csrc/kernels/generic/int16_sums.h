@@ -21,7 +21,7 @@ FLP_BEGIN_SET_CODE
 template <TileShape kTile>
 struct SaturatingKernel {
   static constexpr TileShape kShape = kTile;
-  static constexpr int kWidensFrom = 1;
+  static constexpr bool kWidens = true;
 
   template <int kRows, int kPanels>
   struct Sums {
@@ -62,7 +62,7 @@ struct SaturatingKernel {
 
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const Int8Args& args, int64_t row, int64_t panel) {
-    const Int8Operands<kRows, kPanels> tile(args, row, panel);
+    const Int8Operands<kRows, kPanels> tile(args, {row, panel});
     uint32_t* target = args.sums.row(row) + panel * kPanelWidth;
     Accumulators<U32, kRows, kPanels>().move_to(target, args.sums.stride);
     for (const Range k : Pieces{args.k, args.spill}) {
@@ -78,5 +78,10 @@ struct SaturatingKernel {
     }
   }
 };
+
+template <TileShape kTile>
+void multiply_saturating(const Int8Args& args) {
+  sweep<SaturatingKernel<kTile>>(args, args.sums.rows, args.sums.columns);
+}
 
 FLP_END_SET_CODE

@@ -23,20 +23,28 @@ FLP_BEGIN_SET_CODE
 
 constexpr int64_t kQuadBytes = kPanelWidth * kQuad;
 
+// Where a tile lies in its sheet. Its panels are `spacing` apart.
+struct TilePlace {
+  int64_t row;
+  int64_t first_panel;
+  int64_t spacing = 1;
+
+  constexpr int64_t panel(int p) const { return first_panel + p * spacing; }
+};
+
 // The operands of one tile. Offsets count from the quad that `advance` has reached.
 template <int kRows, int kPanels>
 struct Int8Operands {
-  FLP_INLINE Int8Operands(const Int8Args& args, int64_t row, int64_t panel)
-      : panel_bytes(args.bands * kBandQuads * kQuadBytes) {
-    FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = args.x + (row + r) * args.x_stride;
+  FLP_INLINE Int8Operands(const Int8Args& args, TilePlace place) {
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) x[r] = args.x + (place.row + r) * args.x_stride;
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-      weights[p] = args.weights + (panel + p) * panel_bytes;
+      weights[p] = args.weights + place.panel(p) * args.bands * kBandQuads * kQuadBytes;
     }
   }
 
   template <typename Level = uint8_t>
   FLP_INLINE void advance(int64_t quads) {
-    FLP_UNROLL for (int r = 0; r < kRows; ++r) hide(x[r] += quads * kQuad * sizeof(Level));
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) hide(x[r] += quads * kQuad * int64_t{sizeof(Level)});
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) hide(weights[p] += quads * kQuadBytes);
   }
 
@@ -47,22 +55,22 @@ struct Int8Operands {
 
   const uint8_t* x[kRows];
   const uint8_t* weights[kPanels];
-  int64_t panel_bytes;
 };
 
 // Fetches the weights that the sweep will come to next. Panels are contiguous, so that is simply
-// further on.
+// further on. The streams of a single row are left to the processor, since prefetching slows a read
+// from memory.
 template <int kRows, int kPanels>
 class Lookahead {
  public:
   FLP_INLINE Lookahead(const Int8Args& args, int64_t row, TileShape full)
       : is_shared_(kRows == full.rows && args.sums.rows >= kSharers * kRows),
-        is_alone_(row == 0 && (prefetches_streams() || args.sums.rows > 2)),
+        is_alone_(row == 0 && kRows > 1),
         distance_(kPanels * args.bands * kBandQuads * kQuadBytes) {
     if (is_shared_) {
       distance_ += row / kRows % kSharers * kShare * kQuadBytes;
     } else if (kPanels == 1) {
-      distance_ = kStreamDistance;
+      distance_ = kFarEnough;
     }
   }
 
@@ -79,8 +87,8 @@ class Lookahead {
   // Otherwise the first tile fetches them all.
   static constexpr int kSharers = 4;
   static constexpr int kShare = kBandQuads / kSharers;
-  // Far enough ahead to cover a read from memory.
-  static constexpr int64_t kStreamDistance = 8192;
+  // To cover a read from memory.
+  static constexpr int64_t kFarEnough = 8192;
 
   template <int kLines>
   FLP_INLINE void fetch(const Int8Operands<kRows, kPanels>& tile) const {
@@ -135,35 +143,36 @@ FLP_INLINE void add_word_quad(const Int8Operands<kRows, kPanels>& tile, int p, i
 template <typename Level, TileShape kTile>
 struct QuadSums {
   static constexpr TileShape kShape = kTile;
-  // One or two rows wait for their weights, which come fastest as a single stream.
-  static constexpr int kWidensFrom = 3;
+  static constexpr bool kWidens = true;
 
   template <int kRows, int kPanels>
-  FLP_INLINE static Accumulators<U32, kRows, kPanels> sum(const Int8Args& args, int64_t row,
-                                                          int64_t panel) {
-    // A multiply has to wait for the one before it on the same accumulator. So a small tile keeps
+  FLP_INLINE static void sum(const Int8Args& args, TilePlace place,
+                             Accumulators<U32, kRows, kPanels>& sums) {
+    // A multiply has to wait for the one before it on the same accumulator. So a one-row tile keeps
     // several sets of them, and deals its quads out in turn.
     constexpr int kVectors = kRows * kPanels * kPanelVectors;
-    constexpr int kChains = kRows < kWidensFrom ? std::max(8 / kVectors, 1) : 1;
+    constexpr int kChains = kRows == 1 ? std::max(8 / kVectors, 1) : 1;
+    constexpr int kUnrolled = std::max(kChains, kVectors > 8 ? 1 : 4);
     Accumulators<U32, kRows, kPanels> chains[kChains];
-    Int8Operands<kRows, kPanels> tile(args, row, panel);
-    const Lookahead<kRows, kPanels> lookahead(args, row, kShape);
+    Int8Operands<kRows, kPanels> tile(args, place);
+    const Lookahead<kRows, kPanels> lookahead(args, place.row, kShape);
     tile.template advance<Level>(args.k.begin / kQuad);
     for (int64_t bands = args.k.size() / kBandDepth; bands > 0; --bands) {
       lookahead.fetch_band(tile);
-      FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
-        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-          if constexpr (sizeof(Level) == 1) {
-            add_byte_quad(tile, p, quad, chains[quad % kChains]);
-          } else {
-            add_word_quad(tile, p, quad, chains[quad % kChains]);
+      FLP_KEEP_LOOP for (int64_t quad = 0; quad < kBandQuads; quad += kUnrolled) {
+        FLP_UNROLL for (int i = 0; i < kUnrolled; ++i) {
+          FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+            if constexpr (sizeof(Level) == 1) {
+              add_byte_quad(tile, p, quad + i, chains[i % kChains]);
+            } else {
+              add_word_quad(tile, p, quad + i, chains[i % kChains]);
+            }
           }
         }
       }
       tile.template advance<Level>(kBandQuads);
     }
-    FLP_UNROLL for (int chain = 1; chain < kChains; ++chain) chains[0].add(chains[chain]);
-    return chains[0];
+    FLP_UNROLL for (int chain = 0; chain < kChains; ++chain) sums.add(chains[chain]);
   }
 };
 

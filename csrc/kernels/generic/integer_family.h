@@ -6,7 +6,7 @@
 #include "kernels/generic/bands.h"
 #include "kernels/generic/int16_sums.h"
 #include "kernels/generic/int8.h"
-#include "kernels/generic/int8_endings.h"
+#include "kernels/generic/int8_tiles.h"
 #include "kernels/generic/outliers.h"
 #include "kernels/generic/quantize.h"
 #include "kernels/generic/rotate.h"
@@ -16,11 +16,6 @@
 
 namespace fakelowp {
 namespace {
-
-template <typename Sums>
-ProductKernel<Int8Args> sums_kernel(Tuning tuning) {
-  return {multiply_int8<IntoSheet<Sums>>, tuning};
-}
 
 // A set whose `dot_bytes` leaves the negative weights to be corrected has to bring its own.
 template <typename Set>
@@ -41,13 +36,13 @@ IntegerKernels integer_kernels() {
       .quantize_words = quantize_words,
       .quantize_bands = quantize_bands,
       .rotate_row = rotate_row,
-      .multiply_bytes = sums_kernel<QuadSums<uint8_t, Set::kBytes.tile>>(Set::kBytes),
-      .multiply_words = sums_kernel<QuadSums<int16_t, Set::kWords.tile>>(Set::kWords),
-      .multiply_bands = sums_kernel<BandSums<Set::kBands.tile>>(Set::kBands),
-      .multiply_saturating = {multiply_int8<SaturatingKernel<Set::kPairs.tile>>, Set::kPairs},
+      .multiply_bytes = {multiply_sums<QuadSums<uint8_t, Set::kBytes.tile>>, Set::kBytes},
+      .multiply_words = {multiply_sums<QuadSums<int16_t, Set::kWords.tile>>, Set::kWords},
+      .multiply_bands = {multiply_sums<BandSums<Set::kBands.tile>>, Set::kBands},
+      .multiply_saturating = {multiply_saturating<Set::kPairs.tile>, Set::kPairs},
       .multiply_outliers = multiply_outliers,
       .multiply_rotated = rotated_kernel<Set>(),
-      .split_row = nullptr,
+      .split_rows = nullptr,
       .sparse_rows = sparse_rows,
       .sparse_bundle = sparse_bundle<Set::kSparseAccumulators>,
       .make_bundle = make_bundle,

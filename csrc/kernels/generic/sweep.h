@@ -34,17 +34,16 @@ FLP_INLINE void sweep_rows(const Args& args, int64_t row, int64_t rows, int64_t 
   }
 }
 
-// A sheet with fewer rows than a tile spends the spare accumulators on more panels, if it has at
-// least `kWidensFrom` rows. Otherwise it takes one panel at a time.
+// With `kWidens`, a sheet with few rows spends the spare accumulators on more panels.
+// Without, such a sheet takes one panel at a time.
 template <typename Kernel, int kRows = Kernel::kShape.rows, typename Args>
 void sweep(const Args& args, int64_t rows, int64_t columns) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return sweep<Kernel, kRows - 1>(args, rows, columns);
   }
   constexpr bool kIsThin = kRows < Kernel::kShape.rows;
-  constexpr int kAffordable = kIsThin && kRows < Kernel::kWidensFrom
-                                  ? 1
-                                  : Kernel::kShape.rows * Kernel::kShape.panels / kRows;
+  constexpr int kAffordable =
+      kIsThin && !Kernel::kWidens ? 1 : Kernel::kShape.rows * Kernel::kShape.panels / kRows;
   constexpr int kPanels = kAffordable >= kMostTilePanels ? kMostTilePanels
                           : kAffordable >= 2             ? 2
                                                          : 1;
@@ -75,12 +74,12 @@ struct Accumulators {
 
   // Replaces each accumulator by `Exchange::apply(accumulator, its place in the tile)`.
   template <typename Exchange, typename T>
-  FLP_INLINE void exchange_with(T* first, int64_t stride) {
+  FLP_INLINE void exchange_with(T* first, int64_t stride, int64_t spacing = 1) {
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          at[r][p][v] =
-              Exchange::apply(at[r][p][v], first + r * stride + p * kPanelWidth + v * kLanes);
+          at[r][p][v] = Exchange::apply(
+              at[r][p][v], first + r * stride + p * spacing * kPanelWidth + v * kLanes);
         }
       }
     }
@@ -101,8 +100,8 @@ struct Accumulators {
     exchange_with<Load>(first, stride);
   }
   template <typename T>
-  FLP_INLINE void move_to(T* first, int64_t stride) {
-    exchange_with<Store>(first, stride);
+  FLP_INLINE void move_to(T* first, int64_t stride, int64_t spacing = 1) {
+    exchange_with<Store>(first, stride, spacing);
   }
 };
 

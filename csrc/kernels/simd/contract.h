@@ -63,8 +63,9 @@ struct ByteMove;
 FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to);
 FLP_INLINE U32 move_byte(U32 lanes, ByteMove move);
 
-// Whether weights that are read just once arrive sooner if the kernel asks for them ahead.
-constexpr bool prefetches_streams();
+// Whether one stream of weights arrives as fast as several. On Zen 5 it does. On Zen 3, four
+// streams come from memory 1.4 times as fast.
+constexpr bool prefers_one_stream();
 
 // Changes nothing, but keeps the compiler from moving or regrouping the work that made `value`.
 template <typename Vector>

@@ -27,6 +27,9 @@
 #define FLP_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+// Where a tile fills the registers, unrolling only tempts the compiler to spill.
+#define FLP_KEEP_LOOP _Pragma("GCC unroll 1")
+
 #define FLP_PRAGMA(text) _Pragma(#text)
 #if !defined(FLP_TARGET)
 #define FLP_PUSH_TARGET(features)

@@ -34,7 +34,7 @@ struct Avx2 {
 KernelSet avx2_kernels() {
   IntegerKernels integer = integer_kernels<Avx2>();
   integer.multiply_rotated = {multiply_scaled<SplitSums<Avx2::kSplit.tile>>, Avx2::kSplit};
-  integer.split_row = split_row;
+  integer.split_rows = split_rows<Avx2::kSplit.tile.rows>;
   return {"avx2", integer, floating_kernels<Avx2>(), store_kernels()};
 }
 

@@ -16,7 +16,7 @@
 //    the true sum of x * w, if that fits 16 bits. By Cauchy and Schwarz it does, if the norm of the
 //    octet of x times the largest norm of an octet of weights is at most 32767.
 //
-// Rotated rows are bell-shaped, so nearly all of a row obeys both rules. `split_row` moves the few
+// Rotated rows are bell-shaped, so nearly all of a row obeys both rules. `split_rows` moves the few
 // values that do not into a list of leftovers, which are multiplied one quad at a time. Any row
 // gives the right result; an unusual one just has more leftovers.
 #pragma once
@@ -93,11 +93,10 @@ class LeftoverList {
     sums_ = dot_words(sums_, as<U32>(pair_sums(quads)), splat(kEachWord));
   }
 
-  FLP_INLINE SplitRow::Summary close() const {
-    write(end_, SplitRow::Leftover{});
+  FLP_INLINE SplitRow::Summary summary() const {
     uint32_t sum = 0;
     for (int lane = 0; lane < kLanes; ++lane) sum += sums_[lane];
-    return {static_cast<uint32_t>((end_ - start_) / sizeof(SplitRow::Leftover)), -sum * 128};
+    return {static_cast<uint32_t>(end_ - start_), -sum * 128};
   }
 
  private:
@@ -106,12 +105,9 @@ class LeftoverList {
   U32 sums_ = {};
 };
 
-inline void split_row(uint8_t* row, int64_t count, uint32_t largest_octet_square) {
-  const SplitRow layout{count};
-  const auto limit = static_cast<uint16_t>(
-      std::min<uint32_t>(INT16_MAX * INT16_MAX / std::max(largest_octet_square, 1U), 0xFFFE));
+inline SplitRow::Summary split_row(uint8_t* row, SplitRow layout, uint16_t limit) {
   LeftoverList leftovers(row + layout.leftovers());
-  for (int64_t k = 0; k < count; k += kBandDepth) {
+  for (int64_t k = 0; k < layout.inputs; k += kBandDepth) {
     auto x = load<U32>(row + k);
     const U32 saturating = bytes_that_saturate(x);
     const U32 overflowing = pairs_that_overflow(x ^ saturating, limit);
@@ -123,89 +119,112 @@ inline void split_row(uint8_t* row, int64_t count, uint32_t largest_octet_square
     write(row + layout.biases() + k / kOctetSpan * 4, biases[0]);
     write(row + layout.biases() + k / kOctetSpan * 4 + 4, biases[kSpanQuads]);
   }
-  write(row + layout.summary(), leftovers.close());
+  return leftovers.summary();
+}
+
+// A tile goes through its rows' leftovers side by side, in one loop whose end is hard to predict
+// instead of several. So zeros pad their lists to the same length.
+template <int kTileRows>
+void split_rows(Sheet<uint8_t> rows, uint32_t largest_octet_square) {
+  const SplitRow layout{rows.columns};
+  const auto limit = static_cast<uint16_t>(
+      std::min<uint32_t>(INT16_MAX * INT16_MAX / std::max(largest_octet_square, 1U), 0xFFFE));
+  for (const Range tile : Pieces{{0, rows.rows}, kTileRows}) {
+    SplitRow::Summary summaries[kTileRows];
+    uint32_t longest = 0;
+    for (int64_t r = 0; r < tile.size(); ++r) {
+      summaries[r] = split_row(rows.row(tile.begin + r), layout, limit);
+      longest = std::max(longest, summaries[r].leftover_bytes);
+    }
+    for (int64_t r = 0; r < tile.size(); ++r) {
+      uint8_t* row = rows.row(tile.begin + r);
+      uint8_t* list = row + layout.leftovers();
+      std::fill(list + summaries[r].leftover_bytes, list + longest, 0);
+      write(row + layout.summary(), SplitRow::Summary{longest, summaries[r].bias});
+    }
+  }
 }
 
 template <TileShape kTile>
 struct SplitSums {
-  static_assert(kTile.panels == 1, "the words and the sums of one panel fill the registers");
   static constexpr TileShape kShape = kTile;
-  static constexpr int kWidensFrom = kTile.rows;
+  static constexpr bool kWidens = false;
 
   template <int kRows, int kPanels>
-  FLP_INLINE static Accumulators<U32, kRows, 1> sum(const Int8Args& args, int64_t row,
-                                                    int64_t panel) {
+  FLP_INLINE static void sum(const Int8Args& args, TilePlace place,
+                             Accumulators<U32, kRows, kPanels>& sums) {
     const SplitRow layout{args.bands * kBandDepth};
-    const Int8Operands<kRows, 1> start(args, row, panel);
-    const Lookahead<kRows, 1> lookahead(args, row, kShape);
-    Int8Operands<kRows, 1> tile = start;
-    Accumulators<U32, kRows, 1> sums;
+    const Lookahead<kRows, kPanels> lookahead(args, place.row, kShape);
+    Int8Operands<kRows, kPanels> tile(args, place);
     // Where the span's biases lie, counted from its x. Each span moves x on by 16 bytes, and the
     // biases by 4.
     int64_t bias_at = layout.biases();
     for (int64_t bands = args.bands; bands > 0; --bands) {
       lookahead.fetch_band(tile);
       FLP_UNROLL for (int span = 0; span < kBandQuads / kSpanQuads; ++span) {
-        add_span(tile, span * kSpanQuads, bias_at + 4 * span, sums);
+        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          add_span(tile, p, span * kSpanQuads, bias_at + 4 * span, sums);
+        }
       }
       tile.advance(kBandQuads);
       bias_at += kBandDepth / kOctetSpan * 4 - kBandDepth;
     }
-    add_leftovers(start, layout, sums);
-    return sums;
+    // Last, when their weights are in cache.
+    tile.advance(-args.bands * kBandQuads);
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_leftovers(tile, p, layout, sums);
   }
 
-  FLP_INLINE static U32 unsigned_weights(const uint8_t* line, int v) {
-    return load<U32>(line + v * kVectorBytes) ^ 0x80 * kEachByte;
+  // From memory each time, since the tile has no register to spare.
+  template <uint32_t kValue>
+  FLP_INLINE static U32 constant() {
+    static constexpr U32 kVector = U32{} + kValue;
+    U32 vector;
+    asm volatile("vmovdqa %1, %0" : "=x"(vector) : "m"(kVector));
+    return vector;
   }
 
-  template <int kRows>
-  FLP_INLINE static void add_span(const Int8Operands<kRows, 1>& tile, int first_quad,
-                                  int64_t bias_at, Accumulators<U32, kRows, 1>& sums) {
+  template <int kRows, int kPanels>
+  FLP_INLINE static void add_span(const Int8Operands<kRows, kPanels>& tile, int p, int first_quad,
+                                  int64_t bias_at, Accumulators<U32, kRows, kPanels>& sums) {
     U16 words[kRows][kPanelVectors];
     FLP_UNROLL for (int quad = first_quad; quad < first_quad + kSpanQuads; ++quad) {
+      const U32 flip = constant<0x80 * kEachByte>();
       U32 w[kPanelVectors];
-      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        w[v] = unsigned_weights(tile.weights[0] + quad * kQuadBytes, v);
-      }
+      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = tile.weights_at(p, quad, v) ^ flip;
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {
         const U32 x = tile.x_at(r, quad * kQuad);
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           const U16 so_far = quad == first_quad ? as<U16>(tile.x_at(r, bias_at)) : words[r][v];
-          words[r][v] = so_far + multiply_pairs(w[v], x);
+          U16 word = so_far + multiply_pairs(w[v], x);
+          pin(word);
+          words[r][v] = word;
         }
-        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) pin(words[r][v]);
       }
     }
+    const U32 ones = constant<kEachWord>();
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums.at[r][0][v] = dot_words(sums.at[r][0][v], as<U32>(words[r][v]), splat(kEachWord));
+        sums.at[r][p][v] = dot_words(sums.at[r][p][v], as<U32>(words[r][v]), ones);
       }
     }
   }
 
-  // The rows go side by side, in one loop whose end is hard to predict instead of several. A row
-  // that has run out repeats its empty leftover.
-  template <int kRows>
-  FLP_INLINE static void add_leftovers(const Int8Operands<kRows, 1>& tile, SplitRow layout,
-                                       Accumulators<U32, kRows, 1>& sums) {
-    uint32_t counts[kRows];
-    uint32_t most = 0;
+  template <int kRows, int kPanels>
+  FLP_INLINE static void add_leftovers(const Int8Operands<kRows, kPanels>& tile, int p,
+                                       SplitRow layout, Accumulators<U32, kRows, kPanels>& sums) {
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-      const auto summary = read<SplitRow::Summary>(tile.x[r] + layout.summary());
-      counts[r] = summary.leftovers;
-      most = std::max(most, summary.leftovers);
-      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums.at[r][0][v] += summary.bias;
+      const U32 bias = tile.x_at(r, layout.summary() + offsetof(SplitRow::Summary, bias));
+      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums.at[r][p][v] += bias;
     }
-    for (uint32_t index = 0; index < most; ++index) {
+    const int64_t end = layout.leftovers() + read<uint32_t>(tile.x[0] + layout.summary());
+    for (int64_t at = layout.leftovers(); at < end; at += sizeof(SplitRow::Leftover)) {
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-        const uint8_t* leftover = tile.x[r] + layout.leftovers() +
-                                  std::min(index, counts[r]) * sizeof(SplitRow::Leftover);
-        const uint8_t* line = tile.weights[0] + read<uint32_t>(leftover);
-        const U32 x = splat_at(leftover + offsetof(SplitRow::Leftover, quad));
+        const uint8_t* line = tile.weights[p] + read<uint32_t>(tile.x[r] + at);
+        const U32 x = tile.x_at(r, at + offsetof(SplitRow::Leftover, quad));
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          const U16 words = multiply_pairs(unsigned_weights(line, v), x);
-          sums.at[r][0][v] = dot_words(sums.at[r][0][v], as<U32>(words), splat(kEachWord));
+          const U32 w = load<U32>(line + v * kVectorBytes) ^ 0x80 * kEachByte;
+          sums.at[r][p][v] =
+              dot_words(sums.at[r][p][v], as<U32>(multiply_pairs(w, x)), splat(kEachWord));
         }
       }
     }
