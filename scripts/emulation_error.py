@@ -24,7 +24,7 @@ CONFIGS = [
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     model, tokenizer = load_text_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokens = prose_tokens(tokenizer, 256)
+    tokens = prose_tokens(tokenizer, 256, count=768)
     expected, rows = model(tokens).logits, [["inputs", "sums", "promote", "KL"]]
     for config in CONFIGS:
         divergence = kl_divergence(expected, flp.convert(model, config)(tokens).logits)

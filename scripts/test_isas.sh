@@ -32,9 +32,10 @@ check() { # label, the set that must be the last one available (or "any"), comma
 
 check_arm() { # folder
   check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester" &
-  check "$1, qemu Neoverse N1" neon_dot qemu-aarch64 -cpu neoverse-n1 "build/native/$1/tester"
+  check "$1, qemu with i8mm" neon_i8mm qemu-aarch64 -cpu max,sve=off,pauth=off "build/native/$1/tester"
   wait $!
-  check "$1, qemu with i8mm" neon_i8mm qemu-aarch64 -cpu max "build/native/$1/tester"
+  # That ran every set. A CPU in between has only to choose rightly.
+  [ "$(qemu-aarch64 -cpu neoverse-n1 "build/native/$1/tester" --sets)" = "sets: portable neon neon_dot" ]
 }
 
 run_step() {

@@ -15,12 +15,11 @@ ops = torch.ops.fakelowp
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 
-CONFIGS = [
+FIRST_CONFIGS = [
     flp.Int8Config(),
     flp.Int8Config(activations="row"),
     flp.Int8Config(activations="int16"),
     flp.Int8Config(accumulate="int16", spill=4, outlier_bits=6),
-    flp.Int8Config(rotate=True),
     flp.SparseConfig(),
     flp.SparseConfig(block=(8, 1)),
     flp.Fp16Config(),
@@ -30,7 +29,7 @@ CONFIGS = [
     flp.TensorCoreConfig(),
     flp.TensorCoreConfig("Ada", "e4m3", promote=64),
 ]
-
+CONFIGS = [*FIRST_CONFIGS, flp.Int8Config(rotate=True)]
 
 every_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.label())
 

@@ -92,10 +92,10 @@ TARGETS = [
 ]
 AVX2_TARGETS = [
     Target("rotated", FBGEMM, 1),
-    Target("int8", FBGEMM, 1.25),
+    Target("int8", FBGEMM, 1.3, 0.95),
     Target("sparse 1x4 80%", FBGEMM, 2),
     Target("sparse 1x4 80%", FBGEMM, 1.2, scope="M = 1"),
-    Target("float16", ("FBGEMM fp16",), 1),
+    Target("float16", ("FBGEMM fp16",), 1.1),
 ]
 
 

@@ -10,13 +10,13 @@ from zipfile import ZipFile
 
 import safetensors.torch
 import torch
-from helpers import CONFIGS, keep_blocks, ops
+from helpers import FIRST_CONFIGS, keep_blocks, ops
 from torch import nn
 
 import torch_fakelowp as flp
 
 STORED_CONFIGS = [
-    *CONFIGS,
+    *FIRST_CONFIGS,
     flp.SparseConfig((3, 2)),
     flp.FloatConfig(torch.bfloat16),
     *(flp.TensorCoreConfig(inputs=inputs) for inputs in ("bf16", "tf32", "e5m2")),

@@ -99,6 +99,8 @@ def opcheck_cases():
         "tensor_core_linear": ((x, ops.tensor_core_pack(w, inputs="e4m3"), bias), {}),
         "tensor_core_matmul": ((X, w.t()), {"gpu": "A100"}),
         "int8_pack": ((w,), {}),
+        "rotated_int8_pack": ((w,), {}),
+        "rotated_int8_linear": ((x, ops.rotated_int8_pack(w), bias), {"relu": True}),
         "sparse_pack": ((w,), {"block": [8, 1]}),
         "fp16_pack": ((w,), {"clamp": False}),
         "float_pack": ((w,), {"dtype": torch.bfloat16}),

@@ -3,7 +3,7 @@
 // bytes and outputs. Those must agree between builds; the Python tests tie the same kernels to the
 // NumPy reference.
 //
-// Usage: tester [--concurrent]
+// Usage: tester [--concurrent | --sets]
 #include <cfenv>
 #include <cmath>
 #include <future>
@@ -201,11 +201,13 @@ uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
   return digest;
 }
 
-void run_all(bool concurrent) {
-  check_that_threads_go_where_they_pay();
+void run_all(std::string_view option) {
   std::cout << "sets:";
   for (const KernelSet& set : available_kernel_sets()) std::cout << ' ' << set.name;
   std::cout << '\n' << std::hex << std::setfill('0');
+  if (option == "--sets") return;
+  const bool concurrent = option == "--concurrent";
+  check_that_threads_go_where_they_pay();
   for (const Scheme& scheme : schemes()) {
     std::cout << std::setw(16) << check_scheme(scheme, concurrent) << ' ' << scheme.name << '\n';
   }
@@ -216,7 +218,7 @@ void run_all(bool concurrent) {
 
 int main(int argc, char** argv) {
   try {
-    fakelowp::testing::run_all(argc > 1 && std::string_view(argv[1]) == "--concurrent");
+    fakelowp::testing::run_all(argc > 1 ? argv[1] : "");
   } catch (const std::exception& error) {
     std::cerr << "FAILED: " << error.what() << '\n';
     return 1;

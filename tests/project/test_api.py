@@ -43,6 +43,8 @@ int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations="grou
 int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, float? y_scale=None, int y_zero_point=0, str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
 int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor
+rotated_int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
+rotated_int8_pack(Tensor weight) -> Tensor
 sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int[2] block=[1, 4], int? index_bits=None) -> Tensor
@@ -67,7 +69,7 @@ FloatConfig(weight_dtype=torch.float32)
 FloatLinear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 Fp16Config(accumulate='fp16', chunk=128, bias_first=False, clamp=True)
 Fp16Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
-Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None)
+Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False)
 Int8Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 MultiheadAttention(*args, config=None, **kwargs)
 SparseConfig(block=(1, 4))
@@ -78,7 +80,7 @@ apply_masks(model, masks)
 available_isas()
 choose_overrides(model, config, batches, *, max_error)
 compare(reference, converted, /, *args, **kwargs)
-convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None), *, include=None, exclude=None, overrides=None, inplace=False)
+convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False), *, include=None, exclude=None, overrides=None, inplace=False)
 describe(packed, *, verify=False)
 isa()
 library_path()

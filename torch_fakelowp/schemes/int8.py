@@ -24,8 +24,7 @@ class Int8Config(Config):
         spill: int16 sums are moved to a wide total after this many inputs.
         outlier_bits: weights that need more bits than this are summed apart, exactly.
         rotate: balance and rotate inputs and weights before rounding, and give each row one
-            scale. It is as accurate as the default or better, and faster with VNNI. It takes none
-            of the other options.
+            scale. It has about half the default's error, and takes none of the other options.
     """
 
     scheme = "int8"
