@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from setuptools import setup
@@ -38,6 +39,14 @@ if torch.__version__ < OLDEST_TORCH:
     sys.exit(f"torch {torch.__version__} is too old for torch_fakelowp. Run: {INSTALL_TORCH}")
 
 
+def assembles(compiler: str, instruction: str) -> bool:
+    """RHEL 9 pairs a compiler that knows AVX-VNNI with an assembler that does not."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [compiler, "-x", "assembler", "-c", "-", "-o", f"{folder}/probe.o"]
+        result = subprocess.run(command, input=instruction + "\n", text=True, capture_output=True)
+    return result.returncode == 0
+
+
 class Build(BuildExtension):
     def run(self) -> None:
         compiler = os.environ.get("CXX", "c++").split()[0]
@@ -46,6 +55,8 @@ class Build(BuildExtension):
                 f"torch_fakelowp needs a C++20 compiler, and {compiler!r} was not found. Install "
                 "GCC or Clang (apt install g++, or xcode-select --install), or set CXX."
             )
+        if not assembles(compiler, "{vex} vpdpbusd %ymm0, %ymm1, %ymm2"):
+            self.extensions[0].define_macros.append(("FAKELOWP_ASSEMBLER_LACKS_AVX_VNNI", "1"))
         self.force = True  # ninja knows better what has changed
         super().run()
         # Importing checks this, because loading the library under another torch can abort.

@@ -60,6 +60,10 @@ struct Input {
            (row * row_stride + column * column_stride) * size_of(dtype);
   }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
+  Input part(Range some_rows) const {
+    return {
+        address(some_rows.begin, 0), dtype, some_rows.size(), columns, row_stride, column_stride};
+  }
   Input transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
 };
 
@@ -72,7 +76,12 @@ struct Output {
   void* address(int64_t row, int64_t column) const {
     return static_cast<uint8_t*>(data) + (row * columns + column) * size_of(dtype);
   }
+  Output from_row(int64_t row) const { return {address(row, 0), dtype, columns}; }
 };
+
+inline Input float_rows(const float* data, int64_t rows, int64_t columns) {
+  return {data, Dtype::kFloat32, rows, columns, columns, 1};
+}
 
 // Converts part of `source` to float32 rows that lie `stride` apart.
 void read_floats(const Input& source, Range rows, Range columns, float* target, int64_t stride);

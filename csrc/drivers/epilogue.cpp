@@ -19,13 +19,24 @@ void quantize_results(const float* results, int64_t count, Quantization quantiza
   }
 }
 
+bool has_second_pass(const Epilogue& epilogue) {
+  return epilogue.function != Function::kIdentity || epilogue.gate.present() ||
+         epilogue.residual.present();
+}
+
+Sheet<const float> sheet_of(const Input& operand, Range rows, Range columns) {
+  if (!operand.present()) return {};
+  return {static_cast<const float*>(operand.address(rows.begin, columns.begin)), rows.size(),
+          columns.size(), operand.row_stride};
+}
+
 }  // namespace
 
 StoreStage::StoreStage(const StoreKernels& kernels, const Epilogue& epilogue, int64_t most_rows,
                        int64_t most_columns, Scratch& scratch)
     : kernels_(kernels),
       epilogue_(epilogue),
-      is_plain_(epilogue.y.dtype == Dtype::kFloat32 && epilogue.function == Function::kIdentity),
+      is_plain_(epilogue.y.dtype == Dtype::kFloat32 && !has_second_pass(epilogue)),
       has_bias_(epilogue.bias.present() && epilogue.bias_factor != 0),
       stride_(round_up(most_columns, kPanelWidth)),
       bias_stride_(has_bias_ && epilogue.bias.row_stride != 0 ? stride_ : 0),
@@ -49,13 +60,18 @@ void StoreStage::load_bias(Range rows, Range columns) {
 
 void StoreStage::finish(Range rows, Range columns) const {
   const Output& y = epilogue_.y;
-  const Sheet<float> results{staging_, rows.size(), columns.size(), stride_};
-  const Function function = epilogue_.function;
+  FinishArgs args{.results = {staging_, rows.size(), columns.size(), stride_},
+                  .function = epilogue_.function,
+                  .y = staging_,
+                  .y_stride = stride_,
+                  .gate = sheet_of(epilogue_.gate, rows, columns),
+                  .residual = sheet_of(epilogue_.residual, rows, columns)};
   if (y.dtype == Dtype::kFloat32) {
-    auto* target = static_cast<float*>(y.address(rows.begin, columns.begin));
-    return kernels_.finish({results, function, target, y.columns});
+    args.y = static_cast<float*>(y.address(rows.begin, columns.begin));
+    args.y_stride = y.columns;
+    return kernels_.finish(args);
   }
-  if (function != Function::kIdentity) kernels_.finish({results, function, staging_, stride_});
+  if (has_second_pass(epilogue_)) kernels_.finish(args);
   if (y.dtype != Dtype::kUInt8) return write_floats(staging_, stride_, rows, columns, y);
   for (int64_t row = 0; row < rows.size(); ++row) {
     quantize_results(staging_ + row * stride_, columns.size(), epilogue_.y_quantization,

@@ -16,13 +16,15 @@ struct Quantization {
   int32_t zero_point = 0;
 };
 
-// y = function(product + bias_factor * bias) in float32, and then in y's type.
+// y = function(product + bias_factor * bias) * gate + residual in float32, and then in y's type.
 struct Epilogue {
   Input bias = {};        // one row, or the output's shape
   float bias_factor = 1;  // 0 ignores the bias, even a NaN
   Function function = Function::kIdentity;
   Output y;
   Quantization y_quantization = {};  // for a uint8 y
+  Input gate = {};                   // float32 rows; it may be y itself
+  Input residual = {};               // likewise
 };
 
 // Carries out an epilogue, one sheet of the output at a time. A store kernel gives product + bias

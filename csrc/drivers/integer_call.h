@@ -1,4 +1,4 @@
-// One product with an int8, rotated or sparse weight, as the caller describes it.
+// One product with an int8 or sparse weight, as the caller describes it.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,6 @@
 #include "drivers/cpu.h"
 #include "drivers/epilogue.h"
 #include "format/int8.h"
-#include "format/rotated.h"
 #include "format/sparse.h"
 
 namespace fakelowp {
@@ -28,9 +27,6 @@ struct IntegerCall {
 };
 
 void int8_linear(const Cpu& cpu, const Int8Weight& weight, const IntegerCall& call);
-
-// Takes kRow activations.
-void rotated_linear(const Cpu& cpu, const RotatedWeight& weight, const IntegerCall& call);
 
 // Takes kRow and kQuantized activations.
 void sparse_linear(const Cpu& cpu, const SparseWeight& weight, const IntegerCall& call);

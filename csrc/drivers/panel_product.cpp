@@ -80,19 +80,21 @@ void PanelProduct::add(const Input& x, const PanelSource& weight, PanelScheme& s
             ? packed->panel_bytes()
             : k.size() * kPanelWidth * size_of(pack_slab(weight.unpacked, k, scheme, panels));
     const Sheet<float> rows = rows_of(x, k, scheme.rounds_inputs());
-    scheme.multiply(rows, k,
-                    {.x = rows.data,
-                     .x_stride = rows.stride,
-                     .weights = packed != nullptr ? packed->address(columns_.begin, k.begin)
-                                                  : reinterpret_cast<uint8_t*>(panels),
-                     .panel_bytes = panel_bytes,
-                     .depth = k.size(),
-                     .totals = sums_,
-                     .fresh = fresh_,
-                     .chunk = chunk_,
-                     .chunk_position = chunk_ > 0 ? k.begin % chunk_ : 0,
-                     .last = k.end == x.columns,
-                     .partials = partials_});
+    scheme.multiply(
+        rows, k,
+        {.x = rows.data,
+         .x_stride = rows.stride,
+         .weights = packed != nullptr ? packed->address(columns_.begin, k.begin)
+                                      : reinterpret_cast<uint8_t*>(panels),
+         .panel_bytes = panel_bytes,
+         .line_bytes = packed != nullptr ? packed->line_bytes() : panel_bytes / k.size(),
+         .depth = k.size(),
+         .totals = sums_,
+         .fresh = fresh_,
+         .chunk = chunk_,
+         .chunk_position = chunk_ > 0 ? k.begin % chunk_ : 0,
+         .last = k.end == x.columns,
+         .partials = partials_});
     // Until a chunk ends, nothing has reached the sums.
     if (k.end >= chunk_ || k.end == x.columns) fresh_ = false;
   }

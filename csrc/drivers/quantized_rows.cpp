@@ -76,12 +76,12 @@ int64_t QuantizedRows::slice_bytes(RowForm form, int64_t inputs) {
   return bands * kBandDepth * (form == RowForm::kBytes ? 1 : 2);
 }
 
-void QuantizedRows::load(Range rows) {
+void QuantizedRows::load(Range rows, Prologue prologue) {
   for (int64_t index = 0; index < rows.size(); ++index) {
     if (call_.activations == Activations::kQuantized) {
       copy_row(rows.begin + index, index);
     } else {
-      quantize_row(rows.begin + index, index);
+      quantize_row(rows.begin + index, index, prologue);
     }
     if (form_ == RowForm::kPairs) spread_pairs(index);
     if (shape_.with_sums) sum_row(index);
@@ -112,19 +112,23 @@ const float* QuantizedRows::float_row(int64_t row) {
   return staging_;
 }
 
-void QuantizedRows::quantize_row(int64_t row, int64_t index) {
+void QuantizedRows::quantize_row(int64_t row, int64_t index, Prologue prologue) {
   const float* x = float_row(row);
+  if (prologue.norm != nullptr) {
+    prologue.norm->apply(x, staging_);
+    x = staging_;
+  }
   uint8_t* target = data_ + index * stride_;
   const int64_t count = shape_.groups * padded_inputs_;
   RowExtent extent = kernels_.measure_row(x, count);
   const Magnitude unrotated = magnitude_of(extent);
-  if (shape_.factors != nullptr && extent.finite) {
-    kernels_.rotate_row({x, count, unrotated.inverse, shape_.factors, staging_});
+  if (prologue.factors != nullptr && extent.finite) {
+    kernels_.rotate_row({x, count, unrotated.inverse, prologue.factors, staging_});
     x = staging_;
     extent = kernels_.measure_row(x, count);
   }
   RowScale scale = extent.finite ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
-  if (shape_.factors != nullptr) {
+  if (prologue.factors != nullptr) {
     // The rotated row was near 1 already, so its own magnitude can join the scale.
     scale.scale *= std::exchange(scale.magnitude, unrotated.value);
   }

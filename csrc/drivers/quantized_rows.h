@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "drivers/integer_call.h"
+#include "drivers/pointwise.h"
 #include "kernels/kernel_set.h"
 #include "runtime/scratch.h"
 
@@ -29,7 +30,6 @@ class QuantizedRows {
     int64_t groups = 1;  // each slice of a row is laid out by itself; the scale is the whole row's
     int64_t min_stride = 0;
     bool with_sums = false;
-    const uint8_t* factors = nullptr;  // if given, each row is rotated with them first
   };
 
   QuantizedRows(const IntegerKernels& kernels, const IntegerCall& call, Shape shape,
@@ -37,7 +37,13 @@ class QuantizedRows {
 
   static int64_t slice_bytes(RowForm form, int64_t inputs);
 
-  void load(Range rows);
+  // What is done to a float row before it is quantized.
+  struct Prologue {
+    const Norm* norm;
+    const uint8_t* factors;  // to rotate it with
+  };
+
+  void load(Range rows, Prologue prologue = {});
 
   const uint8_t* slice(int64_t row, int64_t group) const {
     return data_ + row * stride_ + group * slice_bytes_;
@@ -57,7 +63,7 @@ class QuantizedRows {
 
  private:
   const float* float_row(int64_t row);
-  void quantize_row(int64_t row, int64_t index);
+  void quantize_row(int64_t row, int64_t index, Prologue prologue);
   void copy_row(int64_t row, int64_t index);
   void spread_pairs(int64_t index);
   void sum_row(int64_t index);

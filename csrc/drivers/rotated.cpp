@@ -1,5 +1,9 @@
 // The rotated int8 driver. A task rotates and quantizes a slab of rows, which then stays in L2
 // while the weights stream past it. Tiles scale their sums and write the results themselves.
+#include "drivers/rotated.h"
+
+#include <cstring>
+
 #include "drivers/integer_results.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
@@ -42,7 +46,8 @@ void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedWei
 
 // For a K of hundreds of thousands, whose sums outgrow 32 bits.
 void multiply_in_runs(const KernelSet& kernels, const QuantizedRows& x, const RotatedWeight& weight,
-                      const IntegerCall& call, Range rows, Range outputs) {
+                      const Epilogue& epilogue, Range rows, Range outputs) {
+  const IntegerCall call{.x = {}, .activations = Activations::kRow, .epilogue = epilogue};
   Scratch scratch;
   IntegerResults results(kernels, call, weight.tables,
                          {.rows = rows.size(), .columns = kWidestTile, .wide = true}, scratch);
@@ -59,46 +64,79 @@ void multiply_in_runs(const KernelSet& kernels, const QuantizedRows& x, const Ro
   }
 }
 
-void run_task(const KernelSet& kernels, const RotatedWeight& weight, const IntegerCall& call,
-              Range rows, Range outputs) {
+// The weights of one call, which all have the same inputs.
+struct Weights {
+  explicit Weights(std::span<const RotatedProduct> products) : depth(products[0].weight->depth) {
+    for (const auto& [weight, epilogue] : products) {
+      outputs += weight->outputs;
+      most_panels = std::max(most_panels, weight->panels());
+      row_norm = std::max(row_norm, weight->fields.largest_row_norm);
+      octet_square = std::max(octet_square, weight->fields.largest_octet_square);
+    }
+  }
+
+  // A task that has these of `most_panels` takes the same share of every weight.
+  Range share_of(const RotatedWeight& weight, Range panels) const {
+    const auto edge = [&](int64_t panel) {
+      return std::min(panel * weight.panels() / most_panels * kPanelWidth, weight.outputs);
+    };
+    return {edge(panels.begin), edge(panels.end)};
+  }
+
+  int64_t depth;
+  int64_t outputs = 0;
+  int64_t most_panels = 0;
+  uint32_t row_norm = 0;
+  uint32_t octet_square = 0;
+};
+
+void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
+              std::span<const RotatedProduct> products, Range rows, Range panels) {
+  const Weights all(products);
+  const IntegerCall call{.x = input, .activations = Activations::kRow, .epilogue = {}};
   const int64_t tile_rows = kernels.integer.multiply_rotated.tuning.tile.rows;
   const int64_t most_rows =
-      std::clamp(kSlabBytes / (weight.depth + 64), kLeastSlabRows, kMostSlabRows);
+      std::clamp(kSlabBytes / (all.depth + 64), kLeastSlabRows, kMostSlabRows);
   const Pieces slabs = even_pieces(rows, round_down(most_rows, tile_rows), tile_rows);
-  const bool is_wide = !sums_fit_32_bits(call, weight.fields.largest_row_norm);
+  const bool is_wide = !sums_fit_32_bits(call, all.row_norm);
   const bool splits = !is_wide && kernels.integer.split_rows != nullptr;
   Scratch scratch;
   QuantizedRows x(kernels.integer, call,
                   {.capacity = std::min(slabs.step, rows.size()),
-                   .min_stride = splits ? SplitRow{weight.depth}.bytes() : 0,
-                   .factors = weight.factors.bytes},
+                   .min_stride = splits ? SplitRow{all.depth}.bytes() : 0},
                   scratch);
   for (const Range slab : slabs) {
-    x.load(slab);
-    if (splits)
-      kernels.integer.split_rows(x.bytes(slab.size()), weight.fields.largest_octet_square);
-    if (is_wide) {
-      multiply_in_runs(kernels, x, weight, call, slab, outputs);
-    } else {
-      multiply(kernels, x, weight, call.epilogue, slab, outputs);
+    const uint8_t* loaded_for = nullptr;
+    for (const auto& [weight, epilogue] : products) {
+      const uint8_t* factors = weight->factors.bytes;
+      if (loaded_for == nullptr || std::memcmp(loaded_for, factors, 4 * all.depth) != 0) {
+        x.load(slab, {norm, factors});
+        if (splits) kernels.integer.split_rows(x.bytes(slab.size()), all.octet_square);
+        loaded_for = factors;
+      }
+      const Range outputs = all.share_of(*weight, panels);
+      (is_wide ? multiply_in_runs : multiply)(kernels, x, *weight, epilogue, slab, outputs);
     }
   }
 }
 
 }  // namespace
 
-void rotated_linear(const Cpu& cpu, const RotatedWeight& weight, const IntegerCall& call) {
+void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
+                    const Norm* norm) {
+  const Weights all(products);
   const Tuning tuning = cpu.kernels.integer.multiply_rotated.tuning;
-  const auto depth = static_cast<double>(weight.depth);
-  const Work work{.rows = call.x.rows,
-                  .columns = weight.outputs,
+  const auto depth = static_cast<double>(all.depth);
+  const double width = static_cast<double>(all.outputs) / static_cast<double>(all.most_panels);
+  const Work work{.rows = x.rows,
+                  .columns = all.most_panels,
                   .row_multiple = tuning.tile.rows,
-                  .column_multiple = kPanelWidth,
-                  .element_cost = depth / tuning.products_per_cycle + 0.5,
+                  .column_multiple = 1,
+                  .element_cost = width * (depth / tuning.products_per_cycle + 0.5),
                   .row_cost = depth * 1.5,
-                  .column_cost = depth / 32};
-  const auto task = [&](Range rows, Range outputs) {
-    run_task(cpu.kernels, weight, call, rows, outputs);
+                  .column_cost = width * depth / 32};
+  const auto task = [&](Range rows, Range panels) {
+    run_task(cpu.kernels, x, norm, products, rows, panels);
   };
   run_tasks(cpu.threads, work, std::cref(task));
 }

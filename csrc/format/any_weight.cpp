@@ -8,6 +8,8 @@
 #include "format/panels.h"
 #include "format/rotated.h"
 #include "format/sparse.h"
+#include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 namespace {
@@ -45,6 +47,25 @@ void unpack(Packed packed, float* weight) {
       source.unpack_quantized().dequantize(weight);
     } else {
       source.unpack(weight);
+    }
+  });
+}
+
+void unpack_rows(const Threads& threads, Packed packed, std::span<const int64_t> rows,
+                 const Output& y) {
+  with_weight(packed, [&]<typename Weight>(const Weight& weight) {
+    if constexpr (std::is_same_v<Weight, SparseWeight>) {
+      fail("packed comes from sparse_pack, whose rows cannot be looked up");
+    } else {
+      const auto cycles = static_cast<double>(8 * y.columns);
+      run_ranges(threads, std::ssize(rows), 1, cycles, [&](Range part) {
+        Scratch scratch;
+        auto* floats = scratch.take<float>(y.columns);
+        for (int64_t i = part.begin; i < part.end; ++i) {
+          weight.unpack_row(rows[i], floats);
+          write_floats(floats, 0, {i, i + 1}, {0, y.columns}, y);
+        }
+      });
     }
   });
 }

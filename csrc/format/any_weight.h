@@ -17,6 +17,10 @@ WeightShape shape_of(Packed packed);
 // Writes the float32 weight that `packed` stands for.
 void unpack(Packed packed, float* weight);
 
+// Writes the weight's rows with these numbers, which have to be valid.
+void unpack_rows(const Threads& threads, Packed packed, std::span<const int64_t> rows,
+                 const Output& y);
+
 QuantizedWeight unpack_quantized(Packed packed);
 
 // What the header says, less what depends on the values alone.

@@ -78,6 +78,7 @@ struct Int8Weight {
   void copy_panels(Range panels, int8_t* target) const;
 
   Properties describe() const;
+  void unpack_row(int64_t output, float* row) const;
   QuantizedWeight unpack_quantized() const;
 
   Int8Fields fields;

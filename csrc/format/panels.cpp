@@ -119,6 +119,13 @@ Properties PanelWeight::describe() const {
   return properties;
 }
 
+void PanelWeight::unpack_row(int64_t output, float* row) const {
+  const Input panel{address(output, 0), fields.storage, kPanelWidth, inputs, 1, kPanelWidth};
+  const int64_t n = output % kPanelWidth;
+  read_floats(panel, {n, n + 1}, {0, inputs}, row, 0);
+  for (int64_t k = 0; k < inputs && scales.bytes != nullptr; ++k) row[k] *= scales[output];
+}
+
 void PanelWeight::unpack(float* weight) const {
   for (const Range panel : Pieces{{0, outputs}, kPanelWidth}) {
     const Input source{

@@ -33,6 +33,7 @@ struct PanelWeight {
   }
 
   Properties describe() const;
+  void unpack_row(int64_t output, float* row) const;
   void unpack(float* weight) const;
 
   PackedKind kind;

@@ -22,6 +22,10 @@ RotatedWeight::RotatedWeight(const Header& header, Packed packed)
   size = sections.size();
 }
 
+Properties RotatedWeight::describe() const {
+  return {{"blocking", std::vector<int64_t>{std::max(depth, kBandDepth), kPanelWidth, kQuad}}};
+}
+
 void RotatedWeight::unpack_row(int64_t output, float* row) const {
   Scratch scratch;
   const std::span integers(scratch.take<int8_t>(depth), depth);
@@ -37,15 +41,19 @@ RotatedWeight open_rotated(Packed packed) {
   return open_weight<RotatedWeight>(packed, read_header(packed, PackedKind::kRotated));
 }
 
-void pack_rotated(const Threads& threads, const Input& weight, const Allocator& allocator) {
+void pack_rotated(const Threads& threads, const Input& weight, std::span<const float> factors,
+                  const Allocator& allocator) {
   Header header = make_header(PackedKind::kRotated, weight.rows, weight.columns);
-  const RotatedIntegers rotated = quantize_rotated(threads, weight);
+  const std::vector<float> own =
+      factors.empty() ? factors_for(threads, weight) : std::vector<float>();
+  if (factors.empty()) factors = own;
+  const RotatedIntegers rotated = quantize_rotated(threads, weight, factors);
   const QuantizedWeight& integers = rotated.weight;
   write(header.fields.data(),
         RotatedFields{integers.largest_row_norm(threads), rotated.largest_octet_square, {}});
   pack_weight<RotatedWeight>(allocator, header, [&](const RotatedWeight& target) {
     target.tables.store_scales(integers);
-    for (int64_t k = 0; k < target.depth; ++k) target.factors.set(k, rotated.factors[k]);
+    for (int64_t k = 0; k < target.depth; ++k) target.factors.set(k, factors[k]);
     const auto cycles = static_cast<double>(target.depth);
     run_ranges(threads, target.outputs, kPanelWidth, cycles, [&](Range outputs) {
       for (int64_t output = outputs.begin; output < outputs.end; ++output) {

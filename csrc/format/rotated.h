@@ -20,7 +20,7 @@ struct RotatedWeight {
   int64_t panels() const { return ceil_div(outputs, kPanelWidth); }
   uint8_t* panel(int64_t index) const { return values.address(index * depth * kPanelWidth); }
 
-  static Properties describe() { return {}; }
+  Properties describe() const;
   void unpack_row(int64_t output, float* row) const;
   void unpack(float* weight) const;
 
@@ -36,6 +36,8 @@ struct RotatedWeight {
 
 RotatedWeight open_rotated(Packed packed);
 
-void pack_rotated(const Threads& threads, const Input& weight, const Allocator& allocator);
+// Without `factors`, it takes the weight's own.
+void pack_rotated(const Threads& threads, const Input& weight, std::span<const float> factors,
+                  const Allocator& allocator);
 
 }  // namespace fakelowp

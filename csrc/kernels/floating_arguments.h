@@ -20,6 +20,7 @@ struct PanelArgs {
   int64_t x_stride;
   const uint8_t* weights;
   int64_t panel_bytes;
+  int64_t line_bytes;  // from one k of a panel to the next
   int64_t depth;
   Sheet<float> totals;
   bool fresh;  // `totals` stands for +0 and need not be read

@@ -11,6 +11,7 @@
 #include "base/matrix.h"
 #include "kernels/floating_arguments.h"
 #include "kernels/integer_arguments.h"
+#include "kernels/row_arguments.h"
 #include "kernels/sheet.h"
 #include "kernels/store_arguments.h"
 #include "kernels/tensor_core_step.h"
@@ -60,6 +61,11 @@ struct FloatingKernels {
   HalfSumKernels half_sums;
   HalfSumKernels bounded_half_sums;  // faster, but only where no sum can overflow
   ProductKernel<TensorCoreArgs> multiply_tensor_core;
+
+  // Between the products of a transformer. `count` is a multiple of kPanelWidth.
+  void (*normalize)(const NormArgs& args);
+  float (*exponentiate)(float* scores, int64_t count);
+  void (*make_panel)(Sheet<const float> rows, float* panel);
 
   const ProductKernel<PanelArgs>& multiply_floats(Dtype storage) const {
     if (storage == Dtype::kFloat16) return multiply_float16;

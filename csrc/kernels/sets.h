@@ -5,7 +5,7 @@
 
 #if defined(__x86_64__)
 #define FAKELOWP_HAS_AVX2
-#if __has_include(<avxvnniintrin.h>)
+#if __has_include(<avxvnniintrin.h>) && !defined(FAKELOWP_ASSEMBLER_LACKS_AVX_VNNI)
 #define FAKELOWP_HAS_AVX_VNNI
 #endif
 #if __has_include(<avx512vnniintrin.h>)

@@ -7,8 +7,8 @@
 
 namespace fakelowp {
 
-// What is applied to each result, last of all.
-enum class Function : uint8_t { kIdentity, kRelu };
+// What is applied to each result, after the bias.
+enum class Function : uint8_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kTanh };
 
 // How every scheme ends: y = product + bias. Rows of y have room for whole panels.
 struct StoreArgs {
@@ -18,12 +18,15 @@ struct StoreArgs {
   int64_t y_stride;
 };
 
-// y = function(results), for just the columns that `results` has. They may be the same memory.
+// y = function(results) * gate + residual, for just the columns that `results` has. y may be the
+// same memory as any of them.
 struct FinishArgs {
   Sheet<float> results;
   Function function;
   float* y;
   int64_t y_stride;
+  Sheet<const float> gate = {};      // null data for none
+  Sheet<const float> residual = {};  // likewise
 };
 
 // sums += shifts[m] * weight_sums[n] - negative_sums[n] - row_sums[m] * zero_points[n]

@@ -30,6 +30,16 @@ Meaning choose(const char* name, std::string_view value,
 constexpr const char* kFunctionArgument = "relu";
 constexpr Function function_for(bool relu) { return relu ? Function::kRelu : Function::kIdentity; }
 
+inline Function function_named(std::string_view name) {
+  using enum Function;
+  return choose<Function>("function", name,
+                          {{"relu", kRelu},
+                           {"gelu", kGelu},
+                           {"gelu_tanh", kGeluTanh},
+                           {"silu", kSilu},
+                           {"tanh", kTanh}});
+}
+
 // Rounds to nearest and keeps subnormals, whatever the caller has set.
 inline float to_float32(double value) {
   const IeeeArithmetic ieee;

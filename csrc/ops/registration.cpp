@@ -1,5 +1,6 @@
 #include "ops/registration.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
@@ -43,6 +44,18 @@ void declare(torch::Library& library, const char* schema, torch::CppFunction ker
 void refuse_backward(torch::Library& library, const char* schema) {
   implement_for(library, schema, c10::DispatchKey::Autograd,
                 torch::autograd::autogradNotImplementedFallback());
+}
+
+bool wants_gradient(const c10::IValue& value) {
+  if (!value.isTensor() || !value.toTensor().defined()) return false;
+  const at::Tensor& tensor = value.toTensor();
+  return (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+}
+
+void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        c10::Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
 }  // namespace fakelowp::ops

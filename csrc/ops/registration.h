@@ -23,6 +23,10 @@ void declare(torch::Library& library, const char* schema, torch::CppFunction ker
 
 void refuse_backward(torch::Library& library, const char* schema);
 
+// For autograd kernels. A forward-mode tangent counts as wanting one.
+bool wants_gradient(const c10::IValue& value);
+void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
+
 // An operator without a gradient.
 template <auto kKernel>
 void define(torch::Library& library, const char* schema) {

@@ -37,17 +37,7 @@ Tensor input_gradient(const Tensor& grad, const Tensor& packed, c10::SymInt inpu
 
 // The gradient at the input of the epilogue's function, from the one at its result `y`.
 Tensor gradient_before(Function function, const Tensor& grad, const Tensor& y) {
-  switch (function) {
-    case Function::kIdentity: break;
-    case Function::kRelu: return at::threshold_backward(grad, y, 0);
-  }
-  return grad;
-}
-
-void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                        c10::Stack* stack) {
-  const at::AutoDispatchBelowADInplaceOrView below;
-  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+  return function == Function::kRelu ? at::threshold_backward(grad, y, 0) : grad;
 }
 
 // Packed bytes cannot carry a gradient back to their weight. So that this is not lost silently, a
@@ -142,13 +132,6 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
     return result;
   }
 };
-
-bool wants_gradient(const c10::IValue& value) {
-  if (!value.isTensor() || !value.toTensor().defined()) return false;
-  const Tensor& tensor = value.toTensor();
-  // A forward-mode tangent goes to StraightThrough too, which refuses it.
-  return (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
-}
 
 void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const Call call{&op, keys, stack};

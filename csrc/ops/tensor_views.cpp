@@ -73,10 +73,10 @@ Input view_weight(const Tensor& weight, Dtype dtype) {
   return view_matrix(weight, dtype);
 }
 
-Input view_bias(const OptionalTensor& bias, int64_t outputs) {
+Input view_bias(const OptionalTensor& bias, int64_t outputs, const char* name) {
   if (!bias || !bias->defined()) return {};
-  const Dtype dtype = floating_dtype(*bias, "bias");
-  require(bias->dim() == 1 && bias->size(0) == outputs, "bias has shape ", bias->sizes(),
+  const Dtype dtype = floating_dtype(*bias, name);
+  require(bias->dim() == 1 && bias->size(0) == outputs, name, " has shape ", bias->sizes(),
           ", expected [", outputs, "]");
   return {bias->const_data_ptr(), dtype, 1, outputs, 0, bias->stride(0)};
 }

@@ -23,7 +23,7 @@ Packed view_packed(const Tensor& packed);
 // Of a two-dimensional tensor.
 Input view_matrix(const Tensor& tensor, Dtype dtype);
 Input view_weight(const Tensor& weight, Dtype dtype);
-Input view_bias(const OptionalTensor& bias, int64_t outputs);
+Input view_bias(const OptionalTensor& bias, int64_t outputs, const char* name = "bias");
 Output view_output(const Tensor& y, int64_t columns);
 
 // Calls `pack(allocator)` and returns the tensor that it filled.

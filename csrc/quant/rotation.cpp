@@ -4,10 +4,12 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <iterator>
 #include <limits>
 
 #include "base/error.h"
 #include "base/float_environment.h"
+#include "base/narrow_float.h"
 #include "base/unaligned.h"
 #include "quant/float_rows.h"
 #include "runtime/partition.h"
@@ -21,7 +23,9 @@ namespace {
 constexpr double kShareOfMean = 0x1p-12;
 // So no input is balanced by more than 256 either way.
 constexpr double kMostSpreadRatio = 0x1p32;
-// Bell-shaped rows rarely come to this, so it costs them almost no precision.
+// A row may count in the balance as at most this many times one at the lower quartile of sizes.
+constexpr double kMostRowWeight = 4;
+// This coarsens the scales of bell-shaped rows by 1 to 3% on average.
 constexpr double kLargestOctetNorm = 192;
 
 template <typename Visit>
@@ -57,10 +61,25 @@ bool is_negated(uint32_t k) {
   return (hash ^ hash >> 13) * 0xC2B2AE3DU >> 31 != 0;
 }
 
+// What to multiply each row by, so that a few huge ones do not set the balance for all.
+std::vector<double> row_dampers(const Threads& threads, const Input& weight) {
+  std::vector<double> sizes(weight.rows);
+  for_each_row(threads, weight, [&](int64_t output, std::span<const float> row) {
+    sizes[output] = float_of(largest_magnitude_bits(row.data(), weight.columns));
+  });
+  std::vector<double> ranked;
+  std::ranges::copy_if(sizes, std::back_inserter(ranked), [](double size) { return size > 0; });
+  std::ranges::sort(ranked);
+  const double most = ranked.empty() ? 0 : kMostRowWeight * ranked[(ranked.size() - 1) / 4];
+  for (double& size : sizes) size = size > most ? most / size : 1;
+  return sizes;
+}
+
 // Each column is summed from its first row to its last, whatever the threads.
 std::vector<double> column_spreads(const Threads& threads, const Input& weight) {
   constexpr int64_t kWidth = 256;
   const auto outputs = static_cast<double>(std::max<int64_t>(weight.rows, 1));
+  const std::vector<double> dampers = row_dampers(threads, weight);
   std::vector<double> spreads(weight.columns);
   run_ranges(threads, weight.columns, 16, 2 * outputs, [&](Range part) {
     std::vector<float> floats(kRowsReadTogether * kWidth);
@@ -71,7 +90,7 @@ std::vector<double> column_spreads(const Threads& threads, const Input& weight) 
         read_floats(weight, rows, columns, floats.data(), kWidth);
         for (int64_t row = 0; row < rows.size(); ++row) {
           for (int64_t k = 0; k < columns.size(); ++k) {
-            const double value = floats[row * kWidth + k];
+            const double value = floats[row * kWidth + k] * dampers[rows.begin + row];
             sums[k] += value;
             squares[k] += value * value;
           }
@@ -86,7 +105,47 @@ std::vector<double> column_spreads(const Threads& threads, const Input& weight) 
   return spreads;
 }
 
+template <typename Sum, typename T>
+Sum largest_octet_square(std::span<const T> row) {
+  Sum largest = 0;
+  for (const T* span = row.data(); span < row.data() + row.size(); span += kOctetSpan) {
+    std::array<Sum, 4> sums{};  // for each place in a quad
+    for (int k = 0; k < kOctetSpan; ++k) sums[k % 4] += span[k] * span[k];
+    largest = std::max({largest, sums[0] + sums[1], sums[2] + sums[3]});
+  }
+  return largest;
+}
+
+float scale_of(std::span<const double> row) {
+  int64_t largest_bits = 0;  // as integers, which vectorizes
+  for (const double value : row) {
+    largest_bits = std::max(largest_bits, std::bit_cast<int64_t>(std::abs(value)));
+  }
+  if (largest_bits == 0) return 1;
+  const auto largest = std::bit_cast<double>(largest_bits);
+  const double norm = std::sqrt(largest_octet_square<double>(row));
+  // In coarse steps, so that a row that was unpacked gets the same scale and values again.
+  double peak = 127;
+  while (norm * peak > kLargestOctetNorm * largest) peak -= 4;
+  const double scale = largest / peak;
+  using Limits = std::numeric_limits<float>;
+  return static_cast<float>(std::clamp<double>(scale, Limits::denorm_min(), Limits::max()));
+}
+
+void round_row(std::span<const double> row, float scale, int8_t* values) {
+  constexpr double kShift = 0x1.8p52;  // adding it rounds to an integer, ties to even
+  const double gain = 1.0 / scale;
+  for (const double value : row) {
+    // Only a scale at the edge of float32's range needs the clamp.
+    const auto level = static_cast<int32_t>((value * gain + kShift) - kShift);
+    *values++ = static_cast<int8_t>(std::clamp(level, -127, 127));
+  }
+}
+
+}  // namespace
+
 std::vector<float> factors_for(const Threads& threads, const Input& weight) {
+  const IeeeArithmetic ieee;
   const std::vector<double> spreads = column_spreads(threads, weight);
   double total = 0;
   for (int64_t k = 0; k < weight.columns; ++k) {
@@ -107,45 +166,10 @@ std::vector<float> factors_for(const Threads& threads, const Input& weight) {
   return factors;
 }
 
-template <typename Sum, typename T>
-Sum largest_octet_square(std::span<const T> row) {
-  Sum largest = 0;
-  for (const T* span = row.data(); span < row.data() + row.size(); span += kOctetSpan) {
-    std::array<Sum, 4> sums{};  // for each place in a quad
-    for (int k = 0; k < kOctetSpan; ++k) sums[k % 4] += span[k] * span[k];
-    largest = std::max({largest, sums[0] + sums[1], sums[2] + sums[3]});
-  }
-  return largest;
-}
-
-float scale_of(std::span<const double> row) {
-  int64_t largest_bits = 0;  // as integers, which vectorizes
-  for (const double value : row) {
-    largest_bits = std::max(largest_bits, std::bit_cast<int64_t>(std::abs(value)));
-  }
-  if (largest_bits == 0) return 1;
-  const double scale = std::max(std::bit_cast<double>(largest_bits) / 127,
-                                std::sqrt(largest_octet_square<double>(row)) / kLargestOctetNorm);
-  using Limits = std::numeric_limits<float>;
-  return static_cast<float>(std::clamp<double>(scale, Limits::denorm_min(), Limits::max()));
-}
-
-void round_row(std::span<const double> row, float scale, int8_t* values) {
-  constexpr double kShift = 0x1.8p52;  // adding it rounds to an integer, ties to even
-  const double gain = 1.0 / scale;
-  for (const double value : row) {
-    // Only a scale at the edge of float32's range needs the clamp.
-    const auto level = static_cast<int32_t>((value * gain + kShift) - kShift);
-    *values++ = static_cast<int8_t>(std::clamp(level, -127, 127));
-  }
-}
-
-}  // namespace
-
 // In doubles, so that no weight is too large or too small to rotate.
-RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight) {
+RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight,
+                                 std::span<const float> factors) {
   const IeeeArithmetic ieee;
-  std::vector<float> factors = factors_for(threads, weight);
   const int64_t depth = std::ssize(factors);
   std::vector<double> inverses(depth);
   for_each_run(depth, [&](Range run) {
@@ -156,6 +180,8 @@ RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight) {
   QuantizedWeight quantized(weight.rows, depth);
   std::vector<uint32_t> squares(weight.rows + 1);
   for_each_row(threads, weight, [&](int64_t output, std::span<const float> row) {
+    require(largest_magnitude_bits(row.data(), weight.columns) < bits_of(INFINITY),
+            "weight holds NaN or inf, which int8 cannot represent");
     Scratch scratch;
     const std::span rotated(scratch.take<double>(depth), depth);
     for (int64_t k = 0; k < weight.columns; ++k) rotated[k] = row[k] * inverses[k];
@@ -166,7 +192,7 @@ RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight) {
     squares[output] =
         largest_octet_square<int32_t, int8_t>({quantized.row(output), rotated.size()});
   });
-  return {std::move(quantized), std::move(factors), std::ranges::max(squares)};
+  return {std::move(quantized), std::ranges::max(squares)};
 }
 
 void unrotate(std::span<const int8_t> values, float scale, const uint8_t* factors, int64_t inputs,

@@ -30,12 +30,15 @@ constexpr int64_t kShortestRun = 32;
 constexpr int64_t kOctetSpan = 16;
 
 struct RotatedIntegers {
-  QuantizedWeight weight;  // with padded rows
-  std::vector<float> factors;
+  QuantizedWeight weight;         // with padded rows
   uint32_t largest_octet_square;  // the largest sum of squares
 };
 
-RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight);
+// One for each padded input. Layers that read the same x may share those of their stacked weights.
+std::vector<float> factors_for(const Threads& threads, const Input& weight);
+
+RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight,
+                                 std::span<const float> factors);
 
 // Writes the first `inputs` floats of the weight row that a padded row of `values` stands for.
 void unrotate(std::span<const int8_t> values, float scale, const uint8_t* factors, int64_t inputs,

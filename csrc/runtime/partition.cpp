@@ -1,5 +1,7 @@
 #include "runtime/partition.h"
 
+#include <atomic>
+
 #include "base/float_environment.h"
 
 namespace fakelowp {
@@ -70,6 +72,14 @@ void run_ranges(const Threads& threads, int64_t count, int64_t multiple, double 
                 const std::function<void(Range)>& task) {
   run_tasks(threads, {count, 1, multiple, 1, cycles_each, 0, 0},
             [&task](Range items, Range /*columns*/) { task(items); });
+}
+
+void run_jobs(const Threads& threads, int64_t count, double cycles_each,
+              const std::function<void(int64_t)>& job) {
+  std::atomic<int64_t> next = 0;
+  run_ranges(threads, count, 1, cycles_each, [&](Range /*fair_share*/) {
+    for (int64_t index = next++; index < count; index = next++) job(index);
+  });
 }
 
 void run_batch(const Threads& threads, int64_t count, double cycles_each,

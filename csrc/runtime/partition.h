@@ -42,6 +42,11 @@ void run_tasks(const Threads& threads, const Work& work,
 void run_ranges(const Threads& threads, int64_t count, int64_t multiple, double cycles_each,
                 const std::function<void(Range)>& task);
 
+// Runs job(0) to job(count - 1) under IEEE arithmetic. Each thread takes the next one when it is
+// free, which suits jobs of uneven size. Put the largest first.
+void run_jobs(const Threads& threads, int64_t count, double cycles_each,
+              const std::function<void(int64_t)>& job);
+
 // Runs `product(index, threads)` for each matrix of a batch: side by side if there are enough of
 // them, and otherwise one after another, each on all threads.
 void run_batch(const Threads& threads, int64_t count, double cycles_each,

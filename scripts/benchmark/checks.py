@@ -23,7 +23,7 @@ def _at_most(what: str, value: float, limit: float) -> Row:
 
 
 def _at_least(what: str, value: float, limit: float) -> Row:
-    return [what, f">= {limit}", f"{value:.2f}", "yes" if value >= limit else "**no**"]
+    return [what, f">= {limit}", f"{value:.3f}", "yes" if value >= limit else "**no**"]
 
 
 def _ours(name: str, k: int, n: int) -> Any:

@@ -31,7 +31,9 @@ int64_t multiply_bytes(int64_t rounds, int wide, int vnni, int threads) {
   if (wide != 0) {
     REPEAT(TWELVE("vpdpbusd", "zmm"));
   } else if (vnni != 0) {
+#ifdef AVX_VNNI  // older assemblers lack it
     REPEAT(TWELVE("%{vex%} vpdpbusd", "ymm"));
+#endif
   } else {
     REPEAT(TWELVE("vpmaddubsw", "ymm"));
   }

@@ -22,7 +22,18 @@ class Limits:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_suffix(".cpp"), f"{folder}/limits.so"
             subprocess.run(
-                ["c++", "-O2", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True
+                [
+                    "c++",
+                    "-O2",
+                    "-fopenmp",
+                    "-shared",
+                    "-fPIC",
+                    f"-D{flp.isa().upper()}",
+                    source,
+                    "-o",
+                    library,
+                ],
+                check=True,
             )
             self._library = ctypes.CDLL(library)
         self.products = {name: int(str(call())) for name, call in self.peaks(1).items()}

@@ -84,7 +84,20 @@ def opcheck_cases():
     w, bytes_ = torch.randn(16, 32), torch.randint(256, (5, 32), dtype=torch.uint8)
     x, bias = X.clone().requires_grad_(), torch.randn(16, requires_grad=True)
     int8, sparse = ops.int8_pack(w), ops.sparse_pack(w)
+    square, heads = ops.rotated_int8_pack(torch.randn(32, 32)), torch.randn(1, 2, 5, 16)
+    block = (X[None], [square] * 4, [], None, None, 1e-5, True, True)
     return {
+        "rotated_int8_factors": ((w,), {}),
+        "embedding": ((torch.tensor([[3, 0]]), int8, 32, torch.float16), {}),
+        "norm": ((x, X[0], X[1]), {}),
+        "apply_function": ((X.t().requires_grad_(), "gelu"), {}),
+        "rotary_tables": ((torch.arange(3), X[0]), {}),
+        "attention": (
+            (heads.clone().requires_grad_(), heads[:, :1], heads[:, 1:]),
+            {"causal": True},
+        ),
+        "feed_forward_block": ((X, [square] * 3, *block[2:], "silu"), {}),
+        "attention_block": ((*block, 16, 0.25), {"keys": heads.clone(), "values": heads.clone()}),
         "fp16_linear": ((x, ops.fp16_pack(w), bias), {"relu": True}),
         "int8_linear": ((x, int8, bias), {}),
         "sparse_linear": ((x, sparse), {}),

@@ -82,6 +82,9 @@ void fuzz(FuzzedDataProvider& input) {
   const WeightShape shape = shape_of(packed);
   std::vector<float> weight(shape.rows * shape.columns);
   unpack(packed, weight.data());
+  const int64_t last = shape.rows - 1;
+  if (last >= 0)
+    unpack_rows({}, packed, {&last, 1}, {weight.data(), Dtype::kFloat32, shape.columns});
 }
 
 }  // namespace

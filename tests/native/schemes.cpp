@@ -3,9 +3,11 @@
 #include <cmath>
 #include <future>
 
+#include "drivers/attention.h"
 #include "drivers/float.h"
 #include "drivers/fp16.h"
 #include "drivers/integer_call.h"
+#include "drivers/rotated.h"
 #include "drivers/tensor_core.h"
 #include "format/any_weight.h"
 
@@ -89,8 +91,54 @@ Run run_int8(Activations activations, int64_t spill = 0) {
   };
 }
 
+Pack rotated(float scale = 1) {
+  return from_floats([](const Threads& threads, const Input& weight,
+                        const Allocator& to) { pack_rotated(threads, weight, {}, to); },
+                     scale);
+}
+
 void run_rotated(const Cpu& cpu, Packed packed, const Operands& operands) {
-  rotated_linear(cpu, open_rotated(packed), integer_call(operands, Activations::kRow, 0));
+  const RotatedWeight weight = open_rotated(packed);
+  const RotatedProduct product{&weight, {.bias = operands.bias, .y = operands.y}};
+  rotated_linear(cpu, operands.x, {&product, 1});
+}
+
+// The weight is its own gate, after a norm. x is the norm's weight too, for want of another.
+Run run_gated(Function function, bool centers) {
+  return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
+    const RotatedWeight weight = open_rotated(packed);
+    const Input& x = operands.x;
+    std::vector<float> up(x.rows * weight.outputs + 1);
+    const Input gate = float_rows(up.data(), x.rows, weight.outputs);
+    Scratch scratch;
+    const Norm norm(cpu.kernels, {x.rows > 0 ? x : Input{}, {}, 1e-5F, centers}, x.columns,
+                    scratch);
+    const RotatedProduct products[] = {
+        {&weight, {.y = {up.data(), Dtype::kFloat32, weight.outputs}}},
+        {&weight,
+         {.bias = operands.bias,
+          .function = function,
+          .y = operands.y,
+          .gate = gate,
+          .residual = gate}}};
+    rotated_linear(cpu, x, products, &norm);
+  };
+}
+
+// x is the queries and the keys, and its product is the values.
+Run run_attention(int64_t window) {
+  return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
+    const Input& x = operands.x;
+    const int64_t width = operands.y.columns;
+    std::vector<float> values(x.rows * width + 1);
+    run_rotated(cpu, packed, {x, operands.bias, {values.data(), Dtype::kFloat32, width}});
+    // Hides the rows to which `fill_input` gives extreme values.
+    std::vector<uint8_t> visible(x.rows + 1);
+    for (int64_t row = 0; row < x.rows; ++row) visible[row] = row % 7 == 4 ? 0 : 1;
+    const Heads mask{{visible.data(), Dtype::kUInt8, x.rows, x.rows, 0, 1}, 1, 1};
+    attention(cpu, {x, 1, 1}, {x, 1, 1}, {float_rows(values.data(), x.rows, width), 1, 1},
+              {0.01F, mask, window > 0, window}, operands.y);
+  };
 }
 
 Run run_sparse(Activations activations = Activations::kRow) {
@@ -171,8 +219,13 @@ std::vector<Scheme> make_schemes() {
       {"requantized", quantized, run_int8(kQuantized), kUInt8, kUInt8},
       {"int16 sums", int8({}, false), run_int8(kRow, 256)},
       {"int16 sums, outliers", int8({3, {}, 7}, true), run_int8(kQuantized, 6), kUInt8},
-      {"rotated", from_floats(pack_rotated), run_rotated},
-      {"rotated, tiny weights", from_floats(pack_rotated, 1e-38F), run_rotated, kFloat64, kFloat64},
+      {"rotated", rotated(), run_rotated},
+      {"rotated, tiny weights", rotated(1e-38F), run_rotated, kFloat64, kFloat64},
+      {"layer norm, gelu", rotated(0.1F), run_gated(Function::kGelu, true)},
+      {"rms norm, silu", rotated(0.1F), run_gated(Function::kSilu, false), kBFloat16, kBFloat16},
+      {"tanh", rotated(0.01F), run_gated(Function::kTanh, true)},
+      {"attention", rotated(), run_attention(0)},
+      {"attention, window", rotated(), run_attention(20), kFloat16, kFloat16},
       {"sparse 1x4", sparse({}, false), run_sparse()},
       {"sparse 1x4, 16 bits", sparse({1, 4, 16}, true), run_sparse(kQuantized), kUInt8},
       {"sparse 1x4, 32 bits", sparse({1, 4, 32}, false), run_sparse()},

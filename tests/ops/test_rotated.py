@@ -144,7 +144,12 @@ def test_bad_input_names_its_cause():
     assert "weight is int8" in error_of(ops.rotated_int8_pack, w.to(torch.int8))
     w[1, 5] = torch.inf
     assert "NaN or inf in column 5" in error_of(ops.rotated_int8_pack, w)
-    for options in ({"activations": "group"}, {"accumulate": "int16"}, {"outlier_bits": 4}):
+    for options in (
+        {"activations": "group"},
+        {"accumulate": "int16"},
+        {"outlier_bits": 4},
+        {"spill": 4},
+    ):
         assert "with rotate=True" in error_of(flp.Int8Config, rotate=True, **options)
 
 
@@ -154,3 +159,31 @@ def test_a_checkpoint_of_the_other_kind_is_refused():
     )
     assert '"rotate":true' in error_of(plain.load_state_dict, rotated.state_dict())
     assert "rotate" not in bytes(plain.options).decode()
+
+
+@torch.no_grad()
+def test_writing_some_rows_leaves_the_others_as_they_were():
+    layer = flp.convert(nn.Linear(256, 256), ROTATED)
+    layer.weight.copy_(w := torch.randn(256, 256))
+    for row in range(60):
+        layer.weight[row] = 0
+    assert relative_error(layer.to_float().weight[60:], w[60:]) < 0.009
+
+
+@pytest.mark.parametrize("huge_rows", [1, 128])
+def test_huge_rows_do_not_spoil_the_balance_of_the_others(huge_rows):
+    x, w = torch.randn(32, 256), torch.randn(256, 256)
+    w[:huge_rows, 128:] = 0
+    w[:huge_rows] *= 1e4
+    assert relative_error(product(x, w)[:, 128:], x @ w[128:].t()) < 0.015
+
+
+def test_layers_can_share_the_factors_of_their_stacked_weights():
+    x, stacked = torch.randn(5, 70), torch.randn(40, 70) * torch.rand(70)
+    factors = ops.rotated_int8_factors(stacked)
+    parts = [
+        ops.rotated_int8_linear(x, ops.rotated_int8_pack(w, factors)) for w in stacked.chunk(2)
+    ]
+    assert_same_bits(torch.cat(parts, 1), product(x, stacked))
+    assert "expected 96 float32 values" in error_of(ops.rotated_int8_pack, stacked, factors[:70])
+    assert "never gives" in error_of(ops.rotated_int8_pack, stacked, factors * 0)

@@ -31,6 +31,11 @@ _input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
 _isa() -> str
 _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
 _use_isa(str name) -> ()
+apply_function(Tensor x, str function) -> Tensor
+attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None) -> Tensor
+attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None, Tensor(a!)? keys=None, Tensor(b!)? values=None) -> Tensor
+embedding(Tensor indices, Tensor packed, int features, ScalarType dtype) -> Tensor
+feed_forward_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, str function) -> Tensor
 float_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int in_num_col_dims=1, bool padding_weights=False, bool relu=False) -> Tensor
 float_linear(Tensor x, Tensor packed, Tensor? bias=None, *, float alpha=1., float beta=1., bool relu=False) -> Tensor
 float_matmul(Tensor a, Tensor b, Tensor? c=None, *, float alpha=1., float beta=1.) -> Tensor
@@ -43,8 +48,11 @@ int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations="grou
 int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, float? y_scale=None, int y_zero_point=0, str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
 int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor
+norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool center=True) -> Tensor
+rotary_tables(Tensor positions, Tensor frequencies, float scale=1.) -> (Tensor cos, Tensor sin)
+rotated_int8_factors(Tensor weight) -> Tensor
 rotated_int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
-rotated_int8_pack(Tensor weight) -> Tensor
+rotated_int8_pack(Tensor weight, Tensor? factors=None) -> Tensor
 sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int[2] block=[1, 4], int? index_bits=None) -> Tensor

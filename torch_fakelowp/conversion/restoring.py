@@ -15,7 +15,8 @@ def _float_weight(layer: PackedModule) -> nn.Parameter:
     """In the float layer's orientation. A tied parameter serves if it has not changed since."""
     tied = None if layer._loads_transposed else layer.tied_parameter()
     if isinstance(tied, nn.Parameter) and (
-        tied.is_meta or torch.equal(layer.config.pack(PlainWeight(tied.detach())), layer.packed)
+        tied.is_meta
+        or torch.equal(layer.config.repack(PlainWeight(tied.detach()), layer.packed), layer.packed)
     ):
         return tied
     values = layer.unpacked_weight()

@@ -127,11 +127,11 @@ class Int8Linear(PackedLinear):
             "activations": config.effective_activations,
             "accumulate": config.accumulate,
             "spill": config.spill,
-            "rotate": config.rotate,
+            "_is_rotated": config.rotate,
         }
 
     def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        if self.rotate:
+        if self._is_rotated:
             return torch.ops.fakelowp.rotated_int8_linear(x, self.packed, bias, relu=relu)
         return torch.ops.fakelowp.int8_linear(
             x,

@@ -167,7 +167,10 @@ class PackedModule(nn.Module):
     @torch.no_grad()
     def write_weight(self, values: Tensor) -> None:
         """Packs new values, for this layer and for all that is tied to it."""
-        self._write_packed(pack_on_device(PlainWeight(values.detach()), self.config))
+        weight = PlainWeight(values.detach())
+        self._write_packed(
+            self.packed if values.is_meta else self.config.repack(weight, self.packed)
+        )
         if (tied := self.tied_parameter()) is not None:
             tied.copy_(values)
             torch.autograd.graph.increment_version(tied)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from itertools import product
 from math import ceil
 
+import torch
 from torch import Tensor
 
 from .library import ops
@@ -86,3 +87,11 @@ def describe(packed: Tensor, *, verify: bool = False) -> Description:
     for name in header.keys() & {"blocking", "block"}:
         header[name] = tuple(header[name])
     return Description(**header)
+
+
+def factors_of(packed: Tensor) -> Tensor:
+    """Of a rotated weight, where they lie just before the values."""
+    header = describe(packed)
+    size = 4 * 32 * ceil(header.in_features / 32)
+    section = packed.flatten()[header.values_offset - size : header.values_offset]
+    return section.clone().view(torch.float32)

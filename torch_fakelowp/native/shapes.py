@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_leaves
 
 from . import library  # noqa: F401  (defines the operators)
 
@@ -135,3 +136,41 @@ def _unpack_quantized(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _empty(values.shape[:1], dtype, packed) for dtype in (torch.float32, torch.int32)
     )
     return values, scale, zero_point
+
+
+@_register("rotated_int8_factors")
+def _factors(weight: Tensor) -> Tensor:
+    return _empty(((weight.shape[1] + 31) // 32 * 32,), torch.float32, weight)
+
+
+@_register("embedding")
+def _embedding(indices: Tensor, packed: Tensor, features: int, dtype: torch.dtype) -> Tensor:
+    return _empty((*indices.shape, features), dtype, indices, packed)
+
+
+@_register("apply_function")
+def _apply_function(x: Tensor, function: str) -> Tensor:
+    return torch.empty_like(x)
+
+
+def _tensors_in(*arguments: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+@_register("norm", "feed_forward_block", "attention_block")
+def _like_x(x: Tensor, *rest: Any) -> Tensor:
+    return _empty(x.shape, x.dtype, x, *_tensors_in(rest))
+
+
+@_register("attention")
+def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> Tensor:
+    batch, heads, queries, _size = query.shape
+    shape = (batch, queries, heads, value.shape[3])
+    return _empty(shape, query.dtype, query, key, value, *_tensors_in(rest))
+
+
+@_register("rotary_tables")
+def _rotary_tables(positions: Tensor, frequencies: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (*positions.shape, 2 * frequencies.numel())
+    cos = _empty(shape, torch.float32, positions, frequencies)
+    return cos, torch.empty_like(cos)

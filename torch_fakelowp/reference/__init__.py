@@ -7,6 +7,7 @@ exact.
 from .common import Floats, Integers
 from .floats import float_linear
 from .fp16 import HALF_MAX, fp16_linear, fp16_matmul
+from .functions import apply_function, norm
 from .int8 import (
     GROUP_SIZE,
     QuantizedRows,
@@ -22,9 +23,11 @@ from .rotated import (
     quantize_rotated_rows,
     quantize_rotated_weight,
     rotated_int8_linear,
+    rotation_factors,
     unrotate,
 )
 from .tensor_core import TENSOR_CORES, tensor_core_linear, tensor_core_matmul
+from .transformer import attention, rotary_tables
 
 __all__ = [
     "GROUP_SIZE",
@@ -35,17 +38,22 @@ __all__ = [
     "QuantizedRows",
     "QuantizedWeight",
     "RotatedWeight",
+    "apply_function",
+    "attention",
     "float_linear",
     "fp16_linear",
     "fp16_matmul",
     "int8_linear",
     "int8_linear_quantized",
     "int8_matmul",
+    "norm",
     "quantize_rotated_rows",
     "quantize_rotated_weight",
     "quantize_rows",
     "quantize_weight",
+    "rotary_tables",
     "rotated_int8_linear",
+    "rotation_factors",
     "tensor_core_linear",
     "tensor_core_matmul",
     "unrotate",

@@ -16,6 +16,16 @@ def as_float32(values: Any) -> Floats:
     return np.asarray(values).astype(np.float32)
 
 
+def fused_multiply_add(a: Floats, b: Any, c: Any) -> Floats:
+    """a * b + c with one rounding. Rounding to odd in float64 first makes two roundings safe."""
+    product = a.astype(np.float64) * b
+    total = product + c
+    part = total - product
+    error = (product - (total - part)) + (c - part)
+    inexact_and_even = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    return as_float32(np.where(inexact_and_even, np.nextafter(total, error * np.inf), total))
+
+
 def relu_if(relu: bool, y: Floats) -> Floats:
     return np.where(y < 0, np.float32(0), y) if relu else y
 

@@ -51,7 +51,18 @@ def _signs(count: int) -> NDArray[np.float64]:
     return np.where(mixed >> 31, -1.0, 1.0)
 
 
-def _factors_for(w: NDArray[np.float64]) -> Floats:
+def _damped(w: NDArray[np.float64]) -> NDArray[np.float64]:
+    """No row is larger than four times the one at the lower quartile of sizes."""
+    sizes = np.abs(w).max(axis=1, initial=0)
+    ranked = np.sort(sizes[sizes > 0])
+    most = 4 * ranked[(len(ranked) - 1) // 4] if len(ranked) else 0
+    return w * np.where(sizes > most, most / sizes, 1)[:, None]
+
+
+@quiet
+def rotation_factors(w: Any) -> Floats:
+    """The balance, a random sign and 1 / sqrt(the run's length), for each padded input."""
+    w = _damped(as_float32(w).astype(np.float64))
     mean, mean_square = (_sum_in_order(values) / max(len(w), 1) for values in (w, w * w))
     spreads = mean_square - (1 - 2.0**-12) * (mean * mean)
     usual = _sum_in_order(spreads) / len(spreads)
@@ -68,13 +79,16 @@ def _largest_octet_norms(w: NDArray[np.float64]) -> Any:
 
 
 @quiet
-def quantize_rotated_weight(w: Any) -> RotatedWeight:
+def quantize_rotated_weight(w: Any, factors: Floats | None = None) -> RotatedWeight:
     """In float64, from the weight as float32."""
     w = as_float32(w).astype(np.float64)
-    factors = _factors_for(w)
+    factors = rotation_factors(w) if factors is None else factors
     rotated = _hadamard(_padded(w) * (1 / (factors * _run_lengths(len(factors)))))
     largest, limits = np.abs(rotated).max(axis=1, initial=0), np.finfo(np.float32)
-    scale = np.maximum(largest / 127, _largest_octet_norms(rotated) / 192)
+    too_high = (
+        np.outer(_largest_octet_norms(rotated), np.arange(127, 0, -4)) > 192 * largest[:, None]
+    )
+    scale = largest / (127 - 4 * too_high.sum(axis=1))
     scale = as_float32(np.where(largest == 0, 1, scale.clip(limits.smallest_subnormal, limits.max)))
     values = np.rint(rotated * (1 / scale.astype(np.float64))[:, None]).clip(-127, 127)
     integers = QuantizedWeight(values.astype(np.int64), scale, np.zeros(len(w), np.int64))

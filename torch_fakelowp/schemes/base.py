@@ -33,6 +33,10 @@ class Config:
         """The weight in this scheme's packed form."""
         raise NotImplementedError
 
+    def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:
+        """Packs a changed weight. Values that were unpacked from ``old`` should not move."""
+        return self.pack(weight)
+
     def surely_packs(self, weight: PlainWeight) -> bool:
         """Whether `pack` cannot refuse the weight. A scheme with limits of its own adds them."""
         return weight.is_ordinary()

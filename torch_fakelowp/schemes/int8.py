@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..native.description import factors_of
 from ..native.library import ops
 from .base import Config
 from .floats import FloatConfig
@@ -54,7 +55,12 @@ class Int8Config(Config):
             )
 
     def _check_rotated(self) -> None:
-        allowed = {"activations": (None, "row"), "accumulate": ("int32",), "outlier_bits": (None,)}
+        allowed = {
+            "activations": (None, "row"),
+            "accumulate": ("int32",),
+            "outlier_bits": (None,),
+            "spill": (256,),
+        }
         for name, choices in allowed.items():
             if getattr(self, name) not in choices:
                 self._refuse(name, f"{choices[-1]!r} with rotate=True")
@@ -77,7 +83,17 @@ class Int8Config(Config):
             weight.values, weight.scale, weight.zero_point, outlier_bits=self.outlier_bits
         )
 
+    def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:
+        """New factors would round every value again, so the old ones stay while they still suit."""
+        if not self.rotate or old.is_meta:
+            return self.pack(weight)
+        kept, fresh = factors_of(old), ops.rotated_int8_factors(weight.floats())
+        suit = kept.shape == fresh.shape and bool(((kept / fresh).log2().abs() < 1).all())
+        return ops.rotated_int8_pack(weight.floats(), kept if suit else fresh)
+
     def fallbacks(self) -> list[Config]:
+        if self.rotate:
+            return [FloatConfig(torch.float16)]
         return [Int8Config(activations="int16"), FloatConfig(torch.float16)]
 
     def count_saturated(self, x: Tensor, packed: Tensor) -> int | None:

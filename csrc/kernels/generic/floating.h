@@ -55,7 +55,6 @@ template <typename Arithmetic, TileShape kTile>
 struct PanelTileKernel {
   static constexpr TileShape kShape = kTile;
   static constexpr bool kWidens = true;
-  static constexpr int64_t kLineBytes = kPanelWidth * Arithmetic::kWeightBytes;
 
   template <bool kFresh>
   struct Fold {
@@ -70,12 +69,13 @@ struct PanelTileKernel {
                                       Range depth, Accumulators<F32, kRows, kPanels>& sums) {
     const int64_t x_stride = args.x_stride;
     const int64_t panel_bytes = args.panel_bytes;
+    const int64_t line_bytes = args.line_bytes;
     // With many rows a panel is passed many times, which leaves time to fetch the next one whole.
     // Otherwise the weights stream.
     const int64_t ahead = args.totals.rows > kShape.rows ? kPanels * panel_bytes : 768;
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        const uint8_t* line = weights + p * panel_bytes + k * kLineBytes;
+        const uint8_t* line = weights + p * panel_bytes + k * line_bytes;
         prefetch(line, ahead);
         typename Arithmetic::Weights w[kPanelVectors];
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {

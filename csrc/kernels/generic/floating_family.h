@@ -5,6 +5,7 @@
 
 #include "kernels/generic/floating.h"
 #include "kernels/generic/half_sums.h"
+#include "kernels/generic/rows.h"
 #include "kernels/generic/tensor_core.h"
 #include "kernels/kernel_set.h"
 
@@ -33,6 +34,9 @@ FloatingKernels floating_kernels() {
       .half_sums = half_sum_kernels<Set, HalfArithmetic>(),
       .bounded_half_sums = half_sum_kernels<Set, BoundedHalfArithmetic>(),
       .multiply_tensor_core = {multiply_tensor_core<Set::kTensorCore.tile.rows>, Set::kTensorCore},
+      .normalize = normalize,
+      .exponentiate = exponentiate,
+      .make_panel = make_panel,
   };
 }
 

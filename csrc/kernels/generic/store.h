@@ -1,11 +1,12 @@
 // From sums to results. Each scheme scales its sums in its own way, and ends in `store_result`.
-// Where a function or a ragged edge calls for it, `finish` then makes a second pass.
+// Where the epilogue or a ragged edge calls for it, `finish` then makes a second pass.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
 #include "base/index.h"
+#include "kernels/generic/functions.h"
 #include "kernels/sheet.h"
 #include "kernels/simd/primitives.h"
 #include "kernels/store_arguments.h"
@@ -83,18 +84,15 @@ inline void store_floats(Sheet<float> sums, float factor, const StoreArgs& store
 }
 
 template <Function kFunction>
-FLP_INLINE F32 apply(F32 value) {
-  if constexpr (kFunction == Function::kRelu) return max(F32{}, value);
-  return value;
-}
-
-template <Function kFunction>
 void finish_with(FinishArgs args) {
   const Sheet<float> results = args.results;
   for (int64_t row = 0; row < results.rows; ++row) {
     for (int64_t n = 0; n < results.columns; n += kLanes) {
-      store_first(args.y + row * args.y_stride + n,
-                  apply<kFunction>(load<F32>(results.row(row) + n)), results.columns - n);
+      const int64_t rest = results.columns - n;
+      F32 value = apply<kFunction>(load_first(results.row(row) + n, rest));
+      if (args.gate.data != nullptr) value *= load_first(args.gate.row(row) + n, rest);
+      if (args.residual.data != nullptr) value += load_first(args.residual.row(row) + n, rest);
+      store_first(args.y + row * args.y_stride + n, value, rest);
     }
   }
 }
@@ -103,6 +101,10 @@ inline void finish(const FinishArgs& args) {
   switch (args.function) {
     case Function::kIdentity: return finish_with<Function::kIdentity>(args);
     case Function::kRelu: return finish_with<Function::kRelu>(args);
+    case Function::kGelu: return finish_with<Function::kGelu>(args);
+    case Function::kGeluTanh: return finish_with<Function::kGeluTanh>(args);
+    case Function::kSilu: return finish_with<Function::kSilu>(args);
+    case Function::kTanh: return finish_with<Function::kTanh>(args);
   }
 }
 

@@ -72,6 +72,16 @@ FLP_INLINE void store_first(float* target, F32 vector, int64_t count) {
   std::memcpy(target, lanes, count * sizeof(float));
 }
 
+// Loads at most `count` lanes. The rest are zeros.
+FLP_INLINE F32 load_first(const float* source, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return load<F32>(source);
+  }
+  float lanes[kLanes] = {};
+  if (count > 0) std::memcpy(lanes, source, count * sizeof(float));
+  return load<F32>(lanes);
+}
+
 FLP_INLINE F32 splat(float value) { return value - F32{}; }  // adding would lose -0
 FLP_INLINE U32 splat(uint32_t value) { return value + U32{}; }
 FLP_INLINE U32 splat_at(const void* source) { return splat(load<uint32_t>(source)); }

@@ -11,7 +11,8 @@
 //     x, signed    | 0 1 | 2 3 |   | 4 5 | 6 7 |   | 8 9 | 10 11 |   | 12 13 | 14 15 |
 //     its word       low  high       low  high       low   high         low     high
 //
-// 1. A pair cannot saturate if its two x add up to at most 128 in magnitude.
+// 1. A pair cannot saturate if |x0 + x1| is at most 128. With equal signs its products come to at
+//    most 255 * 128, and with opposite signs they partly cancel.
 // 2. The words wrap, and start at a bias of -128 times the sum of their octet of x. So each ends as
 //    the true sum of x * w, if that fits 16 bits. By Cauchy and Schwarz it does, if the norm of the
 //    octet of x times the largest norm of an octet of weights is at most 32767.
@@ -127,6 +128,7 @@ inline SplitRow::Summary split_row(uint8_t* row, SplitRow layout, uint16_t limit
 template <int kTileRows>
 void split_rows(Sheet<uint8_t> rows, uint32_t largest_octet_square) {
   const SplitRow layout{rows.columns};
+  // It has to stay below a sum of squares that has saturated.
   const auto limit = static_cast<uint16_t>(
       std::min<uint32_t>(INT16_MAX * INT16_MAX / std::max(largest_octet_square, 1U), 0xFFFE));
   for (const Range tile : Pieces{{0, rows.rows}, kTileRows}) {
@@ -216,6 +218,7 @@ struct SplitSums {
       const U32 bias = tile.x_at(r, layout.summary() + offsetof(SplitRow::Summary, bias));
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums.at[r][p][v] += bias;
     }
+    // One length serves all, since the sweep takes the same rows together as `split_rows` did.
     const int64_t end = layout.leftovers() + read<uint32_t>(tile.x[0] + layout.summary());
     for (int64_t at = layout.leftovers(); at < end; at += sizeof(SplitRow::Leftover)) {
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {

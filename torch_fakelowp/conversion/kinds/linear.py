@@ -23,7 +23,7 @@ _CLASHING = frozenset(
     weight bias state_dict load_state_dict _save_to_state_dict _load_from_state_dict _apply
     get_extra_state set_extra_state __getattr__ __getattribute__ __setattr__ __getstate__
     __setstate__ __reduce__ __reduce_ex__ __deepcopy__ __slots__ config packed options relu
-    activations accumulate spill rotate chunk bias_first gpu promote
+    activations accumulate spill chunk bias_first gpu promote
     """.split()
 ) | {name for cls in LAYER_TYPES for name in dir(cls) if not hasattr(nn.Linear, name)}
 

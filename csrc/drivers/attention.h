@@ -1,0 +1,41 @@
+// softmax(scale * q k^T + mask) v, in an order that depends on no other query and no hidden key.
+#pragma once
+
+#include <cstdint>
+
+#include "base/matrix.h"
+#include "drivers/cpu.h"
+
+namespace fakelowp {
+
+// A matrix for each head of each sequence. Strides count elements, and 0 repeats.
+struct Heads {
+  Input first;  // of the first head of the first sequence
+  int64_t sequences = 0;
+  int64_t count = 0;
+  int64_t sequence_stride = 0;
+  int64_t head_stride = 0;
+
+  Input of(int64_t sequence, int64_t head) const {
+    Input matrix = first;
+    matrix.data = static_cast<const uint8_t*>(first.data) +
+                  (sequence * sequence_stride + head * head_stride) * size_of(first.dtype);
+    return matrix;
+  }
+};
+
+struct AttentionOptions {
+  float scale;
+  // Queries by keys. As uint8, 0 hides a key. As floats it is added, and -1e38 or less hides it.
+  Heads mask = {};
+  // The queries stand at the last keys' positions, and see no later key.
+  bool causal = false;
+  int64_t window = 0;  // if not 0, a causal query sees only so many keys
+};
+
+// Consecutive query heads share a key head. y has a row for each query, with its heads side by
+// side.
+void attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const Heads& values,
+               const AttentionOptions& options, const Output& y);
+
+}  // namespace fakelowp

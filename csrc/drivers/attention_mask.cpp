@@ -1,0 +1,50 @@
+#include "drivers/attention_mask.h"
+
+#include <cmath>
+
+#include "base/narrow_float.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr float kHidden = -1e38F;
+
+bool hides(const Input& mask_row, int64_t key) {
+  if (mask_row.dtype == Dtype::kUInt8)
+    return *static_cast<const uint8_t*>(mask_row.address(0, key)) == 0;
+  float value = 0;
+  read_floats(mask_row, {0, 1}, {key, key + 1}, &value, 0);
+  return value <= kHidden;
+}
+
+// By its bits, which lets the loops below vectorize.
+float unless_hidden(bool is_hidden, float score) {
+  return float_of(select_bits(is_hidden, bits_of(-INFINITY), bits_of(score)));
+}
+
+}  // namespace
+
+Range keys_within_reach(const AttentionOptions& options, int64_t position, int64_t keys) {
+  if (!options.causal) return {0, keys};
+  const int64_t end = std::max<int64_t>(position + 1, 0);
+  return {options.window > 0 ? std::max<int64_t>(end - options.window, 0) : 0, end};
+}
+
+Range without_hidden_ends(const Input& mask_row, Range keys) {
+  while (keys.size() > 0 && hides(mask_row, keys.end - 1)) --keys.end;
+  while (keys.size() > 0 && hides(mask_row, keys.begin)) ++keys.begin;
+  return keys;
+}
+
+void apply_mask(const Input& mask_row, Range keys, float* scores, float* buffer) {
+  read_floats(mask_row, {0, 1}, keys, buffer, 0);
+  if (mask_row.dtype == Dtype::kUInt8) {
+    for (int64_t i = 0; i < keys.size(); ++i) scores[i] = unless_hidden(buffer[i] == 0, scores[i]);
+    return;
+  }
+  for (int64_t i = 0; i < keys.size(); ++i) {
+    scores[i] = unless_hidden(buffer[i] <= kHidden, scores[i] + buffer[i] * kLog2OfE);
+  }
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,200 @@
+#include "drivers/blocks.h"
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "base/float_environment.h"
+#include "drivers/rotary.h"
+#include "drivers/rotated.h"
+#include "runtime/partition.h"
+
+namespace fakelowp {
+namespace {
+
+// With this many rows for each thread, reading the weights is a small part of the work.
+constexpr int64_t kRowsWorthAThread = 48;
+constexpr int64_t kMostChunkRows = 132;
+constexpr int64_t kChunkMultiple = 6;  // of every set's tile, or nearly
+
+// Calls `step(cpu, rows)` on all the rows. If there are many, each thread takes chunks of them
+// through the whole step alone, and their results stay in its cache. A few rows share all threads.
+template <typename Step>
+void for_each_chunk(const Cpu& cpu, int64_t rows, const Step& step) {
+  const int64_t threads = cpu.threads.count;
+  if (rows < kRowsWorthAThread * threads) {
+    const IeeeArithmetic ieee;
+    return step(cpu, {0, rows});
+  }
+  const int64_t size =
+      round_up(ceil_div(rows, round_up(ceil_div(rows, kMostChunkRows), threads)), kChunkMultiple);
+  constexpr double kSurelyWorthAThread = 1e6;
+  run_jobs(cpu.threads, ceil_div(rows, size), kSurelyWorthAThread, [&](int64_t chunk) {
+    step({cpu.kernels, {}}, {chunk * size, std::min((chunk + 1) * size, rows)});
+  });
+}
+
+Output into(float* rows, int64_t columns) { return {rows, Dtype::kFloat32, columns}; }
+
+// The end of either half: the last layer, the residual, and the norm if it comes last.
+void project_back(const Cpu& cpu, const Block& block, const Norm& norm, const float* hidden,
+                  Range rows) {
+  const BlockLayer& layer = block.layers.back();
+  const int64_t width = block.x.columns;
+  const Output y = block.y.from_row(rows.begin);
+  Scratch scratch;
+  auto* staging = scratch.take<float>(rows.size() * width);
+  const Input staged = float_rows(staging, rows.size(), width);
+  Input residual = block.x.part(rows);
+  if (!residual.has_float_rows()) {
+    read_floats(block.x, rows, {0, width}, staging, width);
+    residual = staged;
+  }
+  const RotatedProduct product{&layer.weight,
+                               {.bias = layer.bias,
+                                .y = block.is_norm_first ? y : into(staging, width),
+                                .residual = residual}};
+  rotated_linear(cpu, float_rows(hidden, rows.size(), layer.weight.inputs), {&product, 1});
+  if (!block.is_norm_first) normalize_rows(cpu.threads, norm, staged, y);
+}
+
+// Each row's queries, keys and values, side by side.
+class Projections {
+ public:
+  Projections(const KernelSet& kernels, const Block& block, const SelfAttention& self)
+      : block_(block),
+        self_(self),
+        length_(block.x.rows / self.sequences),
+        query_width_(block.layers.back().weight.inputs),
+        key_width_(block.layers.size() == 2 ? query_width_ : block.layers[1].weight.outputs),
+        // Rows that are a multiple of 1024 floats apart would crowd into the same cache sets.
+        stride_(round_up(query_width_ + 2 * key_width_, kPanelWidth) | kPanelWidth),
+        rows_(new float[block.x.rows * stride_]) {
+    const auto head_norm = [&](const Input& weight, std::optional<Norm>& norm) {
+      if (!weight.present()) return;
+      norm.emplace(kernels, NormOptions{weight, {}, block.norm.epsilon, false}, self.head_size,
+                   scratch_);
+    };
+    head_norm(self.query_norm, query_norm_);
+    head_norm(self.key_norm, key_norm_);
+  }
+
+  void compute(const Cpu& cpu, const Norm* norm, Range rows) const {
+    std::array<RotatedProduct, 3> products{};
+    const size_t count = block_.layers.size() - 1;
+    float* target = row(rows.begin);
+    for (size_t i = 0; i < count; target += block_.layers[i++].weight.outputs) {
+      products[i] = {&block_.layers[i].weight,
+                     {.bias = block_.layers[i].bias, .y = into(target, stride_)}};
+    }
+    rotated_linear(cpu, block_.x.part(rows), std::span(products).first(count), norm);
+    Scratch scratch;
+    auto* angles = scratch.take<float>(2 * self_.head_size);
+    for (int64_t index = rows.begin; index < rows.end; ++index) prepare(index, angles);
+  }
+
+  Heads queries() const { return heads(0, query_width_); }
+  Heads keys() const { return has_cache() ? self_.keys : heads(query_width_, key_width_); }
+  Heads values() const {
+    return has_cache() ? self_.values : heads(query_width_ + key_width_, key_width_);
+  }
+
+ private:
+  bool has_cache() const { return self_.keys.first.present(); }
+  float* row(int64_t index) const { return rows_.get() + index * stride_; }
+
+  Heads heads(int64_t first, int64_t width) const {
+    const int64_t size = self_.head_size;
+    return {{row(0) + first, Dtype::kFloat32, length_, size, stride_, 1},
+            self_.sequences,
+            width / size,
+            length_ * stride_,
+            size};
+  }
+
+  // Norms and turns a row's queries and keys, and adds its keys and values to the cache.
+  void prepare(int64_t index, float* angles) const {
+    const int64_t size = self_.head_size;
+    const int64_t sequence = index / length_;
+    const Range position{index % length_, index % length_ + 1};
+    const bool turns = self_.cos.first.present();
+    if (turns) {
+      read_floats(self_.cos.of(sequence, 0), position, {0, size}, angles, 0);
+      read_floats(self_.sin.of(sequence, 0), position, {0, size}, angles + size, 0);
+    }
+    for (int64_t first = 0; first < query_width_ + key_width_; first += size) {
+      float* head = row(index) + first;
+      const std::optional<Norm>& norm = first < query_width_ ? query_norm_ : key_norm_;
+      if (norm) norm->apply(head, head);
+      if (turns) turn_head(head, size, angles, angles + size);
+    }
+    if (!has_cache()) return;
+    const int64_t place = self_.keys.first.rows - length_ + position.begin;
+    append(row(index) + query_width_, self_.keys, sequence, place);
+    append(row(index) + query_width_ + key_width_, self_.values, sequence, place);
+  }
+
+  static void append(const float* heads, const Heads& cache, int64_t sequence, int64_t place) {
+    const int64_t size = cache.first.columns;
+    for (int64_t head = 0; head < cache.count; ++head) {
+      auto* target = const_cast<void*>(cache.of(sequence, head).address(place, 0));
+      write_floats(heads + head * size, 0, {0, 1}, {0, size}, {target, cache.first.dtype, size});
+    }
+  }
+
+  const Block& block_;
+  const SelfAttention& self_;
+  int64_t length_;
+  int64_t query_width_;
+  int64_t key_width_;
+  int64_t stride_;
+  std::unique_ptr<float[]> rows_;  // not scratch memory, which would keep a large batch's size
+  Scratch scratch_;
+  std::optional<Norm> query_norm_;
+  std::optional<Norm> key_norm_;
+};
+
+}  // namespace
+
+void feed_forward_block(const Cpu& cpu, const Block& block, Function function) {
+  Scratch outer;
+  const Norm norm(cpu.kernels, block.norm, block.x.columns, outer);
+  const BlockLayer& first = block.layers.front();
+  const int64_t width = first.weight.outputs;
+  for_each_chunk(cpu, block.x.rows, [&](const Cpu& own, Range rows) {
+    Scratch scratch;
+    auto* hidden = scratch.take<float>(rows.size() * width);
+    const Output y = into(hidden, width);
+    std::array<RotatedProduct, 2> products{};
+    size_t count = 0;
+    Epilogue last{.bias = first.bias, .function = function, .y = y};
+    if (block.layers.size() == 3) {
+      products[count++] = {&block.layers[1].weight, {.bias = block.layers[1].bias, .y = y}};
+      last.gate = float_rows(hidden, rows.size(), width);
+    }
+    products[count++] = {&first.weight, last};
+    rotated_linear(own, block.x.part(rows), std::span(products).first(count),
+                   block.is_norm_first ? &norm : nullptr);
+    project_back(own, block, norm, hidden, rows);
+  });
+}
+
+void attention_block(const Cpu& cpu, const Block& block, const SelfAttention& self) {
+  const int64_t rows = block.x.rows;
+  if (rows == 0) return;
+  Scratch scratch;
+  const Norm norm(cpu.kernels, block.norm, block.x.columns, scratch);
+  const Projections projections(cpu.kernels, block, self);
+  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
+    projections.compute(own, block.is_norm_first ? &norm : nullptr, chunk);
+  });
+  const int64_t width = block.layers.back().weight.inputs;
+  const std::unique_ptr<float[]> mixed(new float[rows * width]);
+  attention(cpu, projections.queries(), projections.keys(), projections.values(), self.options,
+            into(mixed.get(), width));
+  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
+    project_back(own, block, norm, &mixed[chunk.begin * width], chunk);
+  });
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,56 @@
+#include "drivers/rotary.h"
+
+#include <cmath>
+
+namespace fakelowp {
+namespace {
+
+struct CosSin {
+  double cos;
+  double sin;
+};
+
+// A library's sin and cos differ in their last bits from one machine to the next.
+CosSin cos_and_sin(double angle) {
+  // pi / 2 in two parts. The first has 24 bits, so that its multiples are exact.
+  constexpr double kQuarterTurn = 0x1.921fb6p0;
+  constexpr double kItsError = -0x1.777a5cf72cecep-25;
+  const double quarters = std::nearbyint(angle / (kQuarterTurn + kItsError));
+  const double rest = (angle - quarters * kQuarterTurn) - quarters * kItsError;
+  const double square = rest * rest;
+  double cos = 1;
+  double sin = 1;
+  for (int n = 12; n > 0; n -= 2) {  // Taylor's series, from the inside out
+    cos = 1 - cos * square * (1.0 / (n * (n - 1)));
+    sin = 1 - sin * square * (1.0 / (n * (n + 1)));
+  }
+  sin *= rest;
+  const double quadrant = quarters - 4 * std::floor(quarters / 4);
+  if (quadrant == 1) return {-sin, cos};
+  if (quadrant == 2) return {-cos, -sin};
+  return quadrant == 3 ? CosSin{sin, -cos} : CosSin{cos, sin};
+}
+
+}  // namespace
+
+void rotary_row(int64_t position, std::span<const float> frequencies, float scale, float* cos,
+                float* sin) {
+  const int64_t half = std::ssize(frequencies);
+  for (int64_t k = 0; k < half; ++k) {
+    const CosSin turn = cos_and_sin(static_cast<float>(position) * frequencies[k]);
+    cos[k] = cos[k + half] = static_cast<float>(turn.cos) * scale;
+    sin[k] = sin[k + half] = static_cast<float>(turn.sin) * scale;
+  }
+}
+
+void turn_head(float* head, int64_t count, const float* cos, const float* sin) {
+  const int64_t half = count / 2;
+  for (int64_t k = 0; k < half; ++k) {
+    const float first = head[k];
+    const float second = head[k + half];
+    head[k] = first * cos[k] - second * sin[k];
+    head[k + half] = second * cos[k + half] + first * sin[k + half];
+  }
+}
+
+}  // namespace fakelowp

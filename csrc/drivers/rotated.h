@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+
+#include "drivers/cpu.h"
+#include "drivers/epilogue.h"
+#include "drivers/pointwise.h"
+#include "format/rotated.h"
+
+namespace fakelowp {
+
+struct RotatedProduct {
+  const RotatedWeight* weight;
+  Epilogue epilogue;
+};
+
+// Multiplies x, or its norm, by each weight. Weights with the same factors share one rotation and
+// quantization of it. A product may take an earlier one of the same shape as its gate.
+void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
+                    const Norm* norm = nullptr);
+
+}  // namespace fakelowp

@@ -1,0 +1,87 @@
+#include "ops/plain_gradients.h"
+
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/layer_norm.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/rms_norm.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/silu.h>
+
+#include <algorithm>
+
+#include "ops/options.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
+
+namespace fakelowp::ops {
+namespace {
+
+// Our operators take any mix of float types, and ATen's do not.
+Tensor in_type_of(const c10::IValue& value, const c10::IValue& model) {
+  return value.toTensor().to(at::promoteTypes(model.toTensor().scalar_type(), at::kFloat));
+}
+
+OptionalTensor mask_for_aten(c10::ArrayRef<c10::IValue> arguments) {
+  OptionalTensor mask = arguments[3].toOptional<Tensor>();
+  if (mask && mask->is_floating_point()) mask = in_type_of(arguments[3], arguments[0]);
+  if (!arguments[4].toBool()) return mask;
+  const Tensor& query = arguments[0].toTensor();
+  const c10::SymInt keys = arguments[1].toTensor().sym_size(2);
+  const c10::SymInt earlier = keys - query.sym_size(2);
+  Tensor seen = at::ones_symint({query.sym_size(2), keys}, query.options().dtype(at::kBool))
+                    .tril_symint(earlier);
+  if (const int64_t window = arguments[5].toInt(); window > 0) {
+    seen = seen.triu_symint(earlier - window + 1);
+  }
+  if (!mask) return seen;
+  return mask->is_floating_point() ? mask->where(seen, -INFINITY) : mask->logical_and(seen);
+}
+
+}  // namespace
+
+Tensor plain_norm(c10::ArrayRef<c10::IValue> arguments) {
+  const Tensor x = in_type_of(arguments[0], arguments[0]);
+  const double eps = arguments[3].toDouble();
+  Tensor y = arguments[4].toBool() ? at::layer_norm_symint(x, {x.sym_size(-1)}, {}, {}, eps)
+                                   : at::rms_norm_symint(x, {x.sym_size(-1)}, {}, eps);
+  if (!arguments[1].isNone()) y = y.mul(arguments[1].toTensor());
+  return arguments[2].isNone() ? y : y.add(arguments[2].toTensor());
+}
+
+Tensor plain_function(c10::ArrayRef<c10::IValue> arguments) {
+  const Tensor& x = arguments[0].toTensor();
+  switch (function_named(arguments[1].toStringView())) {
+    case Function::kIdentity: break;
+    case Function::kRelu: return x.relu();
+    case Function::kGelu: return at::gelu(x);
+    case Function::kGeluTanh: return at::gelu(x, "tanh");
+    case Function::kSilu: return at::silu(x);
+    case Function::kTanh: return x.tanh();
+  }
+  return x;
+}
+
+Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments) {
+  const auto operand = [&](size_t index) { return in_type_of(arguments[index], arguments[0]); };
+  return at::scaled_dot_product_attention(operand(0), operand(1), operand(2),
+                                          mask_for_aten(arguments), 0, false,
+                                          arguments[6].toOptional<double>(), /*enable_gqa=*/true)
+      .transpose(1, 2)
+      .contiguous();
+}
+
+void run_with_gradient_of(PlainForm plain, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                          c10::Stack* stack) {
+  const c10::ArrayRef<c10::IValue> given = torch::jit::last(*stack, op.schema().arguments().size());
+  if (std::ranges::none_of(given, wants_gradient)) return run_below_autograd(op, keys, stack);
+  const std::vector<c10::IValue> arguments = given.vec();
+  run_below_autograd(op, keys, stack);  // first, since it checks the arguments
+  const Tensor exact = torch::jit::pop(*stack).toTensor();
+  const ForkSafeAten fork_safe;
+  const Tensor y = plain(arguments).to(exact.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  const at::NoGradGuard unrecorded;
+  y.detach().copy_(exact);
+  stack->emplace_back(y);
+}
+
+}  // namespace fakelowp::ops

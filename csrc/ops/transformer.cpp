@@ -1,0 +1,153 @@
+// What a transformer does between its products, with the same bits on every CPU.
+#include <ATen/ops/empty_like.h>
+
+#include <cmath>
+
+#include "drivers/pointwise.h"
+#include "drivers/rotary.h"
+#include "format/any_weight.h"
+#include "ops/head_views.h"
+#include "ops/options.h"
+#include "ops/plain_gradients.h"
+#include "ops/registration.h"
+#include "ops/torch_threads.h"
+#include "runtime/partition.h"
+
+namespace fakelowp::ops {
+namespace {
+
+Tensor as_int64(const Tensor& indices, const char* name) {
+  if (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt) {
+    fail(name, " is ", dtype_name(indices), ", expected int64 or int32");
+  }
+  const ForkSafeAten fork_safe;
+  return indices.to(at::kLong).contiguous();
+}
+
+Tensor empty_rows(const Tensor& indices, int64_t width, at::ScalarType dtype) {
+  at::DimVector shape(indices.sizes());
+  shape.push_back(width);
+  return empty(shape, dtype);
+}
+
+Tensor embedding(const Tensor& indices, const Tensor& packed, int64_t features,
+                 at::ScalarType dtype) {
+  return named("embedding", [&] {
+    const WeightShape table = shape_of(view_packed(packed));
+    require(features == table.columns, "features is ", features, ", but the table has ",
+            table.columns);
+    const Tensor numbers = as_int64(indices, "indices");
+    const std::span rows(numbers.const_data_ptr<int64_t>(), numbers.numel());
+    for (const int64_t row : rows) {
+      TORCH_CHECK_INDEX(row >= 0 && row < table.rows, "fakelowp::embedding: index ", row,
+                        " is out of range for a table of ", table.rows, " rows");
+    }
+    Tensor y = empty_rows(indices, features, dtype);
+    floating_dtype(y, "dtype");
+    unpack_rows(torch_threads(), view_packed(packed), rows, view_output(y, features));
+    return y;
+  });
+}
+
+Tensor norm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+            bool center) {
+  return named("norm", [&] {
+    require(x.dim() > 0, "x has no dimensions, expected at least one");
+    const int64_t width = x.size(-1);
+    const auto tensors = LinearTensors::floating(x, width, width);
+    const Cpu cpu = current_cpu();
+    Scratch scratch;
+    const Norm norm(
+        cpu.kernels,
+        {view_bias(weight, width, "weight"), view_bias(bias, width), to_float32(eps), center},
+        width, scratch);
+    normalize_rows(cpu.threads, norm, tensors.x, tensors.y);
+    return tensors.result;
+  });
+}
+
+Tensor apply_function_op(const Tensor& x, std::string_view function) {
+  return named("apply_function", [&] {
+    const Dtype dtype = floating_dtype(x, "x");
+    const ForkSafeAten fork_safe;
+    // With the same strides and no gaps, both can be walked as one row.
+    Tensor y = at::empty_like(x);
+    const Tensor source = x.is_non_overlapping_and_dense() ? x : y.copy_(x);
+    apply_function(current_cpu(), function_named(function),
+                   {source.const_data_ptr(), dtype, 1, x.numel(), 0, 1}, view_output(y, x.numel()));
+    return y;
+  });
+}
+
+std::tuple<Tensor, Tensor> rotary_tables(const Tensor& positions, const Tensor& frequencies,
+                                         double scale) {
+  return named("rotary_tables", [&] {
+    const int64_t half = frequencies.numel();
+    const Input given = view_bias(frequencies, half, "frequencies");
+    const Tensor numbers = as_int64(positions, "positions");
+    const Tensor cos = empty_rows(positions, 2 * half, at::kFloat);
+    const Tensor sin = empty_rows(positions, 2 * half, at::kFloat);
+    const auto* each = numbers.const_data_ptr<int64_t>();
+    auto* cos_rows = cos.mutable_data_ptr<float>();
+    auto* sin_rows = sin.mutable_data_ptr<float>();
+    run_ranges(torch_threads(), numbers.numel(), 1, static_cast<double>(60 * half),
+               [&](Range rows) {
+                 std::vector<float> floats(half);
+                 read_floats(given, {0, 1}, {0, half}, floats.data(), 0);
+                 for (int64_t row = rows.begin; row < rows.end; ++row) {
+                   rotary_row(each[row], floats, static_cast<float>(scale),
+                              cos_rows + 2 * half * row, sin_rows + 2 * half * row);
+                 }
+               });
+    return std::tuple(cos, sin);
+  });
+}
+
+Tensor attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                    const OptionalTensor& mask, bool causal, int64_t window,
+                    std::optional<double> scale) {
+  return named("attention", [&] {
+    const Heads queries = view_heads(query, "query");
+    const Heads keys = view_heads(key, "key");
+    const Heads values = view_heads(value, "value");
+    const int64_t size = queries.first.columns;
+    require(keys.sequences == queries.sequences && keys.first.columns == size && size > 0 &&
+                keys.count > 0 && queries.count % keys.count == 0,
+            "key has shape ", key.sizes(), " and query ", query.sizes(),
+            ", expected the same batch and features, and a whole number of query heads for each "
+            "key head");
+    require(key.sizes().slice(0, 3) == value.sizes().slice(0, 3), "value has shape ", value.sizes(),
+            " and key ", key.sizes(), ", expected them to differ at most in the last dimension");
+    const HeadShape scores{queries.sequences, queries.count, queries.first.rows, keys.first.rows};
+    const AttentionOptions options = attention_options(
+        scale.value_or(1 / std::sqrt(static_cast<double>(size))), mask, causal, window, scores);
+    const int64_t width = values.first.columns;
+    Tensor y =
+        empty({queries.sequences, queries.first.rows, queries.count, width}, query.scalar_type());
+    attention(current_cpu(), queries, keys, values, options, view_output(y, queries.count * width));
+    return y;
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
+  define<embedding>(
+      library,
+      "embedding(Tensor indices, Tensor packed, int features, ScalarType dtype) -> Tensor");
+  define_like<norm, plain_norm>(
+      library,
+      "norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, "
+      "bool center=True) -> Tensor");
+  define_like<apply_function_op, plain_function>(
+      library, "apply_function(Tensor x, str function) -> Tensor");
+  define<rotary_tables>(library,
+                        "rotary_tables(Tensor positions, Tensor frequencies, float scale=1.0) "
+                        "-> (Tensor cos, Tensor sin)");
+  define_like<attention_op, plain_attention>(
+      library,
+      "attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, "
+      "bool causal=False, int window=0, float? scale=None) -> Tensor");
+}
+
+}  // namespace fakelowp::ops

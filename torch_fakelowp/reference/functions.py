@@ -1,0 +1,70 @@
+"""GELU, SiLU and tanh from fixed polynomials, and the two norms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .common import Floats, as_float32, fused_multiply_add, quiet, relu_if
+
+# Coefficients start at the constant term.
+_POWER_OF_FRACTION = (1, 0.693147004, 0.240222424, 0.0555073395, 0.00967151765, 0.00132647355)
+_TANH_SERIES = (1, -0.333333343, 0.13333334, -0.0539682545)
+# Each function is x / (1 + 2^(x * P(x^2))), with these as P.
+_SIGMOIDS = {
+    "silu": (-1.44269502,),
+    "gelu_tanh": (-2.30220819, -0.102943242),
+    "gelu": (-2.30204368, -0.105229974, 3.62047664e-4, 8.79097715e-5, -3.2103776e-6),
+}
+
+
+def _polynomial(coefficients: Sequence[float], x: Floats) -> Floats:
+    total = np.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fused_multiply_add(total, x, np.float32(coefficient))
+    return total
+
+
+@quiet
+def power_of_two(t: Floats) -> Floats:
+    """For t from -126 to 128."""
+    whole = np.rint(t)
+    power = np.ldexp(np.float32(1), np.nan_to_num(whole).astype(np.int32))
+    return _polynomial(_POWER_OF_FRACTION, t - whole) * power
+
+
+@quiet
+def apply_function(x: Any, function: str) -> Floats:
+    x = as_float32(x)
+    if function == "relu":
+        return relu_if(True, x)
+    if function == "tanh":
+        power = power_of_two((x * np.float32(2.88539004)).clip(-64, 64))
+        return np.where(
+            abs(x) < 0.25, x * _polynomial(_TANH_SERIES, x * x), (power - 1) / (power + 1)
+        )
+    exponent = x * _polynomial(_SIGMOIDS[function], x * x)
+    return x / (1 + power_of_two(np.fmin(np.fmax(exponent, -64), 128)))
+
+
+def _mean(rows: Floats) -> Floats:
+    """16 running sums take the values in turn, and are then folded in half four times."""
+    sums = np.zeros((*rows.shape[:-1], 16), np.float32)
+    for first in range(0, rows.shape[-1], 16):
+        values = rows[..., first : first + 16]
+        sums[..., : values.shape[-1]] += values
+    for half in (8, 4, 2, 1):
+        sums = sums[..., :half] + sums[..., half:]
+    return sums / np.float32(rows.shape[-1])
+
+
+@quiet
+def norm(
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, center: bool = True
+) -> Floats:
+    """LayerNorm over the last axis, or RMSNorm without ``center``."""
+    x = as_float32(x)
+    x = x - _mean(x) if center else x
+    y = x * (1 / np.sqrt(_mean(x * x) + np.float32(eps)))
+    y = y if weight is None else y * as_float32(weight)
+    return y if bias is None else y + as_float32(bias)
