@@ -51,6 +51,11 @@ bool cpu_has_avx512() {
          has_all(cpuid(7).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
+bool reads_one_stream_best() {
+  static const bool kIsRecentAmd = cpuid(0).ebx == signature_AMD_ebx && cpu_has_avx512();
+  return kIsRecentAmd;
+}
+
 }  // namespace fakelowp
 
 #elif defined(__aarch64__) && defined(__linux__)
@@ -85,4 +90,8 @@ bool fakelowp::cpu_has_neon_dot() {
   return false;
 #endif
 }
+#endif
+
+#if !defined(__x86_64__)
+bool fakelowp::reads_one_stream_best() { return false; }
 #endif

@@ -33,8 +33,8 @@ struct AttentionOptions {
   int64_t window = 0;  // if not 0, a causal query sees only so many keys
 };
 
-// Consecutive query heads share a key head. y has a row for each query, with its heads side by
-// side.
+// Consecutive query heads share a key head, and each has at least one feature. y has a row for each
+// query, with its heads side by side.
 void attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const Heads& values,
                const AttentionOptions& options, const Output& y);
 

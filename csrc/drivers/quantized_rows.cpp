@@ -122,12 +122,11 @@ void QuantizedRows::quantize_row(int64_t row, int64_t index, Prologue prologue) 
   const int64_t count = shape_.groups * padded_inputs_;
   RowExtent extent = kernels_.measure_row(x, count);
   const Magnitude unrotated = magnitude_of(extent);
-  if (prologue.factors != nullptr && extent.finite) {
-    kernels_.rotate_row({x, count, unrotated.inverse, prologue.factors, staging_});
+  if (prologue.factors != nullptr && extent.is_finite()) {
+    extent = kernels_.rotate_row({x, count, unrotated.inverse, prologue.factors, staging_});
     x = staging_;
-    extent = kernels_.measure_row(x, count);
   }
-  RowScale scale = extent.finite ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
+  RowScale scale = extent.is_finite() ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
   if (prologue.factors != nullptr) {
     // The rotated row was near 1 already, so its own magnitude can join the scale.
     scale.scale *= std::exchange(scale.magnitude, unrotated.value);
@@ -135,7 +134,7 @@ void QuantizedRows::quantize_row(int64_t row, int64_t index, Prologue prologue) 
   scales_[index] = scale.scale;
   magnitudes_[index] = scale.magnitude;
   shifts_[index] = is_8_bit(form_) ? kernels_.bytes.flip - scale.quantizer.zero_point : 0;
-  if (!extent.finite) {
+  if (!extent.is_finite()) {
     std::fill_n(target, shape_.groups * slice_bytes_, 0);
     return;
   }

@@ -8,16 +8,13 @@
 namespace fakelowp {
 namespace {
 
-// Up to here, gathering for each row beats transposing into mostly empty lanes.
-constexpr int64_t kMostGatheredRows = 2;
-
 class SparseTask {
  public:
   SparseTask(const KernelSet& kernels, const SparseWeight& weight, const IntegerCall& call,
              int64_t rows)
       : kernels_(kernels.integer),
         weight_(weight),
-        by_rows_(rows <= kMostGatheredRows &&
+        by_rows_(rows <= kernels.integer.most_gathered_rows &&
                  (weight.is_sliced() || weight.fields.block_outputs == kRowKernelHeight)),
         wide_(!sums_fit_32_bits(call, weight.fields.largest_row_norm)),
         quads_(ceil_div(weight.inputs, kQuad)),

@@ -2,6 +2,7 @@
 // over which the true sum fits.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "base/index.h"
@@ -17,7 +18,8 @@ namespace fakelowp {
 struct RowExtent {
   float low;
   float high;
-  bool finite;
+
+  bool is_finite() const { return std::isfinite(low) && std::isfinite(high); }
 };
 
 // level = rint(x * normalizer * gain) + zero_point. `normalizer` is a power of two that brings the

@@ -28,7 +28,7 @@ struct IntegerKernels {
   void (*quantize_bytes)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
   void (*quantize_words)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
   void (*quantize_bands)(const float* x, int64_t count, RowQuantizer quantizer, uint8_t* row);
-  void (*rotate_row)(const RotationArgs& args);
+  RowExtent (*rotate_row)(const RotationArgs& args);  // and measures the result
 
   // Dense products, one for each way to quantize.
   ProductKernel<Int8Args> multiply_bytes;
@@ -47,6 +47,7 @@ struct IntegerKernels {
   void (*sparse_bundle)(const SparseArgs& args);
   void (*make_bundle)(const BundleSource& source, uint8_t* bundle);
   int64_t bundle_rows;
+  int64_t most_gathered_rows;  // past that, a bundle is faster, though its lanes are mostly empty
   double sparse_products_per_cycle;
 };
 

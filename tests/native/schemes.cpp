@@ -3,10 +3,12 @@
 #include <cmath>
 #include <future>
 
+#include "base/float_environment.h"
 #include "drivers/attention.h"
 #include "drivers/float.h"
 #include "drivers/fp16.h"
 #include "drivers/integer_call.h"
+#include "drivers/rotary.h"
 #include "drivers/rotated.h"
 #include "drivers/tensor_core.h"
 #include "format/any_weight.h"
@@ -129,6 +131,7 @@ Run run_gated(Function function, bool centers) {
 Run run_attention(int64_t window) {
   return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
     const Input& x = operands.x;
+    if (x.columns == 0) return run_rotated(cpu, packed, operands);
     const int64_t width = operands.y.columns;
     std::vector<float> values(x.rows * width + 1);
     run_rotated(cpu, packed, {x, operands.bias, {values.data(), Dtype::kFloat32, width}});
@@ -139,6 +142,24 @@ Run run_attention(int64_t window) {
     attention(cpu, {x, 1, 1}, {x, 1, 1}, {float_rows(values.data(), x.rows, width), 1, 1},
               {0.01F, mask, window > 0, window}, operands.y);
   };
+}
+
+// Each row of the product is turned as one head.
+void run_rotary(const Cpu& cpu, Packed packed, const Operands& operands) {
+  const int64_t rows = operands.x.rows;
+  const int64_t width = operands.y.columns;
+  std::vector<float> heads(rows * width + 1);
+  run_rotated(cpu, packed, {operands.x, operands.bias, {heads.data(), Dtype::kFloat32, width}});
+  const IeeeArithmetic ieee;
+  std::vector<float> frequencies(width / 2);
+  for (int64_t i = 0; i < width / 2; ++i) frequencies[i] = 1 / static_cast<float>(1 + i * i);
+  std::vector<float> cos(width);
+  std::vector<float> sin(width);
+  for (int64_t row = 0; row < rows; ++row) {
+    rotary_row(997 * row, frequencies, 1.25F, cos.data(), sin.data());
+    turn_head(&heads[row * width], width / 2 * 2, cos.data(), sin.data());
+  }
+  write_floats(heads.data(), width, {0, rows}, {0, width}, operands.y);
 }
 
 Run run_sparse(Activations activations = Activations::kRow) {
@@ -226,6 +247,7 @@ std::vector<Scheme> make_schemes() {
       {"tanh", rotated(0.01F), run_gated(Function::kTanh, true)},
       {"attention", rotated(), run_attention(0)},
       {"attention, window", rotated(), run_attention(20), kFloat16, kFloat16},
+      {"rotary", rotated(), run_rotary},
       {"sparse 1x4", sparse({}, false), run_sparse()},
       {"sparse 1x4, 16 bits", sparse({1, 4, 16}, true), run_sparse(kQuantized), kUInt8},
       {"sparse 1x4, 32 bits", sparse({1, 4, 32}, false), run_sparse()},

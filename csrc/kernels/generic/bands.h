@@ -29,7 +29,7 @@ FLP_BEGIN_SET_CODE
 template <TileShape kTile>
 struct BandSums {
   static constexpr TileShape kShape = kTile;
-  static constexpr bool kWidens = false;
+  static constexpr bool kWidens = !prefers_pairs();
 
   template <int kRows, int kPanels>
   FLP_INLINE static void sum(const Int8Args& args, TilePlace place,

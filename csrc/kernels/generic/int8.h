@@ -58,17 +58,20 @@ struct Int8Operands {
 };
 
 // Fetches the weights that the sweep will come to next. Panels are contiguous, so that is simply
-// further on. The streams of a single row are left to the processor, since prefetching slows a read
-// from memory.
+// further on. If many tiles pass over the same panels, each brings a share of the next ones into
+// L2. Otherwise the first tile has to fetch for itself, unless the processor does that better.
 template <int kRows, int kPanels>
 class Lookahead {
  public:
   FLP_INLINE Lookahead(const Int8Args& args, int64_t row, TileShape full)
       : is_shared_(kRows == full.rows && args.sums.rows >= kSharers * kRows),
-        is_alone_(row == 0 && kRows > 1),
+        is_alone_(row == 0 &&
+                  (prefers_near_prefetch() ? kRows == 1 || kPanels < kMostTilePanels : kRows > 1)),
         distance_(kPanels * args.bands * kBandQuads * kQuadBytes) {
     if (is_shared_) {
       distance_ += row / kRows % kSharers * kShare * kQuadBytes;
+    } else if (prefers_near_prefetch()) {
+      distance_ = kJustAhead;
     } else if (kPanels == 1) {
       distance_ = kFarEnough;
     }
@@ -76,25 +79,24 @@ class Lookahead {
 
   FLP_INLINE void fetch_band(const Int8Operands<kRows, kPanels>& tile) const {
     if (is_shared_) {
-      fetch<kShare>(tile);
+      fetch<kShare, Into::kL2>(tile);
     } else if (is_alone_) {
-      fetch<kBandQuads>(tile);
+      fetch<kBandQuads, prefers_near_prefetch() ? Into::kL1 : Into::kL2>(tile);
     }
   }
 
  private:
-  // If this many tiles pass over the same panels, each fetches a share of the next ones.
-  // Otherwise the first tile fetches them all.
   static constexpr int kSharers = 4;
   static constexpr int kShare = kBandQuads / kSharers;
-  // To cover a read from memory.
+  // To cover a read from L3, and one from memory.
+  static constexpr int64_t kJustAhead = 2048;
   static constexpr int64_t kFarEnough = 8192;
 
-  template <int kLines>
+  template <int kLines, Into kCache>
   FLP_INLINE void fetch(const Int8Operands<kRows, kPanels>& tile) const {
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
       FLP_UNROLL for (int line = 0; line < kLines; ++line) {
-        prefetch<Into::kL2>(tile.weights[p], distance_ + line * kQuadBytes);
+        prefetch<kCache>(tile.weights[p], distance_ + line * kQuadBytes);
       }
     }
   }

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "base/cpu_features.h"
 #include "kernels/generic/int8.h"
 #include "kernels/generic/store.h"
 #include "kernels/generic/sweep.h"
@@ -26,7 +27,8 @@ struct IntoSheet : Sums {
   }
 };
 
-// The arithmetic of `correct` and `store_integers`, without their two passes over a sheet.
+// The arithmetic of `correct` and `store_integers`, without their two passes over a sheet. The
+// bias has one row.
 template <typename Sums>
 struct IntoResults : Sums {
   template <int kRows, int kPanels>
@@ -36,14 +38,16 @@ struct IntoResults : Sums {
     Accumulators<U32, kRows, kPanels> sums;
     Sums::template sum<kRows, kPanels>(args.product, place, sums);
     const ScaledArgs copy = args;  // which the stores to y cannot alias
-    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-      const U32 shift = splat_at(copy.shifts + row + r);
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          const int64_t n = place.panel(p) * kPanelWidth + v * kLanes;
-          const U32 sum = sums.at[r][p][v] + shift * load<U32>(copy.weight_sums + 4 * n);
-          const F32 product = scale_sums(to_float(as<I32>(sum)), copy.scales, row + r, n);
-          store_result(copy.store, product, row + r, n);
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const int64_t n = place.panel(p) * kPanelWidth + v * kLanes;
+        const auto weight_sums = load<U32>(copy.weight_sums + 4 * n);
+        const auto weight_scales = load<F32>(copy.scales.weight_scales + 4 * n);
+        const auto bias = load<F32>(copy.store.bias + n);
+        float* y = copy.store.y + row * copy.store.y_stride + n;
+        FLP_UNROLL for (int r = 0; r < kRows; ++r, hide(y += copy.store.y_stride)) {
+          const U32 sum = sums.at[r][p][v] + splat_at(copy.shifts + row + r) * weight_sums;
+          store(y, scale_sums(to_float(as<I32>(sum)), weight_scales, copy.scales, row + r) + bias);
         }
       }
     }
@@ -51,25 +55,27 @@ struct IntoResults : Sums {
 };
 
 // With one row, each weight is read once, and what counts is how fast it comes. So a tile takes
-// its panels from far apart, and each goes on from one panel into the next as a long stream:
+// its panels from far apart, and each goes on from one panel into the next as a long stream. What
+// is left over gets half as many streams:
 //
-//     | 1 | 2 | 3 | 1 | 2 | 3 | 1 | 2 | 3 | 1 | 2 | 3 | 4 |
-template <typename Kernel, typename Args>
-void stream(const Args& args, int64_t panels) {
-  constexpr int kStreams = prefers_one_stream() ? 1 : 8 / kPanelVectors;
-  const int64_t spacing = panels / kStreams;
-  for (int64_t panel = 0; panel < spacing; ++panel) {
+//     | 1 | 2 | 3 | 1 | 2 | 3 | 1 | 2 | 3 | 1 | 2 | 3 | 4 | 4 | 5 |
+template <typename Kernel, int kStreams, typename Args>
+void stream(const Args& args, Range panels) {
+  const int64_t spacing = panels.size() / kStreams;
+  for (int64_t panel = panels.begin; panel < panels.begin + spacing; ++panel) {
     Kernel::template run<1, kStreams>(args, 0, panel, spacing);
   }
-  for (int64_t panel = kStreams * spacing; panel < panels; ++panel) {
-    Kernel::template run<1, 1>(args, 0, panel);
+  if constexpr (kStreams > 1) {
+    stream<Kernel, kStreams / 2>(args, {panels.begin + kStreams * spacing, panels.end});
   }
 }
 
 template <typename Kernel, typename Args>
 void cover(const Args& args, Sheet<uint32_t> sums) {
-  if (sums.rows == 1) return stream<Kernel>(args, ceil_div(sums.columns, kPanelWidth));
-  sweep<Kernel>(args, sums.rows, sums.columns);
+  if (sums.rows != 1) return sweep<Kernel>(args, sums.rows, sums.columns);
+  const Range panels{0, ceil_div(sums.columns, kPanelWidth)};
+  if (reads_one_stream_best()) return stream<Kernel, 1>(args, panels);
+  stream<Kernel, 8 / kPanelVectors>(args, panels);
 }
 
 template <typename Sums>

@@ -47,6 +47,7 @@ IntegerKernels integer_kernels() {
       .sparse_bundle = sparse_bundle<Set::kSparseAccumulators>,
       .make_bundle = make_bundle,
       .bundle_rows = kBundleVectors * kLanes,
+      .most_gathered_rows = 2,
       .sparse_products_per_cycle = Set::kSparseProductsPerCycle,
   };
 }

@@ -12,25 +12,35 @@
 
 FLP_BEGIN_SET_CODE
 
-inline RowExtent measure_row(const float* x, int64_t count) {
-  // Compared as integers, NaN and inf rank above every finite value of their sign.
-  I32 positive[2] = {};
-  U32 negative[2] = {};
-  for (int64_t k = 0; k < count; k += 2 * kLanes) {
-    FLP_UNROLL for (int i = 0; i < 2; ++i) {
-      positive[i] = max(positive[i], load<I32>(x + k + i * kLanes));
-      negative[i] = max(negative[i], load<U32>(x + k + i * kLanes));
+// Compared as integers, NaN and inf rank above every finite value of their sign.
+struct Extremes {
+  FLP_INLINE void add(F32 values) {
+    highs = max(highs, as<I32>(values));
+    lows = max(lows, as<U32>(values));
+  }
+
+  FLP_INLINE RowExtent extent() const {
+    int32_t high = 0;
+    uint32_t low = bits_of(-0.0F);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      high = std::max<int32_t>(high, highs[lane]);
+      low = std::max<uint32_t>(low, lows[lane]);
     }
+    return {float_of(low), float_of(high)};
   }
-  const I32 highs = max(positive[0], positive[1]);
-  const U32 lows = max(negative[0], negative[1]);
-  int32_t high = 0;
-  uint32_t low = bits_of(-0.0F);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    high = std::max<int32_t>(high, highs[lane]);
-    low = std::max<uint32_t>(low, lows[lane]);
+
+  I32 highs = {};
+  U32 lows = {};
+};
+
+inline RowExtent measure_row(const float* x, int64_t count) {
+  Extremes even;
+  Extremes odd;
+  for (int64_t k = 0; k < count; k += 2 * kLanes) {
+    even.add(load<F32>(x + k));
+    odd.add(load<F32>(x + k + kLanes));
   }
-  return {float_of(low), float_of(high), high < 0x7F800000 && low < 0xFF800000};
+  return Extremes{max(even.highs, odd.highs), max(even.lows, odd.lows)}.extent();
 }
 
 FLP_INLINE F32 amplify(F32 x, RowQuantizer quantizer) {

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "kernels/generic/quantize.h"
 #include "kernels/integer_arguments.h"
 #include "kernels/simd/primitives.h"
 #include "quant/rotation.h"
@@ -56,19 +57,22 @@ FLP_INLINE void rotate_vectors(const RotationArgs& args, int64_t k, F32* vectors
 
 // Takes all the runs of this length from `k` on, and then the shorter ones.
 template <int64_t kRun>
-FLP_INLINE void rotate_runs(const RotationArgs& args, int64_t k) {
+FLP_INLINE void rotate_runs(const RotationArgs& args, int64_t k, Extremes& extremes) {
   for (; k + kRun <= args.count; k += kRun) {
     F32 vectors[kRun / kLanes];
     rotate_vectors<kRun / kLanes>(args, k, vectors);
     FLP_UNROLL for (int v = 0; v < kRun / kLanes; ++v) {
       store(args.rotated + k + v * kLanes, vectors[v]);
+      extremes.add(vectors[v]);
     }
   }
-  if constexpr (kRun > kShortestRun) rotate_runs<kRun / 2>(args, k);
+  if constexpr (kRun > kShortestRun) rotate_runs<kRun / 2>(args, k, extremes);
 }
 
-inline void rotate_row(const RotationArgs& args) {
-  rotate_runs<kLongestRun>(RotationArgs(args), 0);
+inline RowExtent rotate_row(const RotationArgs& args) {
+  Extremes extremes;
+  rotate_runs<kLongestRun>(RotationArgs(args), 0, extremes);
+  return extremes.extent();
 }
 
 FLP_END_SET_CODE

@@ -58,9 +58,8 @@ FLP_INLINE void store_result(const StoreArgs& args, F32 product, int64_t row, in
         product + load<F32>(args.bias + row * args.bias_stride + column));
 }
 
-FLP_INLINE F32 scale_sums(F32 sums, const Scales& scales, int64_t row, int64_t column) {
-  const F32 scale = scales.row_scales[row] * load<F32>(scales.weight_scales + 4 * column);
-  return sums * scale * scales.row_magnitudes[row];
+FLP_INLINE F32 scale_sums(F32 sums, F32 weight_scales, const Scales& scales, int64_t row) {
+  return sums * (scales.row_scales[row] * weight_scales) * scales.row_magnitudes[row];
 }
 
 template <typename Sum>
@@ -69,7 +68,10 @@ void store_integers(Sheet<Sum> sums, const Scales& scales, const StoreArgs& stor
   const Scales factors = scales;
   for (int64_t row = 0; row < sums.rows; ++row) {
     for (int64_t n = 0; n < sums.columns; n += kLanes) {
-      store_result(args, scale_sums(load_as_floats(sums.row(row) + n), factors, row, n), row, n);
+      const auto weight_scales = load<F32>(factors.weight_scales + 4 * n);
+      const F32 product =
+          scale_sums(load_as_floats(sums.row(row) + n), weight_scales, factors, row);
+      store_result(args, product, row, n);
     }
   }
 }

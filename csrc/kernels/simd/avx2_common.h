@@ -10,7 +10,7 @@
 
 FLP_BEGIN_SET_CODE
 
-constexpr bool prefers_one_stream() { return false; }
+constexpr bool prefers_near_prefetch() { return false; }
 
 template <typename Vector>
 FLP_INLINE __m256i raw(Vector value) {

@@ -11,7 +11,7 @@
 
 FLP_BEGIN_SET_CODE
 
-constexpr bool prefers_one_stream() { return true; }
+constexpr bool prefers_near_prefetch() { return true; }
 
 template <typename Vector>
 FLP_INLINE __m512i raw(Vector value) {

@@ -63,9 +63,9 @@ struct ByteMove;
 FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to);
 FLP_INLINE U32 move_byte(U32 lanes, ByteMove move);
 
-// Whether one stream of weights arrives as fast as several. On Zen 5 it does. On Zen 3, four
-// streams come from memory 1.4 times as fast.
-constexpr bool prefers_one_stream();
+// Whether weights that are read once should be prefetched just ahead, into L1. That helps on Zen 5
+// and Ice Lake. On Zen 3 it slows a read from memory.
+constexpr bool prefers_near_prefetch();
 
 // Changes nothing, but keeps the compiler from moving or regrouping the work that made `value`.
 template <typename Vector>

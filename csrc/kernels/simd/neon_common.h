@@ -13,7 +13,7 @@ FLP_BEGIN_SET_CODE
 // NEON multiplies bytes of the same signedness only.
 constexpr ByteEncoding byte_encoding() { return {.flip = 0x80, .adds_negative_weights = false}; }
 constexpr bool prefers_pairs() { return false; }
-constexpr bool prefers_one_stream() { return false; }
+constexpr bool prefers_near_prefetch() { return false; }
 
 template <typename Vector>
 FLP_INLINE void pin(Vector& /*value*/) {}

@@ -12,7 +12,7 @@ FLP_BEGIN_SET_CODE
 
 constexpr ByteEncoding byte_encoding() { return {.flip = 0, .adds_negative_weights = false}; }
 constexpr bool prefers_pairs() { return false; }
-constexpr bool prefers_one_stream() { return false; }
+constexpr bool prefers_near_prefetch() { return false; }
 
 template <typename Vector>
 FLP_INLINE void pin(Vector& /*value*/) {}

@@ -18,6 +18,7 @@
 #include "kernels/generic/floating_family.h"
 #include "kernels/generic/integer_family.h"
 #include "kernels/generic/store_family.h"
+#include "kernels/x86/narrow_bundle.h"
 
 namespace fakelowp {
 namespace {
@@ -38,7 +39,10 @@ struct Avx512 {
 }  // namespace
 
 KernelSet avx512_kernels() {
-  return {"avx512", integer_kernels<Avx512>(), floating_kernels<Avx512>(), store_kernels()};
+  KernelSet set{"avx512", integer_kernels<Avx512>(), floating_kernels<Avx512>(), store_kernels()};
+  set.integer.sparse_bundle = sparse_bundle_of_any_width<Avx512::kSparseAccumulators>;
+  set.integer.most_gathered_rows = 1;
+  return set;
 }
 
 }  // namespace fakelowp
