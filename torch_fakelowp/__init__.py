@@ -1,4 +1,4 @@
-"""Exact, fast low-precision linear layers for PyTorch on the CPU."""
+"""Exact, fast low-precision layers and transformers for PyTorch on the CPU."""
 
 from . import integrations, pickled_paths  # noqa: F401  (they register themselves)
 from .analysis.comparison import compare
@@ -6,6 +6,7 @@ from .analysis.overrides import choose_overrides
 from .conversion.convert import convert
 from .conversion.restoring import to_float
 from .conversion.summary import summary
+from .fusion.optimize import optimize
 from .layers.attention import MultiheadAttention
 from .layers.linear import FloatLinear, Fp16Linear, Int8Linear, SparseLinear, TensorCoreLinear
 from .native.description import describe
@@ -38,6 +39,7 @@ __all__ = [
     "isa",
     "library_path",
     "load",
+    "optimize",
     "prune",
     "save",
     "summary",

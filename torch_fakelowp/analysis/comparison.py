@@ -6,10 +6,11 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..conversion.finding import Survey
+from ..conversion.kinds import EVERY_KIND
 from .batches import Batch
 from .distance import Distance
 from .layer_meter import LayerMeter
@@ -21,7 +22,8 @@ from .tracking import Tracking, pass_selection, selection_of
 
 def _call_of(name: str, args: Any, kwargs: Any) -> Call:
     x = first_input(args, kwargs)
-    return name, None if x.is_nested else tuple(x.shape), selection_of(x)
+    has_shape = isinstance(x, Tensor) and not x.is_nested
+    return name, tuple(x.shape) if has_shape else None, selection_of(x)
 
 
 def _hook_layers(model: nn.Module, names: Iterable[str], hook: Callable[..., None]) -> None:
@@ -47,13 +49,13 @@ class _Comparison:
         self._meters: dict[str, LayerMeter] = {}
         self._output = Distance()
         self._seed = torch.initial_seed()
-        in_reference = {found.name for found in Survey(self._reference).layers}
+        in_reference = {found.name for found in Survey(self._reference, EVERY_KIND).layers}
         positions = count()
         for found in Survey(self._converted).layers:
             if not found.packed:
                 continue
             if found.name not in in_reference:
-                raise ValueError(f"reference has no linear layer {found.name!r}, but converted has")
+                raise ValueError(f"reference has no layer {found.name!r}, but converted has")
             self._meters[found.name] = LayerMeter(found, found.packed, positions)
         if not self._meters:
             raise ValueError(

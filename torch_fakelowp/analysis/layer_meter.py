@@ -41,19 +41,19 @@ class LayerMeter:
         if self._position is None:
             self._position = next(self._positions)
         self._calls += 1
-        x, y = dense(first_input(args, kwargs)), _main_tensor(self.layer.forward(*args, **kwargs))
+        x, y = first_input(args, kwargs), _main_tensor(self.layer.forward(*args, **kwargs))
         expected = self.layer.epilogue.apply(_main_tensor(expected))
         self._own.add(y, expected)
         if accumulated is not None and _main_tensor(accumulated).shape == expected.shape:
             self._accumulated.add(_main_tensor(accumulated), expected)
             self._met += 1
-        if x.numel() == 0 or y.numel() == 0 or x.shape[-1] != self.layer.in_features:
+        self._outputs += y.numel()
+        rows = self._kind.input_rows(self.layer, dense(x)) if isinstance(x, Tensor) else None
+        if rows is None or rows.numel() == 0 or y.numel() == 0:
             return
-        rows = self._kind.input_rows(self.layer, x)
         peaks = rows.abs().amax(0)
         self._channel_peaks = self._channel_peaks.maximum(peaks)
         self._largest = max(self._largest, peaks.max().item(), expected.abs().max().item())
-        self._outputs += y.numel()
         self._infinities += int(y.isinf().sum())
         if (saturated := self.layer.config.count_saturated(rows, self.layer.packed)) is not None:
             self._saturated = (self._saturated or 0) + saturated

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..conversion.copying import copy_model
 from ..conversion.finding import Survey
@@ -20,6 +20,6 @@ def observable_copy(model: nn.Module) -> nn.Module:
     return carry_out(Plan(survey, {}, {}, also_open=hosts), copied, {}).eval()
 
 
-def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """What a hook's layer was called with."""
-    return args[0] if args else next(iter(kwargs.values()))
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What a hook's layer was called with. A table of positions may take a size, or nothing."""
+    return args[0] if args else next(iter(kwargs.values()), None)

@@ -89,7 +89,8 @@ def _info(arguments: argparse.Namespace) -> None:
     for name, entry in manifest.layers.items():
         sizes = [str(entry.in_features), str(entry.out_features)]
         rows.append([name or "(model)", *sizes, entry.config.label()])
-    rows += [[name, "", "", f"unchanged: {reason}"] for name, reason in manifest.reasons.items()]
+    left = (item for item in manifest.reasons.items() if item[0] not in manifest.layers)
+    rows += [[name, "", "", f"unchanged: {reason}"] for name, reason in left]
     size = format_bytes(arguments.file.stat().st_size)
     print(f"{printable(str(arguments.file))}: format version {manifest.version}, {size}\n")
     print(format_table(rows, "<>><"))

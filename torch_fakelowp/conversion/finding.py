@@ -1,5 +1,6 @@
 """Walks a model once, and lists its modules, its layers and their hosts."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ from ..layers.packed import LayerParts, PackedModule
 from .kinds import HOST_KINDS, LAYER_KINDS, HostKind, LayerKind
 from .references import held_by_hooks, held_objects
 
-# Set by `convert` on a layer that it left, or on the host that still hides that layer.
+# Set on a layer that was left or given an unusual config, or on the host that still hides it.
 REASON = "_fakelowp_reason"
 
 
@@ -48,7 +49,7 @@ class FoundLayer:
     @property
     def recorded_reason(self) -> str | None:
         owner = self.hidden_in.module if self.hidden_in else self.layer
-        return None if self.packed else vars(owner).get(REASON)
+        return vars(owner).get(REASON)
 
     def read(self) -> LayerParts:
         return self.kind.read(self.layer)
@@ -62,12 +63,15 @@ class FoundLayer:
 
 
 class Survey:
-    """What one walk found, in the order of ``named_modules``."""
+    """What one walk found, in the order of ``named_modules``.
 
-    def __init__(self, model: nn.Module) -> None:
+    A module counts as a layer if it is of one of ``kinds``, or if a conversion has dealt with it.
+    """
+
+    def __init__(self, model: nn.Module, kinds: Container[str] = ("linear",)) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
-        self.model = model
+        self.model, self._kinds = model, kinds
         # Every module with all its names. Hidden layers are among them.
         self.modules: dict[nn.Module, list[str]] = {}
         self._layers: dict[nn.Module, FoundLayer] = {}
@@ -107,6 +111,11 @@ class Survey:
 
     def _classify(self, module: nn.Module, names: list[str]) -> None:
         if kind := next((kind for kind in LAYER_KINDS if kind.matches(module)), None):
-            self._layers[module] = FoundLayer(module, kind, names)
+            if (
+                kind.name in self._kinds
+                or isinstance(module, PackedModule)
+                or REASON in vars(module)
+            ):
+                self._layers[module] = FoundLayer(module, kind, names)
         elif host := next((kind for kind in HOST_KINDS if kind.matches(module)), None):
             self._hosts[module] = FoundHost(module, host, names, host.hidden_layers(module))

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from .copying import memory_key
 from .finding import FoundLayer, Survey
-from .selection import ADAPTER, HEAD, Selection
+from .selection import ADAPTER, HEAD, OTHER_KIND, Selection
 from .summary import format_share, other_weights
 
 _HEAD = "the output head, which naming it in include or overrides would convert"
@@ -16,8 +16,10 @@ _NO_OPTION = ", which convert has no option for"
 
 
 def _family_of(module: nn.Module, weight: Tensor) -> str:
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-        return "embedding tables" + _NO_OPTION + "; a cast to bfloat16 would halve them"
+    if isinstance(module, nn.Embedding):
+        return 'embedding tables, which kinds="all" or optimize would convert'
+    if isinstance(module, nn.EmbeddingBag):
+        return "embedding bags" + _NO_OPTION + "; a cast to bfloat16 would halve them"
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return "recurrent layers" + _NO_OPTION + "; torch's quantize_dynamic takes LSTM and GRU"
     if isinstance(module, nn.modules.conv._ConvNd):
@@ -40,8 +42,10 @@ def mostly_float_message(
             sizes[memory_key(layer.packed)] = None, layer.float_nbytes()
         elif not any(map(is_lazy, found.layer.parameters())):
             weight, reason = found.read().weight.values, reasons.get(found)
-            is_meant = reason in (None, ADAPTER) or any(map(selection.is_left_out, found.names))
-            why = _HEAD if reason == HEAD else "linear layers that cannot be replaced"
+            is_meant = reason in (None, ADAPTER, OTHER_KIND) or any(
+                map(selection.is_left_out, found.names)
+            )
+            why = _HEAD if reason == HEAD else f"{found.kind.name} layers that cannot be replaced"
             # The float weight of a replaced layer may live on elsewhere, and then counts there too.
             key = (found in replaced, memory_key(weight))
             sizes[key] = None if is_meant else why, weight.nbytes
@@ -63,7 +67,6 @@ def mostly_float_message(
         f"\n  {format_share(size / total)} in {family}" for family, size in by_family.most_common(3)
     ]
     left = format_share(by_family.total() / total)
-    return (
-        f"convert left {left} of the model's weight bytes in float; summary() lists them"
-        + "".join(lines)
+    return f"left {left} of the model's weight bytes in float; summary() lists them" + "".join(
+        lines
     )

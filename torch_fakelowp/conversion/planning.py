@@ -9,10 +9,12 @@ from types import MethodType
 from torch import Tensor, nn
 
 from ..layers.epilogue import Epilogue
+from ..layers.exact_attention import ATTENTION
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundHost, FoundLayer, Survey
 from .kinds import HostKind, LayerKind
+from .roles import Roles
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Swap:
     # Equal for swaps that are to share one packed weight.
     weight_key: object
     epilogue: Epilogue | None = None  # in place of the float layer's
+    # The layers that are packed together with it, itself among them.
+    group: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, found: FoundLayer, config: Config, epilogue: Epilogue | None = None) -> "Swap":
@@ -43,8 +47,14 @@ class Plan:
         swaps: Mapping[FoundLayer, Swap],
         reasons: Mapping[FoundLayer, str],
         also_open: Iterable[FoundHost] = (),
+        roles: Roles | None = None,
     ) -> None:
-        self.swaps = list(swaps.values())
+        self.swaps, self.roles = list(swaps.values()), roles or {}
+        attending = self.roles.get(ATTENTION, {})
+        also_open = [
+            *also_open,
+            *(h for h in survey.hosts if attending.get(h.names[0], "") is None),
+        ]
         opened = {*also_open, *chain.from_iterable(found.hosts for found in swaps)}
         # A host that hides layers is opened only for one of those.
         hiding = {*also_open, *(found.hidden_in for found in swaps)}
@@ -67,8 +77,9 @@ def held_names(survey: Survey, replaced: Mapping[nn.Module, str]) -> set[str]:
     """Those of the modules that a plain attribute or a hook holds, and would go on calling."""
     for attribute, held in survey.held:
         owner = held.__self__ if isinstance(held, MethodType) else None
-        # A method of nn.Linear works on the packed layer too, through its `.weight`.
-        if isinstance(owner, nn.Module) and owner in replaced and not isinstance(owner, nn.Linear):
+        # A method of these works on the packed layer too, through its `.weight`.
+        is_served = isinstance(owner, (nn.Linear, nn.Embedding))
+        if isinstance(owner, nn.Module) and owner in replaced and not is_served:
             raise ValueError(
                 f"the attribute {attribute!r} holds a method of {replaced[owner]!r}, which "
                 "is to be replaced; let it hold the module itself, or exclude the module"

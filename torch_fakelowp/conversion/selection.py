@@ -1,7 +1,7 @@
 """Decides, from the user's patterns, which layers to touch."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -17,6 +17,7 @@ EXCLUDED = "excluded"
 NOT_INCLUDED = "not included"
 OVERRIDDEN = "overridden with None"
 HEAD = "the output head; name it in include or overrides to convert it"
+OTHER_KIND = "not among the kinds that were asked for"
 ADAPTER = "part of an adapter, which stays trainable; name it in include or overrides to convert it"
 
 
@@ -94,10 +95,11 @@ class Selection:
         include: Patterns = None,
         exclude: Patterns = None,
         overrides: Mapping[str, Config | None] | None = None,
+        kinds: Container[str] = ("linear",),
     ) -> None:
         index = _NameIndex([name for names in survey.modules.values() for name in names])
         includes, overrides = _listed(include), overrides or {}
-        self._config = config
+        self._config, self._kinds = config, kinds
         self._included = None if include is None else index.last_matches("include", includes)
         self._excluded = index.last_matches("exclude", _listed(exclude))
         self._overridden = index.last_matches("overrides", list(overrides))
@@ -117,8 +119,8 @@ class Selection:
             return self._overrides[self._overridden[name]] is None
         return name in self._excluded or (self._included is not None and name not in self._included)
 
-    def choose(self, found: FoundLayer) -> Choice:
-        names = found.names
+    def choose_for(self, module: nn.Module, names: list[str]) -> Choice:
+        """What the patterns say about any module."""
         if any(name in self._excluded for name in names):
             return Choice(None, EXCLUDED)
         overriding = [self._overridden[name] for name in names if name in self._overridden]
@@ -128,9 +130,31 @@ class Selection:
         included = self._included is None or any(name in self._included for name in names)
         if not included and not overriding:
             return Choice(None, NOT_INCLUDED)
-        if self._spelled_out.isdisjoint(names):
-            if (found.hidden_in.module if found.hidden_in else found.layer) in self._adapters:
-                return Choice(None, ADAPTER)
-            if found.layer in self._heads and not config.converts_heads:
-                return Choice(None, HEAD)
+        if module in self._adapters and self._spelled_out.isdisjoint(names):
+            return Choice(None, ADAPTER)
         return Choice(config)
+
+    def is_head(self, found: FoundLayer) -> bool:
+        return found.layer in self._heads
+
+    def choose(self, found: FoundLayer) -> Choice:
+        choice = self.choose_for(
+            found.hidden_in.module if found.hidden_in else found.layer, found.names
+        )
+        config, kind = choice.config, found.kind.name
+        if config is None:
+            return choice
+        if self.is_head(found) and "embedding" in self._kinds and "embedding" in config.kinds:
+            return choice
+        if kind not in self._kinds:
+            return Choice(None, OTHER_KIND)
+        if kind not in config.kinds:
+            return Choice(None, unserved(config, kind))
+        is_named = not self._spelled_out.isdisjoint(found.names)
+        if self.is_head(found) and not config.converts_heads and not is_named:
+            return Choice(None, HEAD)
+        return choice
+
+
+def unserved(config: Config, kind: str) -> str:
+    return f"{type(config).__name__} cannot serve the kind {kind!r}"

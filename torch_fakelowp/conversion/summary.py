@@ -1,5 +1,6 @@
 """Lists what became of each of a model's weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +11,16 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
+from ..layers.stand_ins import StandIn
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey, join
+from .roles import roles_of
 
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """``reason`` says why a layer is not converted. ``nbytes`` is the size of its weight."""
+    """``reason`` says why a layer was left, or has an unusual config. ``nbytes`` is its weight's."""
 
     name: str
     converted: bool
@@ -38,6 +41,26 @@ class WeightSummary:
     owner: str
 
 
+@dataclass(frozen=True)
+class ModuleSummary:
+    """A module that our operators can run. ``reason`` says why they do not.
+
+    ``role`` is ``"attention"``, ``"exact"`` (a norm or a function) or ``"fused"`` (a block).
+    """
+
+    name: str
+    role: str
+    reason: str | None
+
+
+# What a module of each role is called when it has the role, when it does not, and in a total.
+_ROLE_WORDS = {
+    "fused": ("fused", "unfused", "blocks fused"),
+    "attention": ("", "torch's attention", "attention modules on our operator"),
+    "exact": ("", "unchanged", "norms and functions on our operators"),
+}
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """The result of `summary`.
@@ -46,28 +69,38 @@ class Summary:
         nbytes: the size of the layers' weights, with a shared one counted once.
         other_weights: all the rest that have two or more dimensions.
         converted_share: how much of all these weights is converted, by their size in float.
+        modules: the blocks, attention modules, norms and functions that were considered.
     """
 
     layers: list[LayerSummary]
     nbytes: int
     other_weights: tuple[WeightSummary, ...] = ()
     converted_share: float | None = None  # None in a summary that the first release pickled
+    modules: tuple[ModuleSummary, ...] = ()
 
     def __repr__(self) -> str:
         rows = [["layer", "in", "out", "weight", "runs as"]]
         for layer in self.layers:
             sizes = [str(layer.in_features), str(layer.out_features), format_bytes(layer.nbytes)]
-            status = layer.config.label() if layer.config else f"unchanged: {layer.reason}"
+            status = layer.config.label() if layer.config else "unchanged"
+            status += f": {layer.reason}" if layer.reason else ""
             rows.append([layer.name or "(model)", *sizes, status])
         for weight in self.other_weights:
             shape = "x".join(map(str, weight.shape))
             status = f"unchanged: {shape} in {weight.owner}, not a linear layer"
             rows.append([weight.name, "", "", format_bytes(weight.nbytes), status])
+        for module in self.modules:
+            active, idle, _ = _ROLE_WORDS[module.role]
+            if status := f"{idle}: {module.reason}" if module.reason else active:
+                rows.append([module.name or "(model)", "", "", "", status])
         converted = sum(layer.converted for layer in self.layers)
         total = f"{converted} of {len(self.layers)} layers converted"
         total += f"; {format_bytes(self.nbytes)} of weights"
         if self.converted_share is not None:
             total += f"\n{format_share(self.converted_share)} of the model's weight bytes converted"
+        for role, (*_, words) in _ROLE_WORDS.items():
+            if reasons := [module.reason for module in self.modules if module.role == role]:
+                total += f"\n{reasons.count(None)} of {len(reasons)} {words}"
         return f"{format_table(rows, '<>>><')}\n{total}"
 
 
@@ -79,7 +112,9 @@ def format_share(share: float) -> str:
 def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
     if layer := found.packed:
         sizes = (layer.packed.nbytes, layer.in_features, layer.out_features)
-        return LayerSummary(found.name, True, None, *sizes, layer.config), layer.packed
+        return LayerSummary(
+            found.name, True, found.recorded_reason, *sizes, layer.config
+        ), layer.packed
     reason = found.recorded_reason or found.obstacle() or "not converted"
     is_unset = any(map(is_lazy, found.layer.parameters()))
     weight = torch.empty(0, 0) if is_unset else found.read().weight.values
@@ -120,6 +155,15 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
     ]
 
 
+def _summarize_modules(survey: Survey) -> Iterator[ModuleSummary]:
+    for role, reasons in roles_of(survey).items():
+        for name, reason in reasons.items():
+            module = survey.model.get_submodule(name)
+            yield ModuleSummary(
+                name, role, module._why_idle() if isinstance(module, StandIn) else reason
+            )
+
+
 def summary(model: nn.Module) -> Summary:
     """Every layer of ``model``, with its config or why it was left, and every other weight."""
     survey = Survey(model)
@@ -140,4 +184,5 @@ def summary(model: nn.Module) -> Summary:
             for name, module, w in others
         ),
         sum(converted.values()) / max(sum(in_float.values()), 1),
+        tuple(_summarize_modules(survey)),
     )

@@ -57,6 +57,16 @@ def build_layer(layer: nn.Module, swap: Swap, packed: PackedWeights) -> PackedMo
     return built
 
 
+def pack_group(root: nn.Module, group: list[Swap], packed: PackedWeights) -> None:
+    """Adds the weights of these float layers to ``packed``."""
+    weights = [swap.kind.read(root.get_submodule(swap.names[0])).weight for swap in group]
+    config = group[0].config
+    # Otherwise each is packed by itself, so that an error names its layer.
+    if all(map(config.surely_packs, weights)):
+        for swap, tensor in zip(group, config.pack_together(weights), strict=True):
+            packed.setdefault(swap.weight_key, tensor)
+
+
 def replace_module(root: nn.Module, names: list[str], new: nn.Module, is_held: bool) -> nn.Module:
     """Puts ``new`` in all the places of the module with these names, and returns the root.
 
@@ -82,8 +92,12 @@ def carry_out(plan: Plan, root: nn.Module, packed: PackedWeights) -> nn.Module:
     for kind, names in plan.hosts:
         opened = kind.open(root.get_submodule(names[0]))
         root = replace_module(root, names, opened, names[0] in plan.held)
+    waiting = {swap.names[0]: swap for swap in plan.swaps}
     for swap in progress(plan.swaps, "Converting"):
         name = swap.names[0]
+        if swap.group and swap.weight_key not in packed and waiting.keys() >= set(swap.group):
+            pack_group(root, [waiting[member] for member in swap.group], packed)
+        del waiting[name]
         built = build_layer(root.get_submodule(name), swap, packed)
         if name in plan.tied:
             built.tie_to(root.get_submodule(name).get_parameter("weight"))

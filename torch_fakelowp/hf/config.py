@@ -7,6 +7,9 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..conversion.finding import Survey
+from ..conversion.roles import checked_roles, roles_of
+from ..conversion.selection import Patterns
+from ..fusion.optimize import check_bits
 from ..storage.manifest import LayerEntry
 
 METHOD = "torch_fakelowp"
@@ -15,24 +18,34 @@ VERSION = 1
 
 @register_quantization_config(METHOD)
 class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """Says which layers of a saved model are packed, and how. ``save_pretrained`` writes it."""
+    """``QuantizationConfig(bits=8)`` has ``from_pretrained`` optimize a float model as it loads.
 
-    def __init__(self, **stored: Any) -> None:
+    ``exclude`` is as for `optimize`. In a saved folder it says which layers are packed, and how.
+    """
+
+    def __init__(self, bits: int | None = None, exclude: Patterns = None, **stored: Any) -> None:
+        self.quant_method = METHOD
+        if "layers" in stored:
+            self._read(stored)
+            return
+        if unknown := stored.keys() - {"quant_method"}:
+            raise TypeError(f"QuantizationConfig takes bits and exclude, and not {min(unknown)}")
+        self.bits = 8 if bits is None else bits
+        self.exclude = exclude if exclude is None or isinstance(exclude, str) else list(exclude)
+        check_bits(self.bits)
+
+    def _read(self, stored: dict[str, Any]) -> None:
         version = stored.get("version")
-        if "layers" not in stored:
-            raise ValueError(
-                "this QuantizationConfig lists no layers. To convert a float model, load it and "
-                "call torch_fakelowp.convert"
-            )
         if version != VERSION:
             raise ValueError(
                 f"the folder has torch_fakelowp's format version {version!r}, but this build has "
                 f"version {VERSION}; upgrade torch_fakelowp"
             )
-        self.quant_method, self.version = METHOD, VERSION
+        self.version = VERSION
         # Layers that are alike share one entry, which has their "names".
         self.layers: list[dict[str, Any]] = stored["layers"]
         self.reasons: dict[str, str] = stored.get("reasons", {})
+        self.roles = checked_roles(stored.get("roles", {}))
         self.model_dtype: str | None = stored.get("model_dtype")
 
     @classmethod
@@ -46,7 +59,13 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
                 )
         reasons = {f.name: f.recorded_reason for f in survey.layers if f.recorded_reason}
         dtype = str(survey.model.dtype).removeprefix("torch.")
-        return cls(version=VERSION, layers=list(alike.values()), reasons=reasons, model_dtype=dtype)
+        return cls(
+            version=VERSION,
+            layers=list(alike.values()),
+            reasons=reasons,
+            roles=roles_of(survey),
+            model_dtype=dtype,
+        )
 
     def entries(self) -> dict[str, LayerEntry]:
         entries: dict[str, LayerEntry] = {}

@@ -5,24 +5,26 @@ fills with the packed bytes. Afterwards the layer is replaced, and takes those b
 weight is ever made.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
-from transformers.quantizers import HfQuantizer, register_quantizer
 
-from ..conversion.finding import FoundLayer, Survey, join
+from ..conversion.finding import Survey, join
+from ..conversion.kinds import EVERY_KIND
 from ..conversion.planning import Plan
+from ..conversion.roles import Roles, give_roles
 from ..conversion.swapping import carry_out, finish_hosts
 from ..layers.loading import aligned, encode_options
 from ..storage.loading import plan_for
 from ..storage.manifest import LayerEntry
-from .config import METHOD
+
+Part = TypeVar("Part")
 
 
 def _renamings_in(conversions: Iterable[Any]) -> list[Any]:
@@ -30,18 +32,30 @@ def _renamings_in(conversions: Iterable[Any]) -> list[Any]:
     return [step for step in conversions if isinstance(step, WeightRenaming)]
 
 
-def _in_this_model(saved_names: Iterable[str], survey: Survey) -> dict[str, FoundLayer]:
+def _in_this_model(
+    saved_names: Iterable[str], model: Any, known: Mapping[str, Part]
+) -> dict[str, Part]:
     """A folder may be loaded with another head than it was saved with, or as one of its parts."""
-    layers = {name: found for found in survey.layers for name in found.names}
-    prefix = f"{survey.model.base_model_prefix}."
-    renamings = _renamings_in(get_model_conversion_mapping(survey.model))
+    prefix = f"{model.base_model_prefix}."
+    renamings = _renamings_in(get_model_conversion_mapping(model))
     matched = {}
     for name in saved_names:
         renamed = rename_source_key(join(name, "weight"), renamings, [])[0].removesuffix(".weight")
         options = (renamed, renamed.removeprefix(prefix), prefix + renamed, name)
-        if found := next((layers[option] for option in options if option in layers), None):
+        if found := next((known[option] for option in options if option in known), None):
             matched[name] = found
     return matched
+
+
+def _roles_in_this_model(saved: Roles, survey: Survey) -> Roles:
+    first_names = {name: names[0] for names in survey.modules.values() for name in names}
+    return {
+        role: {
+            ours: reasons[name]
+            for name, ours in _in_this_model(reasons, survey.model, first_names).items()
+        }
+        for role, reasons in saved.items()
+    }
 
 
 def _dtype_for(name: str, model: Any, asked: torch.dtype) -> torch.dtype:
@@ -71,18 +85,10 @@ def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str,
     return to_float
 
 
-def _align_float_weights(model: nn.Module) -> None:
-    """They lie wherever the file has them, and ATen's last bits depend on their addresses."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = aligned(tensor.data)
+class PackedFolder:
+    """The steps of ``from_pretrained`` for a folder that holds packed weights."""
 
-
-@register_quantizer(METHOD)
-class Quantizer(HfQuantizer):  # type: ignore[misc]
-    requires_calibration = True  # so that transformers takes only folders that are packed already
-    is_trainable = True
-
-    # What `preprocess_model` leaves for `postprocess_model`. By the layer's name:
+    # What `prepare` leaves for `finish`. By the layer's name:
     _entries: dict[str, LayerEntry]
     _reasons: dict[str, str]
     _float_weights: dict[str, nn.Parameter]  # on the meta device
@@ -91,14 +97,13 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     _all_ties: dict[str, str]
     _tied_to_float: dict[str, str]
 
-    def is_serializable(self) -> bool:
-        return True
+    _roles: Roles
 
-    def preprocess_model(self, model: Any, dtype: Any = None, **_: Any) -> None:
-        config, survey = self.quantization_config, Survey(model)
-        saved = config.entries()
-        matched = _in_this_model(saved, survey)
-        if not matched:
+    def prepare(self, model: Any, config: Any, dtype: Any) -> None:
+        survey, saved = Survey(model, EVERY_KIND), config.entries()
+        layers = {name: found for found in survey.layers for name in found.names}
+        matched = _in_this_model(saved, model, layers)
+        if saved and not matched:
             raise ValueError(
                 f"{type(model).__name__} has none of the folder's packed layers, "
                 f"such as {min(saved)!r}"
@@ -113,11 +118,12 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         }
         self._reasons = {
             found.name: config.reasons[name]
-            for name, found in _in_this_model(config.reasons, survey).items()
+            for name, found in _in_this_model(config.reasons, model, layers).items()
         }
+        self._roles = _roles_in_this_model(config.roles, survey)
         plan_for(survey, self._entries, {})  # for its checks
         hosts = [found.hidden_in for found in matched.values() if found.hidden_in]
-        carry_out(Plan(survey, {}, {}, also_open=hosts), model, {})
+        carry_out(Plan(survey, {}, {}, also_open=hosts, roles=self._roles), model, {})
 
         self._float_weights, self._forms = {}, {}
         for found in matched.values():
@@ -144,17 +150,16 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for name, layer in layers.items():
             layer.weight = stored[name]
 
-    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+    def weight_conversions(self, conversions: list[Any]) -> list[Any]:
         return _renamings_in(conversions)
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+    def handles(self, key: str) -> bool:
         """True turns off the check of its shape. The layer makes a better one."""
-        return param_name in self._forms
+        return key in self._forms
 
-    def postprocess_model(self, model: Any, **_: Any) -> None:
-        """Leaves the model as `convert` would have, with no mark of this plug-in."""
+    def finish(self, model: Any) -> None:
         stored = self._take_packed_weights(model)
-        plan = plan_for(Survey(model), self._entries, self._reasons)
+        plan = plan_for(Survey(model, EVERY_KIND), self._entries, self._reasons)
         carry_out(plan, model, {swap.weight_key: stored[swap.names[0]] for swap in plan.swaps})
         for name, entry in self._entries.items():
             entries = {
@@ -168,14 +173,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                     f"cannot load layer {name!r} of {model.name_or_path}: {error}"
                 ) from None
         finish_hosts(plan, model)
-        _align_float_weights(model)
+        give_roles(model, self._roles)
         model.all_tied_weights_keys = self._all_ties
-        for owner, name in (
-            (model, "hf_quantizer"),
-            (model, "_weight_conversions"),
-            (model.config, "quantization_config"),
-        ):
-            vars(owner).pop(name, None)
 
     def _take_packed_weights(self, model: Any) -> dict[str, Tensor]:
         """Gives each layer its meta weight back, or the float weight that it was tied to."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..conversion.finding import Survey, join
+from ..conversion.roles import roles_of
 from ..layers.attention import MultiheadAttention
 from ..layers.weight import PackedWeight
 from .config import METHOD, QuantizationConfig
@@ -44,7 +45,7 @@ def _check_that_a_shape_differs(survey: Survey) -> None:
         host.module for host in survey.hosts if isinstance(host.module, MultiheadAttention)
     ]
     under_new_keys = {part for one in attentions for part in (one.q_proj, one.k_proj, one.v_proj)}
-    if all(found.layer in under_new_keys for found in survey.layers if found.packed):
+    if attentions and all(found.layer in under_new_keys for found in survey.layers if found.packed):
         raise ValueError(
             "only the input projections of attention are converted, so a program without "
             "torch_fakelowp would load random ones and no error; convert out_proj too"
@@ -54,7 +55,7 @@ def _check_that_a_shape_differs(survey: Survey) -> None:
 @wraps(_save_pretrained)
 def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     survey = Survey(self)
-    if not any(found.packed for found in survey.layers):
+    if not any(found.packed for found in survey.layers) and not roles_of(survey):
         # A float model can be built from the config of a packed one.
         if METHOD in str(vars(self.config).get("quantization_config")):
             del self.config.quantization_config

@@ -6,6 +6,7 @@ from typing import Any
 from sentence_transformers.base.modules.module import Module
 
 from ..conversion.finding import Survey, join
+from ..conversion.kinds import EVERY_KIND
 from ..conversion.swapping import carry_out, finish_hosts
 from ..layers.loading import decode_options
 from ..storage.loading import plan_for
@@ -18,7 +19,10 @@ _load_torch_weights = Module.load_torch_weights.__func__
 def load_torch_weights(cls: type, *args: Any, **kwargs: Any) -> Any:
     """Converts the layers whose saved state is packed, before the state is loaded."""
     if (model := kwargs.get("model")) is not None:
-        state, survey = _load_torch_weights(cls, *args, **kwargs | {"model": None}), Survey(model)
+        state, survey = (
+            _load_torch_weights(cls, *args, **kwargs | {"model": None}),
+            Survey(model, EVERY_KIND),
+        )
         entries = {}
         for found in survey.layers:
             if (options := state.get(join(found.name, "options"))) is not None:

@@ -52,6 +52,9 @@ class MultiheadAttention(nn.MultiheadAttention):
     ``config``, or float ones without it. It also loads torch's keys, such as ``in_proj_weight``.
     """
 
+    __constants__ = ["batch_first", "_is_exact"]  # noqa: RUF012
+    _is_exact = False  # whether it attends with our operator
+
     def __init__(self, *args: Any, config: Config | None = None, **kwargs: Any) -> None:
         attention = nn.MultiheadAttention(*args, **kwargs)
         self._set_up(attention)
@@ -189,5 +192,6 @@ class MultiheadAttention(nn.MultiheadAttention):
             is_causal,
             need_weights,
             average_attn_weights,
+            self._is_exact,
         )
         return self.out_proj(mixed), weights

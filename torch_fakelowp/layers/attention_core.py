@@ -18,9 +18,11 @@ def _additive(mask: Tensor, name: str, like: Tensor) -> Tensor:
     return mask if mask.dtype == torch.float32 and like.element_size() == 2 else mask.to(like.dtype)
 
 
-def _mask(attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, keys: int) -> Tensor | None:
-    """Both masks as one that is added to the scores."""
-    batch, heads, queries = q.size(0), q.size(1), q.size(2)
+def merged_mask(
+    attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, scores: tuple[int, int, int, int]
+) -> Tensor | None:
+    """Both masks as one that is added to scores of this shape. ``q`` gives the dtype."""
+    batch, heads, queries, keys = scores
     mask: Tensor | None = None
     if attn_mask is not None:
         mask = _additive(attn_mask, "attn_mask", q)
@@ -67,6 +69,7 @@ def attend(
     is_causal: bool,
     need_weights: bool,
     average_weights: bool,
+    is_exact: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """``extra_positions`` are torch's ``bias_k``, ``bias_v`` and ``add_zero_attn``."""
     query, key, value = projected
@@ -77,7 +80,7 @@ def attend(
                     "nested inputs have no padding, so they take no key_padding_mask"
                 )
             (q, padding), (k, key_padding), (v, _) = map(padded, projected)
-            rest = (attn_mask, key_padding, is_causal, need_weights, average_weights)
+            rest = (attn_mask, key_padding, is_causal, need_weights, average_weights, is_exact)
             result = attend((q, k, v), extra_positions, heads, True, dropout, *rest)
             return nested_like(query, result[0], padding), result[1]
     if query.dim() not in [2, 3] or key.dim() != query.dim() or value.dim() != query.dim():
@@ -93,21 +96,24 @@ def attend(
     k = _split_heads(_batch_first(key, batch_first), heads, bias_k, add_zero)
     v = _split_heads(_batch_first(value, batch_first), heads, bias_v, add_zero)
     keys = _batch_first(key, batch_first).size(1)
-    mask = _mask(attn_mask, key_padding_mask, q, keys)
+    mask = merged_mask(attn_mask, key_padding_mask, q, (q.size(0), heads, q.size(2), keys))
     if mask is not None:
         mask = F.pad(mask, (0, k.size(2) - keys))
 
     weights: Tensor | None = None
     if need_weights:
         scores = (q / math.sqrt(q.size(3))) @ k.transpose(2, 3)
-        weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout).to(
-            v.dtype
-        )
-        mixed = weights @ v
+        shares = (scores if mask is None else scores + mask).softmax(-1)
+        weights = F.dropout(shares, dropout).to(v.dtype)
+    if is_exact and dropout == 0:
+        mixed = torch.ops.fakelowp.attention(q, k, v, mask)
+    elif weights is not None:
+        mixed = (weights @ v).transpose(1, 2)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2)
+    if weights is not None:
         weights = weights.mean(1) if average_weights else weights
         weights = weights if batched else weights.squeeze(0)
-    else:
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
 
-    mixed = mixed.transpose(1, 2).flatten(2)
+    mixed = mixed.flatten(2)
     return _batch_first(mixed, batch_first) if batched else mixed.squeeze(0), weights

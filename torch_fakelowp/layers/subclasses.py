@@ -1,20 +1,20 @@
-"""Packed layers that keep the methods of a user's subclass of ``nn.Linear``."""
+"""Packed layers that keep the methods of a user's subclass of a stock layer."""
 
 from typing import Any
 
-from .linear import PackedLinear
+from .packed import PackedModule
 
-_MADE: dict[tuple[type, type], type[PackedLinear]] = {}
+_MADE: dict[tuple[type, type], type[PackedModule]] = {}
 
 
-def packed_subclass(subclass: type, layer_type: type[PackedLinear]) -> type[PackedLinear]:
-    """Ours comes between the subclass and ``nn.Linear``.
+def packed_subclass(subclass: type, layer_type: type[PackedModule]) -> type[PackedModule]:
+    """Ours comes between the subclass and the stock layer.
 
     So the subclass's ``forward`` still runs, and both its ``super().forward`` and its products with
     ``self.weight`` reach our operator.
     """
 
-    def reduce(self: PackedLinear, protocol: Any) -> Any:
+    def reduce(self: PackedModule, protocol: Any) -> Any:
         return _new_layer, (subclass, layer_type), self.__getstate__()
 
     members = {"__reduce_ex__": reduce, "__module__": __name__}
@@ -24,7 +24,7 @@ def packed_subclass(subclass: type, layer_type: type[PackedLinear]) -> type[Pack
     return _MADE[bases]
 
 
-def _new_layer(subclass: type, layer_type: type[PackedLinear]) -> PackedLinear:
+def _new_layer(subclass: type, layer_type: type[PackedModule]) -> PackedModule:
     """For pickle, which cannot find a class that was made at run time."""
     made = packed_subclass(subclass, layer_type)
     return made.__new__(made)

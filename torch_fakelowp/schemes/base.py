@@ -24,6 +24,8 @@ class Config:
     first_options: ClassVar[tuple[str, ...]] = ()
     # int8 weights cost a language model's head more accuracy than all its other layers together.
     converts_heads: ClassVar[bool] = True
+    # The kinds of layer that it can convert.
+    kinds: ClassVar[tuple[str, ...]] = ("linear",)
 
     def __init_subclass__(cls) -> None:
         if "scheme" in vars(cls):
@@ -31,6 +33,14 @@ class Config:
 
     def pack(self, weight: PlainWeight) -> Tensor:
         """The weight in this scheme's packed form."""
+        raise NotImplementedError
+
+    def pack_together(self, weights: list[PlainWeight]) -> list[Tensor]:
+        """Weights that read the same input, which a scheme may then prepare once for all."""
+        return [self.pack(weight) for weight in weights]
+
+    def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        """``F.linear`` with an embedding's table, under a scheme that has that kind."""
         raise NotImplementedError
 
     def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Int8Config(Config):
     scheme = "int8"
     first_options = ("activations", "accumulate", "spill", "outlier_bits")
     converts_heads = False
+    kinds = ("linear", "embedding", "attention")
 
     activations: str | None = None
     accumulate: str = "int32"
@@ -82,6 +83,18 @@ class Int8Config(Config):
         return ops.int8_pack(
             weight.values, weight.scale, weight.zero_point, outlier_bits=self.outlier_bits
         )
+
+    def pack_together(self, weights: list[PlainWeight]) -> list[Tensor]:
+        if not self.rotate:
+            return super().pack_together(weights)
+        factors = ops.rotated_int8_factors(torch.cat([weight.floats() for weight in weights]))
+        return [ops.rotated_int8_pack(weight.floats(), factors) for weight in weights]
+
+    def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        if self.rotate:
+            return ops.rotated_int8_linear(x, packed, bias)
+        options = {"accumulate": self.accumulate, "spill": self.spill}
+        return ops.int8_linear(x, packed, bias, activations=self.effective_activations, **options)
 
     def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:
         """New factors would round every value again, so the old ones stay while they still suit."""

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from ..conversion.copying import copy_model
 from ..conversion.finding import Survey, join
+from ..conversion.kinds import EVERY_KIND
 from ..conversion.planning import Plan, Swap
+from ..conversion.roles import Roles, give_roles
 from ..conversion.swapping import carry_out, finish_hosts
 from ..layers.loading import aligned
 from ..layers.packed import PackedModule
@@ -19,20 +21,26 @@ from .manifest import LayerEntry
 from .tensors import attribute_tensors, held_tensors
 
 
-def plan_for(survey: Survey, entries: Mapping[str, LayerEntry], reasons: Mapping[str, str]) -> Plan:
+def plan_for(
+    survey: Survey,
+    entries: Mapping[str, LayerEntry],
+    reasons: Mapping[str, str],
+    roles: Roles | None = None,
+) -> Plan:
     """Converts the layers that were converted in the saved model."""
     layers = {found.name: found for found in survey.layers}
     swaps = {}
     for name, entry in entries.items():
         if name not in layers:
-            raise ValueError(f"the model has no linear layer {name!r}")
+            raise ValueError(f"the model has no linear layer or embedding {name!r}")
         found = layers[name]
         if found.packed:
             continue  # its options are checked against the file's later
         if obstacle := found.obstacle():
             raise ValueError(f"layer {name!r} cannot be converted: {obstacle}")
         swaps[found] = Swap.of(found, entry.config, entry.epilogue)
-    return Plan(survey, swaps, {layers[name]: reasons[name] for name in reasons if name in layers})
+    known = {layers[name]: reasons[name] for name in reasons if name in layers}
+    return Plan(survey, swaps, known, roles=roles)
 
 
 def _check_names(expected: set[str], found: set[str]) -> None:
@@ -144,12 +152,12 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     ``model`` gives the architecture and is not changed; built on the meta device, it costs no
     memory. A module is in eval mode if it is in ``model``, or was when saved.
     """
-    architecture = Survey(model)
+    architecture = Survey(model, EVERY_KIND)
     with ModelFile(Path(path)) as file:
         manifest = file.manifest
         try:
             tensors = _Tensors(file)
-            plan = plan_for(architecture, manifest.layers, manifest.reasons)
+            plan = plan_for(architecture, manifest.layers, manifest.reasons, manifest.roles)
             result = carry_out(plan, _skeleton(architecture, tensors, manifest.version > 1), {})
             skeleton = Survey(result)
             _fill(skeleton, tensors, manifest.layers)
@@ -160,4 +168,5 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     training = set(manifest.training)
     for name, module in result.named_modules():
         module.training &= name in training
+    give_roles(result, plan.roles)
     return result

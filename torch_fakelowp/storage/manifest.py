@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..conversion.roles import Roles, checked_roles
 from ..layers.epilogue import Epilogue
 from ..layers.packed import PackedModule
 from ..schemes import Config, config_from_dict
@@ -61,7 +62,7 @@ class LayerEntry:
 @dataclass(frozen=True)
 class Manifest:
     layers: dict[str, LayerEntry]
-    # Why each other layer was left.
+    # Why each other layer was left, or a layer has an unusual config.
     reasons: dict[str, str]
     # A shared tensor is stored once; its other names point to the stored one.
     aliases: dict[str, str]
@@ -71,6 +72,7 @@ class Manifest:
     held: list[str] = field(default_factory=list)
     # For each tensor that was not contiguous: its dimensions, from the largest stride to the least.
     orders: dict[str, list[int]] = field(default_factory=dict)
+    roles: Roles = field(default_factory=dict)
     checksums: dict[str, int] = field(default_factory=dict)
     version: int = VERSION
 
@@ -97,7 +99,7 @@ class Manifest:
             if type(value) is not container or not all(type(item) is member for item in members):
                 raise ValueError(f"its {name!r} is malformed")
         layers = {name: LayerEntry.from_dict(entry) for name, entry in stored["layers"].items()}
-        return cls(**stored | {"layers": layers})
+        return cls(**stored | {"layers": layers, "roles": checked_roles(stored.get("roles", {}))})
 
 
 class NewerFormat(Exception):
@@ -112,9 +114,10 @@ _FORMS: dict[str, tuple[type, type]] = {
     "training": (list, str),
     "held": (list, str),
     "orders": (dict, list),
+    "roles": (dict, dict),
     "checksums": (dict, int),
 }
-_SINCE_VERSION_2 = ("held", "orders", "checksums")
+_SINCE_VERSION_2 = ("held", "orders", "roles", "checksums")
 
 
 def _checksum(stored: dict[str, Any]) -> int:

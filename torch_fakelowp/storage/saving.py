@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..conversion.copying import memory_key
 from ..conversion.finding import Survey
+from ..conversion.roles import roles_of
 from ..layers.weight import PackedWeight
 from .file import write_file
 from .manifest import LayerEntry, Manifest
@@ -71,4 +72,5 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     layers = {f.name: LayerEntry.of(f.packed) for f in survey.layers if f.packed}
     reasons = {f.name: f.recorded_reason for f in survey.layers if f.recorded_reason}
     training = [name for name, module in model.named_modules() if module.training]
-    write_file(Path(path), stored, Manifest(layers, reasons, aliases, training, list(held), orders))
+    manifest = Manifest(layers, reasons, aliases, training, list(held), orders, roles_of(survey))
+    write_file(Path(path), stored, manifest)

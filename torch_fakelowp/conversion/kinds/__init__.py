@@ -1,11 +1,15 @@
 """The families of modules that conversion knows: one file for each, listed here."""
 
+from ...layers.exact_attention import ATTENTION
 from .adapters import AdapterKind
 from .attention import AttentionKind, EncoderKind
 from .base import HostKind, LayerKind
+from .embedding import EmbeddingKind
 from .linear import LinearKind
 
-LAYER_KINDS: list[LayerKind] = [LinearKind()]
+LAYER_KINDS: list[LayerKind] = [LinearKind(), EmbeddingKind()]
 HOST_KINDS: list[HostKind] = [AttentionKind(), EncoderKind(), AdapterKind()]
+# What ``kinds`` can name. Attention is a role, since it has no weight of its own.
+EVERY_KIND = (*(kind.name for kind in LAYER_KINDS), ATTENTION)
 
-__all__ = ["HOST_KINDS", "LAYER_KINDS", "HostKind", "LayerKind"]
+__all__ = ["EVERY_KIND", "HOST_KINDS", "LAYER_KINDS", "HostKind", "LayerKind"]

@@ -1,6 +1,7 @@
 """What conversion needs to know about a family of modules."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -10,6 +11,8 @@ from ...schemes import Config
 
 class LayerKind(ABC):
     """Modules with one weight, each of which a `PackedModule` can replace."""
+
+    name: ClassVar[str]  # in `convert`'s ``kinds``
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool:
@@ -34,8 +37,8 @@ class LayerKind(ABC):
         """The float layer that ``layer`` replaced, around its bias and this weight."""
 
     @abstractmethod
-    def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
-        """The rows that the layer multiplies by its weight when it is called with ``x``."""
+    def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        """The rows that the layer multiplies by its weight when it is called with ``x``, if any."""
 
 
 class HostKind(ABC):

@@ -1,6 +1,6 @@
 """Notices what a user has added to a stock module, and a replacement would lose."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from itertools import takewhile
 
 from torch import nn
@@ -20,6 +20,16 @@ _HARMLESS = frozenset(
     "__dict__ __weakref__ __slotnames__ __repr__ extra_repr "
     "reset_parameters _reset_parameters".split()
 )
+
+
+def clashing_members(stock: type, ours: Iterable[type]) -> frozenset[str]:
+    """A subclass that defines one of these manages its state itself, or would hide one of ours."""
+    managing = """
+        weight bias state_dict load_state_dict _save_to_state_dict _load_from_state_dict _apply
+        get_extra_state set_extra_state __getattr__ __getattribute__ __setattr__ __getstate__
+        __setstate__ __reduce__ __reduce_ex__ __deepcopy__ __slots__ config packed options relu
+        """.split()
+    return frozenset(managing) | {n for cls in ours for n in dir(cls) if not hasattr(stock, n)}
 
 
 def added_members(module: nn.Module, is_stock: Callable[[type], bool]) -> list[str]:

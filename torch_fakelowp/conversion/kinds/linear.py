@@ -15,17 +15,11 @@ from ...layers.packed import LayerParts, PackedModule
 from ...layers.subclasses import packed_subclass
 from ...schemes import Config
 from .base import LayerKind
-from .customized import added_members, added_state, changed_behaviour
+from .customized import added_members, added_state, changed_behaviour, clashing_members
 
-# A subclass that defines one of these manages its state itself, or would hide a member of ours.
-_CLASHING = frozenset(
-    """
-    weight bias state_dict load_state_dict _save_to_state_dict _load_from_state_dict _apply
-    get_extra_state set_extra_state __getattr__ __getattribute__ __setattr__ __getstate__
-    __setstate__ __reduce__ __reduce_ex__ __deepcopy__ __slots__ config packed options relu
-    activations accumulate spill chunk bias_first gpu promote
-    """.split()
-) | {name for cls in LAYER_TYPES for name in dir(cls) if not hasattr(nn.Linear, name)}
+_CLASHING = clashing_members(nn.Linear, LAYER_TYPES) | frozenset(
+    "activations accumulate spill chunk bias_first gpu promote".split()
+)
 
 
 def _is_stock(cls: type) -> bool:
@@ -45,6 +39,8 @@ def _stock_float_type(layer: PackedModule) -> type[nn.Module]:
 
 
 class LinearKind(LayerKind):
+    name = "linear"
+
     def matches(self, module: nn.Module) -> bool:
         return is_linear_like(module)
 
@@ -65,7 +61,7 @@ class LinearKind(LayerKind):
     def build(
         self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None
     ) -> PackedModule:
-        layer_type = layer_type_for(config)
+        layer_type: type[PackedModule] = layer_type_for(config)
         if added_members(layer, _is_stock):
             layer_type = packed_subclass(type(layer), layer_type)
         built = layer_type.from_parts(parts, config, packed)
@@ -88,5 +84,7 @@ class LinearKind(LayerKind):
         restored.register_parameter("bias", layer.bias)
         return restored
 
-    def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
+    def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        if x.dim() == 0 or x.shape[-1] != layer.in_features:  # a subclass's forward reshapes it
+            return None
         return x.reshape(x.shape[:-1].numel(), x.shape[-1])

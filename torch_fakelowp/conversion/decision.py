@@ -1,0 +1,104 @@
+"""What `convert` and `optimize` share: a decision about each layer, and acting on it."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ..display.tables import printable
+from ..layers.packed import PackedModule
+from .copying import copy_model
+from .finding import FoundLayer, Survey
+from .leftovers import mostly_float_message
+from .planning import Plan, Swap, weights_to_drop
+from .roles import Roles, give_roles
+from .selection import Choice, Selection
+from .swapping import PackedWeights, build_layer, carry_out, finish_hosts
+
+_USERS_FRAME = 4  # as a ``stacklevel``, from a function that `act_on` calls
+
+
+def _listed(reasons: Mapping[FoundLayer, str]) -> str:
+    lines = [
+        f"\n  {printable(found.name) or 'the model'}: {reason}" for found, reason in reasons.items()
+    ]
+    return "".join(lines[:5]) + (f"\n  and {len(lines) - 5} more" if len(lines) > 5 else "")
+
+
+@dataclass
+class Decision:
+    survey: Survey
+    selection: Selection
+    swaps: dict[FoundLayer, Swap] = field(default_factory=dict)
+    # Why each other float layer is left, and why a layer gets an unusual config.
+    reasons: dict[FoundLayer, str] = field(default_factory=dict)
+    blocked: dict[FoundLayer, str] = field(default_factory=dict)  # those left against the wish
+    roles: Roles = field(default_factory=dict)
+    packed: PackedWeights = field(default_factory=dict)  # the weights that are packed already
+
+    def settle_layers(self, choose: Callable[[FoundLayer], Choice]) -> None:
+        for found in (found for found in self.survey.layers if not found.packed):
+            choice = choose(found)
+            if choice.config is not None and (obstacle := found.obstacle()):
+                self.reasons[found] = self.blocked[found] = obstacle
+                continue
+            if choice.config is not None:
+                self.swaps[found] = Swap.of(found, choice.config)
+            if choice.reason is not None:
+                self.reasons[found] = choice.reason
+
+
+def _report(verb: str, decision: Decision) -> None:
+    has_roles = any(None in modules.values() for modules in decision.roles.values())
+    if not decision.swaps and not has_roles:
+        raise ValueError(f"{verb} found no layer to convert" + _listed(decision.reasons))
+    if decision.blocked:
+        message = f"{verb} left {len(decision.blocked)} layer(s) in float; summary() lists all"
+        warnings.warn(message + _listed(decision.blocked), stacklevel=_USERS_FRAME)
+    left = {found: why for found, why in decision.reasons.items() if found not in decision.swaps}
+    if (
+        message := mostly_float_message(decision.survey, decision.selection, decision.swaps, left)
+        or ""
+    ):
+        warnings.warn(f"{verb} {message}", stacklevel=_USERS_FRAME)
+
+
+def _pack_doubtful_weights(swaps: Mapping[FoundLayer, Swap], packed: PackedWeights) -> None:
+    """Packs the few weights that a scheme might refuse, before any layer is replaced."""
+    for found, swap in swaps.items():
+        if swap.weight_key not in packed and not swap.config.surely_packs(found.read().weight):
+            build_layer(found.layer, swap, packed)
+
+
+def _pass_on_advice(model: nn.Module, plan: Plan) -> None:
+    names_by_advice: dict[str, list[str]] = {}
+    for swap in plan.swaps:
+        layer = model.get_submodule(swap.names[0])
+        if isinstance(layer, PackedModule) and (advice := layer.advice()):
+            names_by_advice.setdefault(advice, []).append(swap.names[0])
+    for advice, names in names_by_advice.items():
+        others = f", like {len(names) - 1} more," if len(names) > 1 else ""
+        subject = f"layer {names[0]!r}" if names[0] else "the layer"
+        warnings.warn(f"{subject}{others} {advice}", stacklevel=_USERS_FRAME)
+
+
+def act_on(verb: str, decide: Callable[[], Decision], inplace: bool) -> nn.Module:
+    """Takes a function, since a caller that held the decision would keep the float layers alive."""
+    decision = decide()
+    _report(verb, decision)
+    survey, swaps, packed = decision.survey, decision.swaps, decision.packed
+    plan = Plan(survey, swaps, decision.reasons, roles=decision.roles)
+    model = survey.model
+    if inplace:
+        _pack_doubtful_weights(swaps, packed)
+    else:
+        model = copy_model(
+            survey, {id(weight): weight for weight in weights_to_drop(survey, swaps)}
+        )
+    del decision, survey, swaps
+    model = carry_out(plan, model, packed)
+    finish_hosts(plan, model)
+    give_roles(model, plan.roles)
+    _pass_on_advice(model, plan)
+    return model

@@ -1,0 +1,1 @@
+"""`optimize`, and the stand-ins that run whole transformers on our operators."""

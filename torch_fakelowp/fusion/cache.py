@@ -1,0 +1,87 @@
+"""Lets transformers' ``DynamicCache`` grow without being copied for each token.
+
+A layer of that cache holds ``keys`` and ``values``, and makes both anew to add a position. Here they
+are views of longer tensors, into whose next positions the attention operator writes:
+
+    | out of the window |      keys      | new | room to grow |
+
+Nothing that was ever in a view is overwritten, so whoever holds an earlier one keeps its values. If
+other code gives the layer new tensors, as beam search does, they are copied into new room.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROOM = "_fakelowp_room"
+_LEAST_SPARE = 64  # positions
+
+
+def growable_layer(cache: Any, index: int) -> Any:
+    """The cache's layer, or ``None`` if it is of a sort that has to be updated by its own code."""
+    stock = sys.modules["transformers.cache_utils"]
+    if type(cache) is not stock.DynamicCache or cache.offloading or "update" in cache.__dict__:
+        return None
+    while index >= len(cache.layers) and cache.layer_class_to_replicate is not None:
+        cache.layers.append(cache.layer_class_to_replicate())
+    layer = cache.layers[index]
+    if type(layer) is stock.DynamicSlidingWindowLayer:
+        return None if layer.record_past else layer
+    return layer if type(layer) is stock.DynamicLayer else None
+
+
+def past_length(layer: Any) -> int:
+    return layer.keys.size(2) if layer.is_initialized and layer.keys.dim() == 4 else 0
+
+
+class Room:
+    """The longer tensors behind one layer."""
+
+    def __init__(self, layer: Any, x: Tensor, heads: int, head_size: int) -> None:
+        self.end = past_length(layer)
+        needed = self.end + x.size(1)
+        shape = (x.size(0), heads, needed + max(needed // 2, _LEAST_SPARE), head_size)
+        self.keys, self.values = x.new_empty(shape), x.new_empty(shape)
+        self.views: tuple[Tensor | None, ...] = (None, None)  # those that the layer was last given
+        for room, past in (
+            ((self.keys, layer.keys), (self.values, layer.values)) if self.end else ()
+        ):
+            if past.shape != (*shape[:2], self.end, head_size):
+                raise ValueError(
+                    f"the cache has shape {tuple(past.shape)}, but this call needs a batch of "
+                    f"{shape[0]} with {heads} heads of size {head_size}"
+                )
+            room.narrow(2, 0, self.end).copy_(past)
+
+    @classmethod
+    def behind(cls, layer: Any, x: Tensor, heads: int, head_size: int) -> "Room":
+        """One that has the layer's past, and space for the positions of ``x``."""
+        room: Room | None = layer.__dict__.get(_ROOM)
+        if room is not None and room.views[0] is layer.keys and room.views[1] is layer.values:
+            batch, _, capacity, _ = room.keys.shape
+            fits = (
+                batch == x.size(0)
+                and room.end + x.size(1) <= capacity
+                and room.keys.dtype is x.dtype
+            )
+            if fits and room.keys.is_inference() == torch.is_inference_mode_enabled():
+                return room
+        return cls(layer, x, heads, head_size)
+
+    def extended(self, past: int, count: int) -> tuple[Tensor, Tensor]:
+        """Keys and values, of which the last ``count`` positions are still to be written."""
+        start, length = self.end - past, past + count
+        return self.keys.narrow(2, start, length), self.values.narrow(2, start, length)
+
+    def publish(self, layer: Any, keys: Tensor, values: Tensor, count: int) -> None:
+        """What the layer's ``update`` does, once the new positions have been written."""
+        if not layer.is_initialized:
+            layer.lazy_initialization(keys, values)
+        if layer.is_sliding:
+            layer.cumulative_length += count
+            keys, values = (whole[:, :, 1 - layer.sliding_window :] for whole in (keys, values))
+        self.end += count
+        self.views = layer.keys, layer.values = keys, values
+        layer.__dict__[_ROOM] = self

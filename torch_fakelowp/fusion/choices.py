@@ -1,0 +1,101 @@
+"""What `optimize` does with each module. It follows from the architecture alone."""
+
+from torch import nn
+
+from ..conversion.decision import Decision
+from ..conversion.finding import FoundLayer, Survey, join
+from ..conversion.kinds import EVERY_KIND
+from ..conversion.kinds.customized import added_members
+from ..conversion.roles import FINDERS, choose_roles
+from ..conversion.selection import Choice, Patterns, Selection
+from ..layers.stand_ins import StandIn
+from ..schemes import FloatConfig, Int8Config
+from .block import FUSED
+from .encoder_layer import FusedEncoderLayer
+from .exact import EXACT, find_for_torch
+from .exact_transformers import find_for_transformers
+from .families import TORCH_ENCODER, Family, family_of
+from .inspection import foreign_code
+from .transformers_block import FusedTransformersBlock
+
+# Rotation pads the inputs to a multiple of this, and a few outputs take no time to speak of.
+_LEAST_SIDE = 32
+_LEAST_TABLE_ROWS = 4096
+_SMALL_LAYER = f"a side is under {_LEAST_SIDE}, so int8 would gain nothing"
+_SMALL_TABLE = "a small table, so int8 would save little"
+_OWN_LOOKUP = "a table with code of its own, and no vocabulary"
+
+
+def _find_exact(module: nn.Module) -> type[StandIn] | str | None:
+    found = find_for_torch(module) or find_for_transformers(module)
+    return f"it {reason}" if found and (reason := foreign_code(module)) else found
+
+
+def _inherited_family(module: nn.Module) -> Family | None:
+    return next(filter(None, map(family_of, type(module).__mro__)), None)
+
+
+def _find_fused(module: nn.Module) -> type[StandIn] | str | None:
+    if family := family_of(type(module)):
+        return FusedEncoderLayer if family is TORCH_ENCODER else FusedTransformersBlock
+    return _inherited_family(module) and f"it is a {type(module).__name__}, whose code is unknown"
+
+
+FINDERS.update({EXACT: _find_exact, FUSED: _find_fused})
+
+
+def _vocabularies(survey: Survey) -> set[object]:
+    """The tables that a model looks its tokens up in."""
+    tables = set()
+    for module in survey.modules:
+        try:
+            tables.add(module.get_input_embeddings())  # type: ignore[operator]
+        except (AttributeError, NotImplementedError):  # most modules have none, and some say so
+            continue
+    return tables
+
+
+class _Chooser:
+    def __init__(self, survey: Survey, selection: Selection) -> None:
+        self._selection = selection
+        self._vocabularies = _vocabularies(survey)
+        self.groups: list[tuple[str, ...]] = []
+        self._in_blocks: set[str] = set()
+        for module, names in survey.modules.items():
+            if family := _inherited_family(module):
+                self.groups += [
+                    tuple(join(names[0], n) for n in group) for group in family.groups()
+                ]
+                layers = (*family.attention_layers, *family.feed_forward_layers)
+                self._in_blocks.update(join(names[0], name) for name in layers)
+
+    def _why_table_is_left(self, table: nn.Embedding) -> str | None:
+        if table in self._vocabularies:
+            return _SMALL_TABLE if table.embedding_dim < _LEAST_SIDE else None
+        if table.embedding_dim < _LEAST_SIDE or table.num_embeddings < _LEAST_TABLE_ROWS:
+            return _SMALL_TABLE
+        # Such a table of positions often slices its weight, which would unpack all of it.
+        return _OWN_LOOKUP if added_members(table, lambda cls: cls is nn.Embedding) else None
+
+    def choose(self, found: FoundLayer) -> Choice:
+        choice = self._selection.choose(found)
+        if choice.config is None or found.obstacle() or found.name in self._in_blocks:
+            return choice
+        if isinstance(found.layer, nn.Embedding):
+            reason = self._why_table_is_left(found.layer)
+            return Choice(None, reason) if reason else choice
+        is_small = min(found.read().weight.values.shape) < _LEAST_SIDE
+        return Choice(FloatConfig(), _SMALL_LAYER) if is_small else choice
+
+
+def decide(model: nn.Module, exclude: Patterns = None) -> Decision:
+    survey = Survey(model, EVERY_KIND)
+    selection = Selection(survey, Int8Config(rotate=True), exclude=exclude, kinds=EVERY_KIND)
+    roles = choose_roles(survey, FINDERS, lambda *module: selection.choose_for(*module).reason)
+    decision, chooser = Decision(survey, selection, roles=roles), _Chooser(survey, selection)
+    decision.settle_layers(chooser.choose)
+    swaps = {found.name: swap for found, swap in decision.swaps.items()}
+    for group in chooser.groups:
+        for name in group if len(group) > 1 and swaps.keys() >= set(group) else ():
+            swaps[name].group = group
+    return decision

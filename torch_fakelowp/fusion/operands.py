@@ -1,0 +1,108 @@
+"""Gathers a block's tensors and options as the two block operators take them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..layers.linear import Int8Linear
+from ..layers.stand_ins import StandIn
+from ..native.library import ops
+from .exact import ExactFunction, ExactNorm
+from .families import Family
+
+_attention_block, _feed_forward_block = ops.attention_block.default, ops.feed_forward_block.default
+
+
+def exact_gelu(x: Tensor) -> Tensor:
+    """In place of ``F.gelu``, where a block holds that function and no module."""
+    return torch.ops.fakelowp.apply_function(x, "gelu")
+
+
+def part_of(block: nn.Module, name: str) -> Any:
+    part: Any = block
+    for step in name.split("."):
+        part = getattr(part, step, None)
+    return part
+
+
+def _function_name(function: Any) -> str | None:
+    if isinstance(function, ExactFunction):
+        return function._function()
+    if function is F.relu or type(function) is nn.ReLU:
+        return "relu"
+    return "gelu" if function is exact_gelu else None
+
+
+def unfit_part(block: nn.Module, family: Family) -> str | None:
+    """Why the operators cannot take the block's parts, if they cannot."""
+    for name in (*family.attention_layers, *family.feed_forward_layers):
+        layer = part_of(block, name)
+        if type(layer) is not Int8Linear or not layer._is_rotated or layer.relu:
+            return f"{name} is not a plain rotated int8 layer"
+        if layer.packed.is_meta:
+            return "its weights are on the meta device"
+    for name in (*family.norms, *family.head_norms):
+        if not isinstance(part_of(block, name), ExactNorm):
+            return f"{name} is not one of our norms"
+    norms = [part_of(block, name)._operands() for name in (family.norms[0], *family.head_norms)]
+    if any((n.bias, n.eps, n.center) != (None, norms[0].eps, False) for n in norms[1:]):
+        return "the norms of its heads differ from its own"
+    if _function_name(part_of(block, family.function)) is None:
+        return f"{family.function} is not ReLU or one of our functions"
+    if not isinstance(part_of(block, family.attention), StandIn):
+        return f"{family.attention} does not use our attention"
+    return None
+
+
+def _half(block: nn.Module, names: tuple[str, ...], norm: str, is_first: bool) -> tuple[Any, ...]:
+    layers = [part_of(block, name) for name in names]
+    biases = [layer.bias for layer in layers]
+    given = [bias for bias in biases if bias is not None]
+    biases = [given[0].new_empty(0) if bias is None else bias for bias in biases] if given else []
+    return [layer.packed for layer in layers], biases, *part_of(block, norm)._operands(), is_first
+
+
+@dataclass
+class Operands:
+    attention: nn.Module
+    first_half: tuple[Any, ...]
+    head_norms: tuple[Tensor | None, ...]
+    second_half: tuple[Any, ...]
+    head_size: int
+    key_heads: int
+
+    @classmethod
+    def of(cls, block: Any, family: Family) -> "Operands":
+        attention = part_of(block, family.attention)
+        is_first = bool(block.norm_first) if family.norm_first is None else family.norm_first
+        size = getattr(attention, family.head_size)
+        first = _half(block, family.attention_layers, family.norms[0], is_first)
+        second = _half(block, family.feed_forward_layers, family.norms[1], is_first)
+        keys, output = (
+            part_of(block, name)
+            for name in (family.attention_layers[1], family.attention_layers[-1])
+        )
+        return cls(
+            attention,
+            (*first, size, getattr(attention, "scaling", size**-0.5)),
+            tuple(part_of(block, name).weight for name in family.head_norms) or (None, None),
+            (*second, _function_name(part_of(block, family.function))),
+            size,
+            (output.in_features if keys is output else keys.out_features) // size,
+        )
+
+    def run(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        is_causal: bool = False,
+        angles: tuple[Tensor | None, ...] = (None, None),
+        cache: tuple[Tensor, ...] = (),
+    ) -> Tensor:
+        x = _attention_block(
+            x, *self.first_half, mask, is_causal, 0, *angles, *self.head_norms, *cache
+        )
+        return _feed_forward_block(x, *self.second_half)

@@ -1,0 +1,109 @@
+"""Attention modules whose two products and softmax are our operator's.
+
+transformers looks up its attention function by name on each call. Ours takes the name "sdpa", so
+that models build their masks as before, and it passes on every call from a module that is not ours.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .attention import MultiheadAttention
+from .stand_ins import StandIn
+
+ATTENTION = "attention"
+
+
+class ExactMultiheadAttention(StandIn, MultiheadAttention):
+    _role = ATTENTION
+    _original_type = MultiheadAttention
+    _is_exact = True
+
+
+class ExactAttention(StandIn):
+    """For a module of transformers."""
+
+    _role = ATTENTION
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if _functions().get("sdpa") is _stock().sdpa_attention_forward:
+            _functions().register("sdpa", _sdpa)
+
+    def _implementation(self) -> str:
+        return getattr(self.__dict__.get("config"), "_attn_implementation", "sdpa")
+
+    def _attention_function(self) -> object:
+        return _functions().get(self._implementation())
+
+    def _why_idle(self) -> str | None:
+        if self._attention_function() is _sdpa:
+            return None
+        if (name := self._implementation()) == "sdpa":
+            return "another function is registered as 'sdpa'"
+        return f"the model's attention implementation is {name!r}, and not 'sdpa'"
+
+
+def looks_up_its_attention(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+_IMPORTED: dict[str, Any] = {}
+
+
+def _functions() -> Any:
+    if not _IMPORTED:
+        from transformers.integrations import sdpa_attention
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        _IMPORTED.update(functions=ALL_ATTENTION_FUNCTIONS, stock=sdpa_attention)
+    return _IMPORTED["functions"]
+
+
+def _stock() -> Any:
+    return _IMPORTED["stock"]
+
+
+def _sdpa(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    mixed = _attend(module, *args, **kwargs) if isinstance(module, ExactAttention) else None
+    if mixed is None:
+        return _stock().sdpa_attention_forward(module, *args, **kwargs)
+    return mixed, None
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **options: Any,
+) -> Tensor | None:
+    """``None`` for a call that needs torch's function, or its complaint."""
+    if dropout or options.get("softcap") is not None or options.get("output_attentions"):
+        return None
+    if not (query.dim() == 4 and query.shape[0] == key.shape[0] and key.shape[1] == value.shape[1]):
+        return None
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = bool(causal) and attention_mask is None
+    queries = query.shape[2]
+    if causal and queries > 1 and key.shape[2] != queries:
+        if key.shape[2] < queries:
+            return None
+        # The rest is the empty part of a static cache.
+        key, value = key[:, :, :queries], value[:, :, :queries]
+        position_bias = None if position_bias is None else position_bias[..., :queries]
+    if position_bias is not None:
+        attention_mask = _stock().create_position_bias_mask(
+            position_bias, attention_mask, False, query, key
+        )
+    return torch.ops.fakelowp.attention(
+        query, key, value, attention_mask, causal=causal, scale=scaling
+    )
