@@ -20,7 +20,7 @@ from .roles import roles_of
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """``reason`` says why a layer was left, or has an unusual config. ``nbytes`` is its weight's."""
+    """``reason`` says why it was left, or has an unusual config. ``nbytes`` is its weight's."""
 
     name: str
     converted: bool

@@ -1,7 +1,7 @@
 """Lets transformers' ``DynamicCache`` grow without being copied for each token.
 
-A layer of that cache holds ``keys`` and ``values``, and makes both anew to add a position. Here they
-are views of longer tensors, into whose next positions the attention operator writes:
+A layer of that cache holds ``keys`` and ``values``, and makes both anew to add a position. Here
+they are views of longer tensors, into whose next positions the attention operator writes:
 
     | out of the window |      keys      | new | room to grow |
 

@@ -17,7 +17,6 @@ class FusedEncoderLayer(FusedBlock, nn.TransformerEncoderLayer):
 
     _original_type = nn.TransformerEncoderLayer
     _family = TORCH_ENCODER
-    _unfused = nn.TransformerEncoderLayer.forward
 
     @classmethod
     def _take_over(cls, module: Any) -> None:
@@ -47,7 +46,7 @@ class FusedEncoderLayer(FusedBlock, nn.TransformerEncoderLayer):
 
     def _try_both_ways(self, operands: Operands, x: Tensor, hidden: Tensor) -> tuple[Any, Any]:
         src = x if self.self_attn.batch_first else x.transpose(0, 1)
-        return self._fused(operands, src, None, hidden), self._unfused(src, None, hidden)
+        return self._fused(operands, src, None, hidden), super().forward(src, None, hidden)
 
     def forward(
         self,
@@ -61,4 +60,11 @@ class FusedEncoderLayer(FusedBlock, nn.TransformerEncoderLayer):
             # Without its mask, `is_causal` is an error, which the original reports.
             if operands is not None and src.dim() == 3 and not (is_causal and src_mask is None):
                 return self._fused(operands, src, src_mask, src_key_padding_mask)
-        return self._unfused(src, src_mask, src_key_padding_mask, is_causal)
+            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
+        # TorchScript has no super(), so these are the original's steps.
+        elif self.norm_first:
+            x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal)
+            return x + self._ff_block(self.norm2(x))
+        else:
+            x = self.norm1(src + self._sa_block(src, src_mask, src_key_padding_mask, is_causal))
+            return self.norm2(x + self._ff_block(x))

@@ -11,7 +11,7 @@ from ..conversion.kinds.adapters import adapters_in
 from ..conversion.references import is_own_forward
 
 GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
-_MAKERS = ("torch", "transformers", "torch_fakelowp", "abc", "builtins", "typing")
+_MAKERS = ("torch", "transformers", "kernels", "torch_fakelowp")  # kernels is part of the second
 
 
 def _is_the_makers(module_name: str) -> bool:

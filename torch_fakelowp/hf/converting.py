@@ -48,7 +48,7 @@ class FloatFolder:
         return key in self._swaps
 
     def convert(self, tensors: dict[str, Any], model: nn.Module, **_: Any) -> dict[str, Any]:
-        """transformers calls this with weights that it has read, and loads those that it returns."""
+        """transformers calls this with weights that it has read, and loads what it returns."""
         results = dict(tensors)
         for key, value in tensors.items():
             if swap := self._swaps.get(key):

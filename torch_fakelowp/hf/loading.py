@@ -187,6 +187,9 @@ class PackedFolder:
             if layer.weight not in by_parameter:
                 by_parameter[layer.weight] = aligned(layer.weight.data)
             stored[name] = by_parameter[layer.weight]
+            # Tying pads a head's bias to the rows of its weight, and packed bytes have one more.
+            if getattr(layer, "bias", None) is not None:
+                layer.bias.data = layer.bias.data[: self._entries[name].out_features]
             tied = self._tied_to_float.get(key)
             layer.weight = float_weight if tied is None else model.get_parameter(tied)
         return stored

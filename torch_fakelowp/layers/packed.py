@@ -116,6 +116,8 @@ class PackedModule(nn.Module):
             *self._call_options(),
             "config",
             "relu",
+            "in_features",
+            "out_features",
             "_loads_transposed",
             "_weight_dtype",
         }

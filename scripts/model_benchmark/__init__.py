@@ -1,0 +1,1 @@
+"""Times whole models against OpenVINO, ONNX Runtime and llama.cpp."""

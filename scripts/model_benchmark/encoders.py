@@ -1,0 +1,136 @@
+"""Encoders, against the int8 of OpenVINO and of ONNX Runtime."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import nncf
+import onnx
+import onnxruntime
+import openvino
+import torch
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.optimizer import optimize_model
+from sklearn.datasets import load_sample_images
+from torch import Tensor, nn
+from transformers import AutoModel, AutoTokenizer
+
+import torch_fakelowp as flp
+
+from .common import OURS, THREADS, Result, english_tokens, take_turns, timed
+
+OPENVINO, ORT = "OpenVINO", "ORT"
+_TEXT_SHAPES = [(1, 16), (1, 128), (8, 128), (1, 512)]
+MODELS = {
+    "MiniLM-L6": ("sentence-transformers/all-MiniLM-L6-v2", _TEXT_SHAPES),
+    "BERT-base": ("google-bert/bert-base-uncased", _TEXT_SHAPES),
+    "ViT-base": ("google/vit-base-patch16-224", [(1, 197), (8, 197)]),
+}
+_CALIBRATION_SAMPLES = 32
+
+
+class _LastHiddenState(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).last_hidden_state
+
+
+def _text_sampler(name: str) -> Callable[[int, int], Tensor]:
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokens = english_tokens(tokenizer)
+
+    def sample(batch: int, length: int) -> Tensor:
+        starts = torch.randint(len(tokens) - length, (batch, 1))
+        rows = tokens[starts + torch.arange(length)]
+        rows[:, 0], rows[:, -1] = tokenizer.cls_token_id, tokenizer.sep_token_id
+        return rows
+
+    return sample
+
+
+def _sample_images(batch: int, _patches: int) -> Tensor:
+    """Crops of scikit-learn's two photographs."""
+    photos = [
+        torch.tensor(image).permute(2, 0, 1) / 127.5 - 1 for image in load_sample_images().images
+    ]
+    corners = torch.randint(200, (batch, 2)).tolist()
+    return torch.stack([photos[y % 2][:, y : y + 224, 2 * x : 2 * x + 224] for y, x in corners])
+
+
+def _export(model: nn.Module, example: Tensor, path: Path) -> None:
+    axes = {0: "batch"} if example.is_floating_point() else {0: "batch", 1: "length"}
+    options: Any = {"input_names": ["x"], "dynamic_axes": {"x": axes}, "opset_version": 17}
+    torch.onnx.export(model, (example,), path, dynamo=False, **options)
+
+
+def _for_openvino(model: nn.Module, samples: list[Tensor], path: Path) -> None:
+    """Converting from PyTorch keeps attention as one operator."""
+    converted = openvino.convert_model(model, example_input=samples[0])
+    data = nncf.Dataset([sample.numpy() for sample in samples])
+    quantized = nncf.quantize(converted, data, model_type=nncf.ModelType.TRANSFORMER)
+    openvino.save_model(quantized, path, compress_to_fp16=False)
+
+
+def _for_ort(exported: Path, config: Any, path: Path) -> None:
+    """Its tool for transformers fuses what it recognizes, before the weights are quantized."""
+    sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}
+    fused = optimize_model(str(exported), config.model_type, opt_level=0, **sizes).model
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    operators = ["MatMul", "Attention", "Gather", "EmbedLayerNormalization"]
+    quantize_dynamic(fused, path, operators, per_channel=True, extra_options=options)
+
+
+def _run_openvino(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
+    """Compiled for this one shape, which is its fastest form."""
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape(list(x.shape))
+    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = core.compile_model(
+        model, "CPU", options | {"ENABLE_CPU_PINNING": False}
+    ).create_infer_request()
+    return lambda: request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0]
+
+
+def _run_ort(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, {"x": x.numpy()})[0]
+
+
+def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result]:
+    """The peers' files are made once, and kept in ``folder``."""
+    name, shapes = MODELS[label]
+    model = _LastHiddenState(AutoModel.from_pretrained(name, add_pooling_layer=False)).eval()
+    sample = _sample_images if label.startswith("ViT") else _text_sampler(name)
+    exported, ort_file, openvino_file = (
+        folder / f"{label}{end}" for end in (".onnx", "-int8.onnx", "-int8.xml")
+    )
+    if not (ort_file.exists() and openvino_file.exists()):
+        torch.manual_seed(0)
+        _export(model, sample(2, 24), exported)
+        _for_ort(exported, model.model.config, ort_file)
+        _for_openvino(model, [sample(1, 128) for _ in range(_CALIBRATION_SAMPLES)], openvino_file)
+    fast = flp.optimize(model)
+    torch.manual_seed(1)
+    for batch, length in shapes:
+        x = sample(batch, length)
+        expected = model(x)
+        for threads in THREADS:
+            calls = {
+                OURS: partial(fast, x),
+                OPENVINO: _run_openvino(openvino_file, x, threads),
+                ORT: _run_ort(ort_file, x, threads),
+            }
+            errors = {
+                who: float((torch.as_tensor(call()) - expected).norm() / expected.norm())
+                for who, call in calls.items()
+            }
+            times = take_turns({who: timed(call) for who, call in calls.items()}, threads, seconds)
+            yield Result(label, f"{batch}×{length}", threads, times, errors)

@@ -1,0 +1,38 @@
+"""Installs the peers into this environment."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from torch_fakelowp.native.processor import cpu_name
+
+_WHEELS = ["openvino", "nncf", "onnx", "onnxruntime", "gguf", "scikit-learn", "pillow"]
+_LLAMA = "llama-cpp-python==0.3.38"
+_BUILD_OPTIONS = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF"
+
+
+def _pip(*arguments: str, **environment: str) -> None:
+    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+    subprocess.run(command, check=True, env=os.environ | environment)
+
+
+def install_peers() -> None:
+    """Ready-made builds of llama.cpp leave out vector instructions, so it is built for this CPU."""
+    installed = {found.name.lower() for found in metadata.distributions()}
+    if missing := [name for name in _WHEELS if name not in installed]:
+        _pip(*missing)
+    stamp, wanted = Path(sys.prefix) / "llama-cpp-built-for", f"{_LLAMA} {cpu_name()}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print("Building llama.cpp, which takes some minutes", file=sys.stderr)
+        anew = [
+            "--force-reinstall",
+            "--no-deps",
+            "--no-cache-dir",
+            "--no-binary",
+            "llama-cpp-python",
+        ]
+        _pip(*anew, _LLAMA, CMAKE_ARGS=_BUILD_OPTIONS)
+        _pip(_LLAMA)  # its requirements
+        stamp.write_text(wanted)

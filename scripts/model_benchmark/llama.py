@@ -1,0 +1,84 @@
+"""Runs a Llama-like model in llama.cpp, with Q8_0 weights."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+import torch
+from torch import Tensor
+
+_SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
+_CONTEXT = 1280
+
+
+def _interleaved(weight: Tensor, heads: int) -> Tensor:
+    """llama.cpp turns neighbouring features of a head together, and transformers its two halves."""
+    return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    for name, weight in model.named_parameters():
+        if count := heads.get(name.split(".")[-2]):
+            weight = _interleaved(weight, count)
+        form = gguf.GGMLQuantizationType["Q8_0" if weight.dim() == 2 else "F32"]
+        values = gguf.quantize(weight.detach().float().numpy(), form)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=form)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class LlamaCpp:
+    """Its C interface, with nothing around it but the choice of the likeliest token."""
+
+    def __init__(self, path: Path, flash_attention: bool) -> None:
+        llama_cpp.llama_log_set(_SILENCE, None)
+        llama_cpp.llama_backend_init()
+        self._model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx, options.flash_attn_type = _CONTEXT, int(flash_attention)
+        self._context = llama_cpp.llama_init_from_model(self._model, options)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(self._model)
+        )
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
+
+    def use_threads(self, threads: int) -> None:
+        llama_cpp.llama_set_n_threads(self._context, threads, threads)
+
+    def keep_first(self, positions: int) -> None:
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, positions, -1)
+
+    def read(self, tokens: list[int]) -> Tensor:
+        """Returns the logits that follow the last token."""
+        array = (ctypes.c_int32 * len(tokens))(*tokens)
+        if llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError("llama.cpp could not decode")
+        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
+        return torch.from_numpy(np.ctypeslib.as_array(logits, (self._vocabulary,)))
+
+    def generate(self, prompt: list[int], count: int) -> None:
+        for _ in range(count):
+            prompt = [int(self.read(prompt).numpy().argmax())]
