@@ -3,6 +3,7 @@
 import copy
 import tempfile
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from transformers.quantizers import auto
 
 import torch_fakelowp as flp
 from torch_fakelowp.analysis.distance import Distance
+from torch_fakelowp.hf import QuantizationConfig
 
 from .inputs import outputs_of
 from .tiny_models import TinyModel
@@ -52,10 +54,10 @@ def _sensitivity(tiny: TinyModel, expected: Tensor) -> float:
     return max(errors)
 
 
-def _convert(model: Any, config: Any) -> Any:
+def _convert(verb: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        converted = flp.convert(model, config)
+        converted = verb(model, *args, **kwargs)
     warned = any("weight bytes in float" in str(warning.message) for warning in caught)
     share = flp.summary(converted).converted_share or 0
     _require(share >= 0.5 or warned, f"only {share:.0%} is converted, and nothing says so")
@@ -91,17 +93,27 @@ def _check_folder(tiny: TinyModel, converted: Any, folder: Path) -> str:
     raise AssertionError("the folder loads without the plug-in")
 
 
-def check(tiny: TinyModel) -> Result:
+def _check_optimizing_while_loading(tiny: TinyModel, folder: Path) -> None:
+    tiny.model.save_pretrained(folder)
+    load = type(tiny.model).from_pretrained
+    expected = outputs_of(flp.optimize(load(folder)), tiny.inputs)
+    actual = outputs_of(load(folder, quantization_config=QuantizationConfig(bits=8)), tiny.inputs)
+    _require(torch.equal(actual, expected), "optimizing while loading gives other bits")
+
+
+def check(tiny: TinyModel, verb: Callable[..., Any]) -> Result:
     """Raises if the model is converted wrongly, or does not come back with the same bits."""
     model, inputs = tiny.model, tiny.inputs
     if not flp.summary(model).layers:
         return Result(0, 0, "no linear layer")
     expected = outputs_of(model, inputs)
     # Packed float32 differs only in the order of its sums, so it shows any fault in the wiring.
-    error = _error(outputs_of(_convert(model, flp.FloatConfig()), inputs), expected)
+    kinds = "all" if verb is flp.optimize else ["linear"]
+    packed = _convert(flp.convert, model, flp.FloatConfig(), kinds=kinds)
+    error = _error(outputs_of(packed, inputs), expected)
     _require(error < 1e-3, f"packed float32 has an error of {error:.2%}")
 
-    converted = _convert(model, flp.Int8Config())
+    converted = _convert(verb, model)
     actual, restored = outputs_of(converted, inputs), flp.to_float(converted)
     _require(restored.state_dict().keys() == model.state_dict().keys(), "to_float has other keys")
     error = _error(actual, expected)
@@ -112,4 +124,6 @@ def check(tiny: TinyModel) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         _check_own_file(tiny, converted, actual, Path(folder))
         remark = _check_folder(tiny, converted, Path(folder))
+        if verb is flp.optimize and not remark:
+            _check_optimizing_while_loading(tiny, Path(folder) / "original")
     return Result(flp.summary(converted).converted_share or 0, error, remark)

@@ -78,9 +78,9 @@ def _for_openvino(model: nn.Module, samples: list[Tensor], path: Path) -> None:
 def _for_ort(exported: Path, config: Any, path: Path) -> None:
     """Its tool for transformers fuses what it recognizes, before the weights are quantized."""
     sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}
-    fused = optimize_model(str(exported), config.model_type, opt_level=0, **sizes).model
+    fused = optimize_model(str(exported), config.model_type, opt_level=1, **sizes).model
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    operators = ["MatMul", "Attention", "Gather", "EmbedLayerNormalization"]
+    operators = ["MatMul", "Attention"]
     quantize_dynamic(fused, path, operators, per_channel=True, extra_options=options)
 
 
@@ -133,4 +133,4 @@ def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result
                 for who, call in calls.items()
             }
             times = take_turns({who: timed(call) for who, call in calls.items()}, threads, seconds)
-            yield Result(label, f"{batch}×{length}", threads, times, errors)
+            yield Result(label, f"{batch}x{length}", threads, times, errors)
