@@ -44,42 +44,52 @@ class AttentionJob {
         sharers_(call.queries.count / call.keys.count),
         first_head_(key_head * sharers_),
         values_(call.values.of(sequence, key_head)),
-        reach_{round_down(reach_of(rows.begin).begin, kPanelWidth), reach_of(rows.end - 1).end},
+        reach_{round_down(reach_of(rows.begin / sharers_).begin, kPanelWidth),
+               reach_of((rows.end - 1) / sharers_).end},
         panels_(call.kernels, call.keys.of(sequence, key_head), values_, reach_,
                 rows.size() > kBlockRows / 2, scratch_),
         queries_(sheet(call.queries.first.columns)),
         scores_(sheet(reach_.size())),
         sums_(sheet(values_.columns)),
+        results_(sheet(values_.columns)),
         buffer_(scratch_.take<float>(std::max(reach_.size(), values_.columns))) {}
 
   void run(Range rows) {
     queries_.rows = scores_.rows = sums_.rows = rows.size();
     const Range keys = load_queries(rows);
-    const Sheet<const float> queries{queries_.data, rows.size(), queries_.columns, queries_.stride};
     for (const Range part : Pieces{keys, kKeysAtOnce}) {
-      panels_.score(queries, part, columns_of<float>(scores_, part, keys));
+      panels_.score(columns_of<const float>(queries_, {0, queries_.columns}, {}), part,
+                    columns_of<float>(scores_, part, keys));
     }
-    for (int64_t r = 0; r < rows.size(); ++r) inverse_sums_[r] = weigh(rows.begin + r, r, keys);
+    scores_.columns = round_up(keys.size(), kPanelWidth);
+    for (int64_t r = 0; r < rows.size(); ++r) hide_unseen_keys(r, keys);
+    call_.kernels.weigh(scores_, inverse_sums_);
     if (keys.size() == 0) std::fill_n(sums_.data, rows.size() * sums_.stride, 0.0F);
     for (const Range part : Pieces{keys, kKeysAtOnce}) {
       panels_.mix(columns_of<const float>(scores_, part, keys), part, sums_,
                   part.begin == keys.begin);
     }
-    for (int64_t r = 0; r < rows.size(); ++r) store(rows.begin + r, r, keys);
+    if (!store_finds_nan()) return;
+    for (int64_t r = 0; r < rows.size(); ++r) mix_with_care(r, keys);
+    store_finds_nan();
   }
 
  private:
-  int64_t query_of(int64_t row) const { return row / sharers_; }
-  int64_t head_of(int64_t row) const { return first_head_ + row % sharers_; }
+  struct Row {
+    int64_t query;
+    int64_t head;
+    Range seen;  // of the keys
+  };
+
   bool has_mask() const { return call_.options.mask.first.present(); }
 
-  Input row_of(const Heads& heads, int64_t row) const {
-    return heads.of(sequence_, head_of(row)).part({query_of(row), query_of(row) + 1});
+  Input mask_of(const Row& row) const {
+    return call_.options.mask.of(sequence_, row.head).part({row.query, row.query + 1});
   }
 
-  Range reach_of(int64_t row) const {
+  Range reach_of(int64_t query) const {
     const int64_t keys = call_.keys.first.rows;
-    return keys_within_reach(call_.options, keys - call_.queries.first.rows + query_of(row), keys);
+    return keys_within_reach(call_.options, keys - call_.queries.first.rows + query, keys);
   }
 
   // An odd number of cache lines wide, so that a tile's rows fall into different cache sets.
@@ -89,43 +99,43 @@ class AttentionJob {
   }
 
   template <typename T>
-  static Sheet<T> columns_of(Sheet<float> scores, Range part, Range all) {
-    return {scores.data + (part.begin - all.begin), scores.rows, part.size(), scores.stride};
+  static Sheet<T> columns_of(Sheet<float> sheet, Range part, Range all) {
+    return {sheet.data + (part.begin - all.begin), sheet.rows, part.size(), sheet.stride};
   }
 
   // Returns the keys that any of the rows sees, from the start of a panel.
   Range load_queries(Range rows) {
-    const float scale = call_.options.scale * kLog2OfE;
     Range keys{reach_.end, 0};
+    Row row{rows.begin / sharers_, first_head_ + rows.begin % sharers_, {}};
     for (int64_t r = 0; r < rows.size(); ++r) {
-      const int64_t row = rows.begin + r;
-      float* query = queries_.row(r);
-      read_floats(row_of(call_.queries, row), {0, 1}, {0, queries_.columns}, query, 0);
-      for (int64_t k = 0; k < queries_.columns; ++k) query[k] *= scale;
-      Range& seen = seen_[r] = reach_of(row);
-      if (has_mask()) seen = without_hidden_ends(row_of(call_.options.mask, row), seen);
+      Range& seen = row.seen = reach_of(row.query);
+      if (has_mask()) seen = without_hidden_ends(mask_of(row), seen);
       if (seen.size() > 0) keys = {std::min(keys.begin, seen.begin), std::max(keys.end, seen.end)};
+      rows_[r] = row;
+      if (++row.head == first_head_ + sharers_) row = {row.query + 1, first_head_, {}};
+    }
+    for (int64_t r = 0; r < std::min(sharers_, rows.size()); ++r) {
+      const Range queries{rows_[r].query, rows_[r].query + ceil_div(rows.size() - r, sharers_)};
+      read_head_rows(call_.kernels, call_.queries.of(sequence_, rows_[r].head).part(queries),
+                     call_.options.scale * kLog2OfE,
+                     {queries_.row(r), 0, queries_.columns, sharers_ * queries_.stride});
     }
     return keys.size() > 0 ? Range{round_down(keys.begin, kPanelWidth), keys.end} : Range{};
   }
 
-  // Turns a row of scores into weights, and returns the inverse of their sum.
-  float weigh(int64_t row, int64_t r, Range keys) {
+  void hide_unseen_keys(int64_t r, Range keys) {
     float* scores = scores_.row(r);
-    const int64_t count = round_up(keys.size(), kPanelWidth);
-    const Range seen = seen_[r].size() > 0 ? seen_[r] : Range{keys.begin, keys.begin};
+    const Range seen = rows_[r].seen.size() > 0 ? rows_[r].seen : Range{keys.begin, keys.begin};
     std::fill(scores, scores + (seen.begin - keys.begin), -INFINITY);
-    std::fill(scores + (seen.end - keys.begin), scores + count, -INFINITY);
-    if (has_mask()) {
-      apply_mask(row_of(call_.options.mask, row), seen, scores + (seen.begin - keys.begin),
-                 buffer_);
-    }
-    return call_.kernels.exponentiate(scores, count);
+    std::fill(scores + (seen.end - keys.begin), scores + scores_.columns, -INFINITY);
+    if (has_mask())
+      apply_mask(mask_of(rows_[r]), seen, scores + (seen.begin - keys.begin), buffer_);
   }
 
   // 0 times inf is NaN, so a hidden key could still spoil the sums. This passes over such keys.
   void mix_with_care(int64_t r, Range keys) {
     float* sums = sums_.row(r);
+    if (largest_magnitude_bits(sums, sums_.columns) <= bits_of(INFINITY)) return;
     std::fill_n(sums, sums_.columns, 0.0F);
     for (int64_t key = keys.begin; key < keys.end; ++key) {
       const float weight = scores_.row(r)[key - keys.begin];
@@ -135,16 +145,27 @@ class AttentionJob {
     }
   }
 
-  void store(int64_t row, int64_t r, Range keys) {
-    float* sums = sums_.row(r);
+  int64_t output_row(const Row& row) const {
+    return sequence_ * call_.queries.first.rows + row.query;
+  }
+
+  // Other types than float32 go by way of a staging sheet.
+  bool store_finds_nan() {
     const int64_t width = sums_.columns;
-    if (largest_magnitude_bits(sums, width) > bits_of(INFINITY)) mix_with_care(r, keys);
-    const float inverse_sum = inverse_sums_[r];
-    // Adding 0 turns -0 into +0, as a hidden key at the end of the chain would have.
-    for (int64_t k = 0; k < width; ++k) sums[k] = sums[k] * inverse_sum + 0.0F;
-    const int64_t query = sequence_ * call_.queries.first.rows + query_of(row);
-    write_floats(sums, 0, {query, query + 1}, {head_of(row) * width, (head_of(row) + 1) * width},
-                 call_.y);
+    const bool is_direct = call_.y.dtype == Dtype::kFloat32;
+    float* targets[kBlockRows];
+    for (int64_t r = 0; r < sums_.rows; ++r) {
+      void* place = call_.y.address(output_row(rows_[r]), rows_[r].head * width);
+      targets[r] = is_direct ? static_cast<float*>(place) : results_.row(r);
+    }
+    const auto sums = columns_of<const float>(sums_, {0, width}, {});
+    const bool has_nan = call_.kernels.scale_rows(sums, inverse_sums_, targets);
+    for (int64_t r = 0; r < sums_.rows && !is_direct; ++r) {
+      const int64_t row = output_row(rows_[r]);
+      const int64_t column = rows_[r].head * width;
+      write_floats(targets[r], 0, {row, row + 1}, {column, column + width}, call_.y);
+    }
+    return has_nan;
   }
 
   const AttentionCall& call_;
@@ -158,8 +179,9 @@ class AttentionJob {
   Sheet<float> queries_;
   Sheet<float> scores_;
   Sheet<float> sums_;
+  Sheet<float> results_;
   float* buffer_;
-  Range seen_[kBlockRows];
+  Row rows_[kBlockRows] = {};
   float inverse_sums_[kBlockRows] = {};
 };
 

@@ -10,6 +10,10 @@ namespace fakelowp {
 // The tiles take this many keys at a time, which then stay in L1.
 constexpr int64_t kKeysAtOnce = 128;
 
+// target = rows * factor, padded with zeros to whole panels.
+void read_head_rows(const FloatingKernels& kernels, const Input& rows, float factor,
+                    Sheet<float> target);
+
 // Many queries share one copy of all the keys that they reach, and of the values. A few queries
 // would spend longer on that copy than on their products. They get each few keys transposed as they
 // come, and read the values where they lie.
@@ -32,13 +36,11 @@ class HeadPanels {
   Input keys_;
   Input values_;
   bool is_reused_;
-  bool reads_values_in_place_;
-  int64_t depth_;     // of a key, padded
   int64_t capacity_;  // in keys
   int64_t first_;     // the key at the start of the copies
-  float* staging_;
+  Sheet<float> staging_;
   float* key_panels_;
-  float* value_panels_;
+  Sheet<float> copied_values_;
 };
 
 }  // namespace fakelowp

@@ -123,7 +123,9 @@ void QuantizedRows::quantize_row(int64_t row, int64_t index, Prologue prologue) 
   RowExtent extent = kernels_.measure_row(x, count);
   const Magnitude unrotated = magnitude_of(extent);
   if (prologue.factors != nullptr && extent.is_finite()) {
-    extent = kernels_.rotate_row({x, count, unrotated.inverse, prologue.factors, staging_});
+    const void* upcoming = call_.x.address(std::min(row + 1, call_.x.rows - 1), 0);
+    extent =
+        kernels_.rotate_row({x, count, unrotated.inverse, prologue.factors, staging_, upcoming});
     x = staging_;
   }
   RowScale scale = extent.is_finite() ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};

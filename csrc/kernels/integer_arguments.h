@@ -37,6 +37,7 @@ struct RotationArgs {
   float normalizer;
   const uint8_t* factors;
   float* rotated;
+  const void* upcoming;  // the next row, which is fetched while this one keeps the core busy
 };
 
 // Few processors multiply uint8 by int8 exactly, so a set's byte kernels take x ^ flip and compute

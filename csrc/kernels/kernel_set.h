@@ -51,6 +51,12 @@ struct IntegerKernels {
   double sparse_products_per_cycle;
 };
 
+// For contiguous rows whose length is a multiple of kPanelWidth.
+struct HeadReader {
+  void (*copy_rows)(const Input& rows, float factor, Sheet<float> target);
+  void (*make_panels)(const Input& rows, float* panels);
+};
+
 struct FloatingKernels {
   float (*round_to_half)(float* x, int64_t count, HalfRounding rounding);
   float (*store_halves)(const float* x, int64_t count, uint16_t* halves);
@@ -63,10 +69,13 @@ struct FloatingKernels {
   HalfSumKernels bounded_half_sums;  // faster, but only where no sum can overflow
   ProductKernel<TensorCoreArgs> multiply_tensor_core;
 
-  // Between the products of a transformer. `count` is a multiple of kPanelWidth.
+  // Between the products of a transformer.
   void (*normalize)(const NormArgs& args);
-  float (*exponentiate)(float* scores, int64_t count);
-  void (*make_panel)(Sheet<const float> rows, float* panel);
+  HeadReader head_readers[3];  // for float32, float16 and bfloat16, by their Dtype
+  // Turns rows of whole panels of scores into weights, and gives the inverse of each row's sum.
+  void (*weigh)(Sheet<float> scores, float* inverse_sums);
+  // Stores each row times its factor. Returns whether it met a NaN.
+  bool (*scale_rows)(Sheet<const float> sums, const float* factors, float* const* targets);
 
   const ProductKernel<PanelArgs>& multiply_floats(Dtype storage) const {
     if (storage == Dtype::kFloat16) return multiply_float16;

@@ -38,11 +38,12 @@ def _attend(scores: Floats, values: Floats) -> Floats:
     largest = np.fmax.reduce(scores, axis=1, keepdims=True, initial=-np.inf)
     exponents = scores - np.where(largest == -np.inf, np.float32(0), largest)
     weights = np.where(exponents < -64, np.float32(0), power_of_two(np.maximum(exponents, -64)))
-    total = np.nan_to_num(weights * np.float32(2**30)).astype(np.int64).sum(axis=1, keepdims=True)
+    units = np.rint(np.nan_to_num(weights) * np.float32(2**22)).astype(np.int64)
+    total = as_float32(units.sum(axis=1, keepdims=True))
     sums = np.zeros((len(scores), values.shape[1]), np.float32)
     for weight, value in zip(weights.T[..., None], values, strict=True):
         sums = np.where(weight == 0, sums, fused_multiply_add(weight, value, sums))
-    return sums * as_float32(np.where(total == 0, 0, 2**30 / total)) + np.float32(0)
+    return sums * as_float32(np.where(total == 0, 0, np.float32(2**22) / total)) + np.float32(0)
 
 
 @quiet

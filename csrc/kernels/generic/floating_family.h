@@ -3,9 +3,10 @@
 
 #include <cstdint>
 
+#include "kernels/generic/attention.h"
 #include "kernels/generic/floating.h"
 #include "kernels/generic/half_sums.h"
-#include "kernels/generic/rows.h"
+#include "kernels/generic/norm.h"
 #include "kernels/generic/tensor_core.h"
 #include "kernels/kernel_set.h"
 
@@ -23,6 +24,11 @@ HalfSumKernels half_sum_kernels() {
           .unchunked = {multiply_panels<Arithmetic<true>, Set::kHalfSums.tile>, Set::kHalfSums}};
 }
 
+template <Dtype kStorage>
+HeadReader head_reader() {
+  return {copy_rows<kStorage>, make_panels<kStorage>};
+}
+
 template <typename Set>
 FloatingKernels floating_kernels() {
   return {
@@ -35,8 +41,10 @@ FloatingKernels floating_kernels() {
       .bounded_half_sums = half_sum_kernels<Set, BoundedHalfArithmetic>(),
       .multiply_tensor_core = {multiply_tensor_core<Set::kTensorCore.tile.rows>, Set::kTensorCore},
       .normalize = normalize,
-      .exponentiate = exponentiate,
-      .make_panel = make_panel,
+      .head_readers = {head_reader<Dtype::kFloat32>(), head_reader<Dtype::kFloat16>(),
+                       head_reader<Dtype::kBFloat16>()},
+      .weigh = weigh,
+      .scale_rows = scale_rows,
   };
 }
 

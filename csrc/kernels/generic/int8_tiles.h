@@ -35,6 +35,11 @@ struct IntoResults : Sums {
   [[gnu::noinline]] static void run(const ScaledArgs& args, int64_t row, int64_t panel,
                                     int64_t spacing = 1) {
     const TilePlace place{row, panel, spacing};
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        prefetch(args.store.y + (row + r) * args.store.y_stride, 4 * place.panel(p) * kPanelWidth);
+      }
+    }
     Accumulators<U32, kRows, kPanels> sums;
     Sums::template sum<kRows, kPanels>(args.product, place, sums);
     const ScaledArgs copy = args;  // which the stores to y cannot alias

@@ -20,13 +20,7 @@ struct Extremes {
   }
 
   FLP_INLINE RowExtent extent() const {
-    int32_t high = 0;
-    uint32_t low = bits_of(-0.0F);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      high = std::max<int32_t>(high, highs[lane]);
-      low = std::max<uint32_t>(low, lows[lane]);
-    }
-    return {float_of(low), float_of(high)};
+    return {float_of(std::max(largest_lane(lows), bits_of(-0.0F))), float_of(largest_lane(highs))};
   }
 
   I32 highs = {};

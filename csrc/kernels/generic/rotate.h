@@ -22,9 +22,8 @@ FLP_BEGIN_SET_CODE
 
 template <int kDistance, size_t... kLane>
 FLP_INLINE F32 butterfly_within(F32 values, std::index_sequence<kLane...> /*lanes*/) {
-  const F32 partners = {values[kLane ^ kDistance]...};
   const F32 signs = {((kLane & kDistance) == 0 ? 1.0F : -1.0F)...};
-  return fma(values, signs, partners);
+  return fma(values, signs, partners_at<kDistance>(values));
 }
 
 template <int kDistance = 1>
@@ -41,6 +40,7 @@ FLP_INLINE F32 rotate_within(F32 values) {
 template <int kVectors>
 FLP_INLINE void rotate_vectors(const RotationArgs& args, int64_t k, F32* vectors) {
   if constexpr (kVectors == 1) {
+    prefetch(args.upcoming, 4 * k);
     const F32 x = load<F32>(args.x + k) * args.normalizer;
     *vectors = rotate_within(x * load<F32>(args.factors + 4 * k));
   } else {

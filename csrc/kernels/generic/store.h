@@ -91,9 +91,14 @@ void finish_with(FinishArgs args) {
   for (int64_t row = 0; row < results.rows; ++row) {
     for (int64_t n = 0; n < results.columns; n += kLanes) {
       const int64_t rest = results.columns - n;
+      // The next sheet's part of the row can arrive while that sheet is being multiplied.
+      prefetch<Into::kL2>(args.y + row * args.y_stride + n, 4 * results.columns);
       F32 value = apply<kFunction>(load_first(results.row(row) + n, rest));
       if (args.gate.data != nullptr) value *= load_first(args.gate.row(row) + n, rest);
-      if (args.residual.data != nullptr) value += load_first(args.residual.row(row) + n, rest);
+      if (args.residual.data != nullptr) {
+        prefetch<Into::kL2>(args.residual.row(row) + n, 4 * results.columns);
+        value += load_first(args.residual.row(row) + n, rest);
+      }
       store_first(args.y + row * args.y_stride + n, value, rest);
     }
   }

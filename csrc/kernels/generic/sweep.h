@@ -56,6 +56,9 @@ void sweep(const Args& args, int64_t rows, int64_t columns) {
       sweep_rows<Kernel, kRows, kPanels>(args, 0, rows, panel);
     }
   }
+  if constexpr (kPanels > 2 && !kIsThin) {  // an attention head is often two panels wide
+    for (; panel + 2 <= panels; panel += 2) sweep_rows<Kernel, kRows, 2>(args, 0, rows, panel);
+  }
   for (; panel < panels; ++panel) sweep_rows<Kernel, kRows, 1>(args, 0, rows, panel);
 }
 

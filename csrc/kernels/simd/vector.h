@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "base/narrow_float.h"
 #include "format/header.h"
@@ -100,6 +101,33 @@ FLP_INLINE Vector min(Vector a, Vector b) {
 template <typename Vector>
 FLP_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
+}
+
+template <int kDistance, typename Vector, size_t... kLane>
+FLP_INLINE Vector partners_at(Vector values, std::index_sequence<kLane...> /*lanes*/) {
+  return Vector{values[kLane ^ kDistance]...};
+}
+
+// Exchanges each lane with the one at this distance, which is a power of two.
+template <int kDistance, typename Vector>
+FLP_INLINE Vector partners_at(Vector values) {
+  return partners_at<kDistance>(values, std::make_index_sequence<kLanes>());
+}
+
+template <typename Vector, int kDistance = kLanes / 2>
+FLP_INLINE auto largest_lane(Vector values) {
+  values = max(values, partners_at<kDistance>(values));
+  if constexpr (kDistance == 1) {
+    return +values[0];
+  } else {
+    return largest_lane<Vector, kDistance / 2>(values);
+  }
+}
+
+FLP_INLINE uint32_t sum_of_lanes(U32 values) {
+  uint32_t sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
 }
 
 // Sign-extended parts of each 16-bit and 32-bit lane.
