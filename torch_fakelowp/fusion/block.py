@@ -5,13 +5,13 @@ unfused. The verdict stands until something in the block changes. For any call t
 serve, the block runs its original code, on the same layers.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from ..layers.stand_ins import StandIn
 from ..layers.traced_weight import is_tracing
@@ -96,13 +96,13 @@ class FusedBlock(StandIn):
             self._verdict: _Verdict | None = verdict
         return verdict
 
-    def _operands_for(self, x: Any, others: Iterable[Any]) -> Operands | None:
-        """``None`` if this call has to run unfused. ``others`` are its further arguments."""
+    def _operands_for(self, x: Any, others: Any) -> Operands | None:
+        """``None`` if this call has to run unfused. ``others`` holds its further arguments."""
         if not isinstance(x, Tensor) or x.is_nested or torch.is_autocast_enabled("cpu"):
             return None
         # torch.jit.trace checks its graph under no_grad, and has to find the same one there.
         if torch.is_grad_enabled() and not torch.jit.is_tracing():
-            tensors = (x, *others, *self.parameters())
+            tensors = (x, *tree_leaves(others), *self.parameters())
             if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
                 return None
         if is_tracing():

@@ -33,7 +33,8 @@ def growable_layer(cache: Any, index: int) -> Any:
 
 
 def past_length(layer: Any) -> int:
-    return layer.keys.size(2) if layer.is_initialized and layer.keys.dim() == 4 else 0
+    shape = layer.keys.shape if layer.is_initialized else ()
+    return shape[2] if len(shape) == 4 else 0
 
 
 class Room:
@@ -44,6 +45,8 @@ class Room:
         needed = self.end + x.size(1)
         shape = (x.size(0), heads, needed + max(needed // 2, _LEAST_SPARE), head_size)
         self.keys, self.values = x.new_empty(shape), x.new_empty(shape)
+        self.form = (x.size(0), x.dtype, torch.is_inference_mode_enabled())
+        self.capacity = shape[2]
         self.views: tuple[Tensor | None, ...] = (None, None)  # those that the layer was last given
         for room, past in (
             ((self.keys, layer.keys), (self.values, layer.values)) if self.end else ()
@@ -60,13 +63,9 @@ class Room:
         """One that has the layer's past, and space for the positions of ``x``."""
         room: Room | None = layer.__dict__.get(_ROOM)
         if room is not None and room.views[0] is layer.keys and room.views[1] is layer.values:
-            batch, _, capacity, _ = room.keys.shape
-            fits = (
-                batch == x.size(0)
-                and room.end + x.size(1) <= capacity
-                and room.keys.dtype is x.dtype
-            )
-            if fits and room.keys.is_inference() == torch.is_inference_mode_enabled():
+            batch, count, _ = x.shape
+            form = (batch, x.dtype, torch.is_inference_mode_enabled())
+            if form == room.form and room.end + count <= room.capacity:
                 return room
         return cls(layer, x, heads, head_size)
 

@@ -9,9 +9,11 @@ from torch.nn.modules import module as torch_module
 
 from ..conversion.kinds.adapters import adapters_in
 from ..conversion.references import is_own_forward
+from ..layers.exact_attention import ATTENTION
 
 GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
-_MAKERS = ("torch", "transformers", "kernels", "torch_fakelowp")  # kernels is part of the second
+# transformers wraps some methods with the help of `kernels`.
+_MAKERS = ("torch", "transformers", "kernels", "torch_fakelowp")
 
 
 def _is_the_makers(module_name: str) -> bool:
@@ -44,6 +46,11 @@ def _has_hooks(module: nn.Module) -> bool:
     return any(list(_homes_of(hook)) != ["transformers.utils.output_capturing"] for hook in hooks)
 
 
+def drops_out(module: nn.Module) -> bool:
+    """Whether it does so in training mode."""
+    return isinstance(module, nn.Dropout) or getattr(module, "_role", None) == ATTENTION
+
+
 def skipped_by_fusing(block: nn.Module) -> str | None:
     if any(GLOBAL_HOOKS):
         return "a hook is registered for all modules"
@@ -52,7 +59,7 @@ def skipped_by_fusing(block: nn.Module) -> str | None:
             return f"{name} has an adapter"
         if reason := foreign_code(module):
             return f"{name or 'it'} {reason}"
-        if module.training:
+        if module.training and (module is block or drops_out(module)):
             return f"{name or 'it'} is in training mode; call eval()"
         if name and _has_hooks(module):
             return f"{name} has a hook"

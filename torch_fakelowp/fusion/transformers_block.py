@@ -21,11 +21,8 @@ _SERVED = frozenset(
 )
 
 
-def _has_other_options(given: dict[str, Any]) -> bool:
-    for name in given.keys() - _SERVED:
-        if given[name] is not None and not (name == "output_attentions" and not given[name]):
-            return True
-    return False
+def _is_in_use(name: str, value: Any) -> bool:
+    return value is not None and not (name == "output_attentions" and not value)
 
 
 class FusedTransformersBlock(FusedBlock):
@@ -41,12 +38,11 @@ class FusedTransformersBlock(FusedBlock):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._argument_names, args, strict=False), **kwargs)
-        is_well_formed = len(given) == len(args) + len(kwargs) and not _has_other_options(given)
-        angles = given.get("position_embeddings") or (None, None)
-        others = (given.get("attention_mask"), *angles)
-        operands = (
-            self._operands_for(given.get("hidden_states"), others) if is_well_formed else None
+        is_served = len(given) == len(args) + len(kwargs) and (
+            _SERVED.issuperset(given)
+            or not any(_is_in_use(n, given[n]) for n in given.keys() - _SERVED)
         )
+        operands = self._operands_for(given.get("hidden_states"), given) if is_served else None
         y = None if operands is None else self._fused(operands, given)
         return self._original_type.forward(self, *args, **kwargs) if y is None else y
 

@@ -32,18 +32,17 @@ class ExactAttention(StandIn):
         if _functions().get("sdpa") is _stock().sdpa_attention_forward:
             _functions().register("sdpa", _sdpa)
 
-    def _implementation(self) -> str:
-        return getattr(self.__dict__.get("config"), "_attn_implementation", "sdpa")
-
-    def _attention_function(self) -> object:
-        return _functions().get(self._implementation())
+    def _switches(self) -> list[tuple[dict[str, Any], str]]:
+        """The entries that choose its attention function. Reading them is quicker than asking."""
+        functions, config = _functions(), vars(self).get("config", self)
+        registered = [(functions._global_mapping, "sdpa"), (functions._local_mapping, "sdpa")]
+        return [*registered, (vars(config), "_attn_implementation_internal")]
 
     def _why_idle(self) -> str | None:
-        if self._attention_function() is _sdpa:
-            return None
-        if (name := self._implementation()) == "sdpa":
-            return "another function is registered as 'sdpa'"
-        return f"the model's attention implementation is {name!r}, and not 'sdpa'"
+        name = getattr(vars(self).get("config"), "_attn_implementation", "sdpa")
+        if name != "sdpa":
+            return f"the model's attention implementation is {name!r}, and not 'sdpa'"
+        return None if _functions()["sdpa"] is _sdpa else "another function is registered as 'sdpa'"
 
 
 def looks_up_its_attention(module: nn.Module) -> bool:

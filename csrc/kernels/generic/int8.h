@@ -154,7 +154,7 @@ struct QuadSums {
     // several sets of them, and deals its quads out in turn.
     constexpr int kVectors = kRows * kPanels * kPanelVectors;
     constexpr int kChains = kRows == 1 ? std::max(8 / kVectors, 1) : 1;
-    constexpr int kUnrolled = std::max(kChains, kVectors > 8 ? 1 : 4);
+    constexpr int kUnrolled = std::max(kChains, kVectors > 8 && kLanes < 16 ? 1 : 4);
     Accumulators<U32, kRows, kPanels> chains[kChains];
     Int8Operands<kRows, kPanels> tile(args, place);
     const Lookahead<kRows, kPanels> lookahead(args, place.row, kShape);
