@@ -53,7 +53,7 @@ FLP_INLINE void hide(Scalar& value) {
 
 // A core can have many more lines on their way to L2 than to L1, which counts when they come from
 // memory.
-enum class Into : int { kL2 = 1, kL1 = 3 };
+enum class Into : int { kL2 = 2, kL1 = 3 };
 
 // The address may lie outside any buffer.
 template <Into kCache = Into::kL1>
