@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up, then runs a pretrained model through each kind of layer. Takes --model NAME_OR_FOLDER.
+# Sets up, then times a pretrained model, optimized and converted. Takes --model NAME_OR_FOLDER.
 set -euo pipefail
 root="$(cd "$(dirname "$0")/.." && pwd)"
 "$root/scripts/setup.sh" models

@@ -29,6 +29,7 @@ def tasks(depth: int, folder: Path) -> dict[str, Call]:
     overrides = {layer.name: flp.FloatConfig() for layer in flp.summary(model).layers}
     return {
         "convert": partial(flp.convert, model),
+        "optimize": partial(flp.optimize, model),
         "an override for each layer": partial(flp.convert, model, overrides=overrides),
         "save": partial(flp.save, converted, path),
         "load": partial(flp.load, model, path),

@@ -14,7 +14,8 @@ QUICK = """
 """.split()
 
 
-def test_tiny_models_convert_and_reload():
-    command = [sys.executable, ROOT / "scripts" / "check_architectures.py", *QUICK]
+@pytest.mark.parametrize("verb", ["convert", "optimize"])
+def test_tiny_models_convert_and_reload(verb):
+    command = [sys.executable, ROOT / "scripts" / "check_architectures.py", "--verb", verb, *QUICK]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout.endswith(f"\n{len(QUICK)} passed\n"), result.stdout + result.stderr

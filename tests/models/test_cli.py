@@ -21,8 +21,9 @@ def test_demo_without_transformers_says_so_and_runs(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "transformers is not installed" in output
     assert "Model: a built-in MLP" in output
-    int8_row = next(line for line in output.splitlines() if line.startswith("int8"))
-    assert float(int8_row.split()[-1]) > 0.999
+    for version in ("optimized", "int8"):
+        row = next(line for line in output.splitlines() if line.startswith(version))
+        assert float(row.split()[-1]) > 0.999
 
 
 def test_demo_does_not_replace_a_named_model(tmp_path, capsys):

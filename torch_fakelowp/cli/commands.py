@@ -143,11 +143,11 @@ def _compare(arguments: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fakelowp", description="Low-precision linear layers for PyTorch on the CPU."
+        prog="fakelowp", description="Low-precision layers and models for PyTorch on the CPU."
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    demo = commands.add_parser("demo", help="time a model in float32, int8, fp16 and sparse form")
+    demo = commands.add_parser("demo", help="time a model in float32, optimized and converted")
     demo.add_argument("--model", metavar="NAME_OR_FOLDER", help=f"default: {DEFAULT_MODEL}")
     demo.set_defaults(run=lambda arguments: run_demo(arguments.model))
 

@@ -1,4 +1,4 @@
-"""Runs one model in float32, int8, fp16 and block-sparse form, and prints how they compare."""
+"""Runs one model in float32, optimized, and with each kind of layer, and compares them."""
 
 import copy
 import time
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..conversion.convert import convert
 from ..conversion.summary import summary
 from ..display.tables import format_bytes, format_table, printable
+from ..fusion.optimize import optimize
 from ..native.processor import machine_summary
 from ..schemes import Fp16Config, SparseConfig
 from ..training.pruning import prune
@@ -92,6 +93,11 @@ def _best_times(subject: Subject, versions: dict[str, nn.Module]) -> dict[str, f
     return best
 
 
+def _weight_bytes(model: nn.Module) -> int:
+    found = summary(model)
+    return found.nbytes + sum(weight.nbytes for weight in found.other_weights)
+
+
 @torch.no_grad()
 def run_demo(model_name: str | None = None) -> None:
     subject = _load_subject(model_name)
@@ -102,20 +108,20 @@ def run_demo(model_name: str | None = None) -> None:
         warnings.filterwarnings("ignore", ".*(mostly dense|weight bytes in float)")
         versions = {
             "float32": subject.model,
-            "int8": convert(subject.model),
+            "optimized": optimize(subject.model),
+            "int8 layers alone": convert(subject.model),
             "fp16 sums (emulated)": convert(subject.model, Fp16Config()),
             f"sparse int8, {SPARSITY:.0%} pruned": convert(pruned, SparseConfig()),
         }
     expected = subject.run(subject.model)
     times = _best_times(subject, versions)
-    rows = [["version", "time", "speed-up", "linear weights", "cosine to float32"]]
+    rows = [["version", "time", "speed-up", "weights", "cosine to float32"]]
     for name, version in versions.items():
         cosine = F.cosine_similarity(subject.run(version), expected, dim=-1).mean()
         speed = [f"{times[name] * 1e3:.1f} ms", f"{times['float32'] / times[name]:.2f}x"]
-        rows.append([name, *speed, format_bytes(summary(version).nbytes), f"{cosine:.5f}"])
+        rows.append([name, *speed, format_bytes(_weight_bytes(version)), f"{cosine:.5f}"])
     print(
         f"Model: {printable(subject.label)}\n{machine_summary()}\n\n{format_table(rows, '<>>>>')}"
     )
-    share = summary(versions["int8"]).converted_share or 0
-    print(f"\nLinear layers hold {share:.0%} of this model's weights; the rest stay in float.")
+    print("\nThe optimized model comes from flp.optimize(model), and the rest from flp.convert.")
     print("Sparse layers beat int8 from about 50% zeros, which few models take without tuning.")
