@@ -123,7 +123,7 @@ def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result
         x = sample(batch, length)
         expected = model(x)
         for threads in THREADS:
-            calls = {
+            calls: dict[str, Callable[[], Any]] = {
                 OURS: partial(fast, x),
                 OPENVINO: _run_openvino(openvino_file, x, threads),
                 ORT: _run_ort(ort_file, x, threads),

@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 # Each uses its weights in some unusual way, or stands for a family.
 QUICK = """
     bloom falcon mamba rwkv wavlm swinv2 mixtral gpt2 t5 whisper vit resnet siglip deberta-v2
-    jamba
+    jamba gemma2
 """.split()
 
 

@@ -18,12 +18,12 @@ def _checked_kinds(kinds: Iterable[str], config: Config) -> Collection[str]:
     if kinds == "all":
         return EVERY_KIND
     named = [kinds] if isinstance(kinds, str) or not isinstance(kinds, Iterable) else list(kinds)
-    for kind in named or [named]:
-        if kind not in EVERY_KIND:
-            choices = ", ".join(map(repr, EVERY_KIND))
-            raise ValueError(f"kinds has {kind!r}, expected 'all' or a collection of {choices}")
+    if not named or any(kind not in EVERY_KIND for kind in named):
+        choices = ", ".join(map(repr, EVERY_KIND))
+        raise ValueError(f"kinds is {kinds!r}, expected 'all' or a collection of {choices}")
+    for kind in named:
         if kind not in config.kinds:
-            raise ValueError(f'{unserved(config, str(kind))}; under kinds="all" it would be left')
+            raise ValueError(f'{unserved(config, kind)}; under kinds="all" it would be left')
     return named
 
 

@@ -33,7 +33,7 @@ def growable_layer(cache: Any, index: int) -> Any:
 
 
 def past_length(layer: Any) -> int:
-    shape = layer.keys.shape if layer.is_initialized else ()
+    shape: Any = layer.keys.shape if layer.is_initialized else ()
     return shape[2] if len(shape) == 4 else 0
 
 

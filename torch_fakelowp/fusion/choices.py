@@ -38,7 +38,8 @@ def _inherited_family(module: nn.Module) -> Family | None:
 def _find_fused(module: nn.Module) -> type[StandIn] | str | None:
     if family := family_of(type(module)):
         return FusedEncoderLayer if family is TORCH_ENCODER else FusedTransformersBlock
-    return _inherited_family(module) and f"it is a {type(module).__name__}, whose code is unknown"
+    is_subclass = _inherited_family(module) is not None
+    return f"it is a {type(module).__name__}, whose code is unknown" if is_subclass else None
 
 
 FINDERS.update({EXACT: _find_exact, FUSED: _find_fused})

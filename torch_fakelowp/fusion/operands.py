@@ -67,7 +67,7 @@ def _half(block: nn.Module, names: tuple[str, ...], norm: str, is_first: bool) -
 
 @dataclass
 class Operands:
-    attention: nn.Module
+    attention: Any
     first_half: tuple[Any, ...]
     head_norms: tuple[Tensor | None, ...]
     second_half: tuple[Any, ...]

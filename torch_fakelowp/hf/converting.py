@@ -59,7 +59,7 @@ class FloatFolder:
 
     def _take(self, model: nn.Module, swap: Swap, weight: Tensor) -> nn.Parameter:
         name = swap.names[0]
-        layer = model.get_submodule(name)
+        layer: Any = model.get_submodule(name)
         if weight.shape != layer.weight.shape:
             raise ValueError(
                 f"the folder's weight for {name!r} has shape {tuple(weight.shape)}, "

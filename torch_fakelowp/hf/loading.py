@@ -130,7 +130,8 @@ class PackedFolder:
             layer = model.get_submodule(found.name)
             self._float_weights[found.name] = layer.weight
             layer.weight = nn.Parameter(torch.empty(0, dtype=torch.uint8, device="meta"), False)
-            layer._is_hf_initialized = True
+            # A buffer, such as the scale of Gemma's embeddings, still has to be filled in.
+            layer._is_hf_initialized = not layer._buffers
             self._forms |= {
                 join(name, "weight"): self._entries[found.name].config for name in found.names
             }
@@ -143,7 +144,8 @@ class PackedFolder:
         layers = {name: model.get_submodule(name) for name in self._entries}
         stored = {name: layer.weight for name, layer in layers.items()}
         for name, layer in layers.items():
-            layer.weight = nn.Parameter(torch.empty(0, 0, dtype=self._entries[name].dtype))
+            entry = self._entries[name]
+            layer.weight = nn.Parameter(torch.empty(entry.out_features, 0, dtype=entry.dtype))
             layer.weight._is_hf_initialized = True
         del model.initialize_weights
         model.initialize_weights()

@@ -1,6 +1,5 @@
 """A drop-in ``nn.Embedding`` whose table is packed as a linear layer's weight would be."""
 
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,8 +36,10 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]  # 
     def reset_parameters(self) -> None:
         """Initializes the table as a new ``nn.Embedding``'s would be."""
         if not self.packed.is_meta:
-            sizes: Any = (self.out_features, self.in_features, self.padding_idx)
-            self.write_weight(nn.Embedding(*sizes, device="cpu").weight)
+            fresh = nn.Embedding(
+                self.out_features, self.in_features, self.padding_idx, device="cpu"
+            )
+            self.write_weight(fresh.weight)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

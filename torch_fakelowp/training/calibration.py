@@ -39,11 +39,9 @@ def input_statistics(
         x, real = first_input(args, kwargs), batch.kwargs.get("attention_mask")
         if isinstance(real, Tensor) and real.shape == x.shape[:-1] and not real.is_floating_point():
             x = x[real.bool()]  # padding says nothing about the data
-        if x.shape[-1:] != found.read().weight.values.shape[1:] and isinstance(
-            found.layer, nn.Linear
-        ):
-            return  # its own forward reshapes the input first
-        x = found.kind.input_rows(found.layer, x).float()
+        if (rows := found.kind.input_rows(found.layer, x)) is None:
+            return
+        x = rows.float()
         grams.setdefault(found.name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.t(), x)
 
     layers = {found.name: found for found in Survey(observed).layers}

@@ -85,6 +85,6 @@ class LinearKind(LayerKind):
         return restored
 
     def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor | None:
-        if x.dim() == 0 or x.shape[-1] != layer.in_features:  # a subclass's forward reshapes it
-            return None
+        if isinstance(layer, nn.Linear) and x.shape[-1:] != (layer.in_features,):
+            return None  # its own forward reshapes the input first
         return x.reshape(x.shape[:-1].numel(), x.shape[-1])
