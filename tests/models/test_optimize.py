@@ -249,3 +249,11 @@ def test_other_models_get_layers_tables_and_attention(name):
     assert (counts["fakelowp::attention"], counts["fakelowp::embedding"] > 0) == (3, True)
     assert fast.get_output_embeddings().packed is fast.get_decoder().embed_tokens.packed
     assert relative_error(y, output_of(model, x, **options)) < 0.04
+
+
+def test_a_function_that_two_models_share_changes_in_only_one():
+    gelu = nn.GELU()
+    first, second = (nn.Sequential(nn.Linear(32, 32), gelu, gelu) for _ in range(2))
+    flp.optimize(first, inplace=True)
+    assert first[1] is first[2]
+    assert (reasons_of(first, "exact"), reasons_of(second, "exact")) == ([None], [])

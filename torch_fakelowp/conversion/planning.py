@@ -14,7 +14,9 @@ from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundHost, FoundLayer, Survey
 from .kinds import HostKind, LayerKind
-from .roles import Roles
+
+# For each role (see roles.py), the names of its modules. Each has None, or why it was left.
+Roles = dict[str, dict[str, str | None]]
 
 
 @dataclass

@@ -4,8 +4,10 @@ A role is what a stand-in does: it attends with our operator, say. A module that
 a role and left has the reason instead.
 """
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 
 from torch import nn
 
@@ -19,9 +21,9 @@ from ..layers.exact_attention import (
 from ..layers.stand_ins import StandIn
 from .finding import Survey
 from .kinds.attention import AttentionKind
+from .planning import Roles
+from .swapping import put
 
-# For each role, the names of its modules. Each has None, or the reason why it was left.
-Roles = dict[str, dict[str, str | None]]
 # Gives a module's stand-in, or the reason why it cannot have one, or None if it is of another sort.
 Finder = Callable[[nn.Module], type[StandIn] | str | None]
 
@@ -73,21 +75,34 @@ def checked_roles(stored: Mapping[str, object]) -> Roles:
     return roles
 
 
+def _is_stateless(module: nn.Module) -> bool:
+    return next(chain(module.parameters(), module.buffers()), None) is None
+
+
 def give_roles(model: nn.Module, roles: Roles) -> None:
     """Once the model has its layers and their weights, since a stand-in may try itself out."""
     modules = dict(model.named_modules(remove_duplicate=False))
+    places: dict[nn.Module, list[str]] = {}
+    for name, module in modules.items():
+        places.setdefault(module, []).append(name)
     unfit = []
     for role, find in FINDERS.items():
         for name, reason in roles.get(role, {}).items():
-            module = modules.get(name)
-            if isinstance(module, StandIn):
+            if name not in modules:
+                unfit += [] if reason else [name]
                 continue
-            if module is not None and reason is not None:
-                vars(module)[_LEFT] = role, reason
-            elif module is not None and isinstance(found := find(module), type):
+            if isinstance(module := modules[name], StandIn):
+                continue
+            found = reason or find(module)
+            if name and _is_stateless(module):
+                # transformers gives one GELU object to many models, which must not change.
+                put(model, places[module], module := copy.copy(module))
+            if isinstance(found, type):
                 vars(module).pop(_LEFT, None)
                 found._take_over(module)
-            elif reason is None:
+            elif reason is not None:
+                vars(module)[_LEFT] = role, reason
+            else:
                 unfit.append(name)
     if unfit:
         warnings.warn(

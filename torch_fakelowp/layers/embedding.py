@@ -1,6 +1,5 @@
 """A drop-in ``nn.Embedding`` whose table is packed as a linear layer's weight would be."""
 
-
 import torch
 from torch import Tensor, nn
 
