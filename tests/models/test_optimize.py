@@ -257,3 +257,19 @@ def test_a_function_that_two_models_share_changes_in_only_one():
     flp.optimize(first, inplace=True)
     assert first[1] is first[2]
     assert (reasons_of(first, "exact"), reasons_of(second, "exact")) == ([None], [])
+
+
+def test_a_model_with_no_parameter_left(tmp_path):
+    config = transformers.OlmoConfig(**TRANSFORMERS["llama"][1], eos_token_id=2)
+    fast, x = flp.optimize(transformers.OlmoForCausalLM(config).eval()), inputs_for("llama")
+    assert ([*fast.parameters()], fast.dtype, fast.device.type) == ([], torch.float32, "cpu")
+    fast.save_pretrained(tmp_path)
+    back = type(fast).from_pretrained(tmp_path)
+    assert torch.equal(*(model.generate(x, max_new_tokens=3) for model in (fast, back)))
+
+
+def test_a_write_that_changes_nothing_keeps_the_bits():
+    layer = flp.optimize(nn.Linear(64, 64))
+    before = layer.packed.clone()
+    layer.weight.div_(1)
+    assert torch.equal(layer.packed, before)

@@ -19,6 +19,6 @@ endif
 
 $(OUT)/%.o: %.cpp
 	@mkdir -p $(@D)
-	$(CXX) $(COMMON) -MMD -c $< -o $@
+	$(CXX) $(COMMON) -MMD -MP -c $< -o $@
 
 -include $(OBJECTS:.o=.d) $(OUT)/tests/native/tester.d $(OUT)/tests/native/fuzzer.d

@@ -5,7 +5,7 @@ lists the layers in its config. So transformers finds, shards and ties them as i
 and without this plug-in it raises for the shape instead of drawing random weights.
 """
 
-from . import quantizer, resizing, saving  # noqa: F401  (they register themselves)
+from . import parameterless, quantizer, resizing, saving  # noqa: F401  (they register themselves)
 from .config import QuantizationConfig
 
 __all__ = ["QuantizationConfig"]

@@ -72,6 +72,9 @@ class LayerSource(WeightSource):
     def write(self, values: Tensor) -> None:
         self.warn_of_orientation()
         before = None if self.device.type == "meta" else self.values_to_change()
+        is_tied = self.layer.tied_parameter() is not None
+        if before is not None and not (is_tied or values.is_meta) and values.equal(before):
+            return  # packing again could round again
         self.layer.write_weight(values)
         if before is not None and _is_mostly_lost(before, values, self.values()):
             # Without the layer's name, so that a whole model's merge warns once.
