@@ -62,6 +62,7 @@ _PENDING: dict[str, Callable[[], object]] = dict(
         ("transformers.modeling_utils", _register_with_transformers),
         _plug_in("sentence_transformers.base.modules.module", ".hf.sentence_modules"),
         _plug_in("peft.utils.other", ".hf.trained_modules"),
+        _plug_in("peft.peft_model", ".hf.prompts"),
         _refusal("diffusers.models.modeling_utils", "ModelMixin"),
         _refusal("huggingface_hub.hub_mixin", "ModelHubMixin"),
     ]

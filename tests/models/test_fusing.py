@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from functools import wraps
 
@@ -259,3 +260,32 @@ def test_a_copy_runs_its_own_weights_and_a_dropped_model_is_freed_at_once():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_module_in_the_place_of_a_dropout():
+    model = tiny("bert")
+    model.bert.encoder.layer[0].output.dropout = nn.Hardtanh(-60, 60).eval()
+    assert reasons_of(flp.optimize(model)) == ["fusing has no place for output.dropout", None]
+
+
+@torch.no_grad()
+def test_a_compiled_block_notices_training_mode_and_hooks():
+    fast, x = flp.optimize(tiny("torch", dropout=0.5)), inputs_for("torch")
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+        compiled = torch.compile(fast, backend="eager", fullgraph=True)
+        before = compiled(x)
+        fast.layers[0].dropout1.train()
+        assert not torch.equal(compiled(x), before)
+        fast.eval().layers[0].linear1.register_forward_hook(lambda layer, args, y: -y)
+        assert_same_bits(compiled(x), fast(x))
+
+
+def test_a_pickled_cache_is_a_plain_one():
+    fast, cache = flp.optimize(tiny("llama")), transformers.DynamicCache()
+    output_of(fast, TOKENS, cache=cache)
+    assert b"fakelowp" not in pickle.dumps(cache)
+    back = pickle.loads(pickle.dumps(cache))
+    for each in (cache, back):
+        each.layers[0].values.zero_()
+    assert_same_bits(*(output_of(fast, TOKENS, cache=each) for each in (cache, back)))

@@ -273,3 +273,55 @@ def test_a_write_that_changes_nothing_keeps_the_bits():
     before = layer.packed.clone()
     layer.weight.div_(1)
     assert torch.equal(layer.packed, before)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_a_tied_head_that_the_folder_lacks_shares_its_table(family, tmp_path):
+    fast = flp.optimize(tiny(family))
+    fast.base_model.save_pretrained(tmp_path)
+    back, x = type(fast).from_pretrained(tmp_path), inputs_for(family)
+    assert back.get_output_embeddings().packed is back.get_input_embeddings().packed
+    if family == "bert":  # the rest of its head is new
+        assert not back.get_output_embeddings().bias.any()
+    else:
+        assert_same_bits(output_of(back, x), output_of(fast, x))
+
+
+@pytest.mark.parametrize("change", [0, 0.01])
+def test_a_stored_head_is_tied_while_loading_only_if_it_is_equal(change, tmp_path):
+    model, x = tiny("llama"), inputs_for("llama")
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+    model.lm_head.weight.data[5] *= 1 - change
+    model.save_pretrained(tmp_path)
+    back = type(model).from_pretrained(tmp_path, quantization_config=hf.QuantizationConfig(bits=8))
+    assert (back.lm_head.packed is back.model.embed_tokens.packed) == (change == 0)
+    assert_same_bits(
+        output_of(back, x), output_of(flp.optimize(type(model).from_pretrained(tmp_path)), x)
+    )
+
+
+def test_a_head_of_another_size_while_loading(tmp_path):
+    tiny("vit", num_labels=3).save_pretrained(tmp_path)
+    load = transformers.ViTForImageClassification.from_pretrained
+    options = {"num_labels": 5, "quantization_config": hf.QuantizationConfig(bits=8)}
+    assert "ignore_mismatched_sizes" in error_of(load, tmp_path, **options)
+    back = load(tmp_path, ignore_mismatched_sizes=True, **options)
+    assert output_of(back, inputs_for("vit")).shape == (2, 5)
+
+
+def test_prompt_tuning():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    tuned, x = peft.get_peft_model(flp.optimize(tiny("llama")), config), inputs_for("llama")
+    tuned(input_ids=x, labels=x).loss.backward()
+    assert [p.grad.any() for p in tuned.parameters() if p.requires_grad] == [True]
+
+
+def test_a_patch_convolution_behaves_as_torchs():
+    fast, x = flp.optimize(nn.Conv2d(3, 8, 4, 4)), inputs_for("vit")
+    with torch.autocast("cpu"):
+        assert fast(x).dtype == torch.bfloat16
+    with pytest.raises(AssertionError, match="wrong number of channels"):
+        output_of(fast, x[:, :2])
+    traced = torch.jit.trace(fast, x)
+    assert "not implemented" in error_of(traced(x.requires_grad_()).sum().backward)

@@ -51,7 +51,7 @@ def test_a_shared_model_generates_and_takes_an_adapter(tmp_path):
 
 def test_the_optimize_example_runs(tmp_path):
     _, tokenizer = tiny_bert("BertModel")
-    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]
     for part in (tiny_llama(vocab_size=len(tokenizer)), tokenizer):
         part.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
     assert "2 of 2 blocks fused" in run_blocks("docs/optimize.md", tmp_path, ["python"])

@@ -52,15 +52,14 @@ class Decision:
 def _report(verb: str, decision: Decision) -> None:
     has_roles = any(None in modules.values() for modules in decision.roles.values())
     if not decision.swaps and not has_roles:
-        raise ValueError(f"{verb} found no layer to convert" + _listed(decision.reasons))
+        done = sum(found.packed is not None for found in decision.survey.layers)
+        already = f"; {done} are converted already" if done else ""
+        raise ValueError(f"{verb} found no layer to convert{already}" + _listed(decision.reasons))
     if decision.blocked:
         message = f"{verb} left {len(decision.blocked)} layer(s) in float; summary() lists all"
         warnings.warn(message + _listed(decision.blocked), stacklevel=_USERS_FRAME)
     left = {found: why for found, why in decision.reasons.items() if found not in decision.swaps}
-    if (
-        message := mostly_float_message(decision.survey, decision.selection, decision.swaps, left)
-        or ""
-    ):
+    if message := mostly_float_message(decision.survey, decision.selection, decision.swaps, left):
         warnings.warn(f"{verb} {message}", stacklevel=_USERS_FRAME)
 
 

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from .copying import memory_key
 from .finding import FoundLayer, Survey
-from .selection import ADAPTER, HEAD, OTHER_KIND, Selection
+from .selection import ADAPTER, HEAD, OTHER_KIND, SMALL_TABLE, Selection
 from .summary import format_share, other_weights
 
 _HEAD = "the output head, which naming it in include or overrides would convert"
@@ -42,7 +42,7 @@ def mostly_float_message(
             sizes[memory_key(layer.packed)] = None, layer.float_nbytes()
         elif not any(map(is_lazy, found.layer.parameters())):
             weight, reason = found.read().weight.values, reasons.get(found)
-            is_meant = reason in (None, ADAPTER, OTHER_KIND) or any(
+            is_meant = reason in (None, ADAPTER, OTHER_KIND, SMALL_TABLE) or any(
                 map(selection.is_left_out, found.names)
             )
             why = _HEAD if reason == HEAD else f"{found.kind.name} layers that cannot be replaced"

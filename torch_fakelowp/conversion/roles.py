@@ -37,7 +37,7 @@ def _find_attention(module: nn.Module) -> type[StandIn] | str | None:
     return obstacle.replace("its attention module", "it") if obstacle else ExactMultiheadAttention
 
 
-# In the order in which they are given. `fusion` adds its own.
+# In the order in which they are given. fusion/choices.py adds "exact" and "fused".
 FINDERS: dict[str, Finder] = {ATTENTION: _find_attention}
 
 

@@ -17,6 +17,7 @@ EXCLUDED = "excluded"
 NOT_INCLUDED = "not included"
 OVERRIDDEN = "overridden with None"
 HEAD = "the output head; name it in include or overrides to convert it"
+SMALL_TABLE = "a small table, so int8 would save little"
 OTHER_KIND = "not among the kinds that were asked for"
 ADAPTER = "part of an adapter, which stays trainable; name it in include or overrides to convert it"
 

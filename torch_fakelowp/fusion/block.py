@@ -31,7 +31,7 @@ class _Verdict:
     reason: str | None  # why it has no operands
 
 
-def _is_traceable(block: "FusedBlock") -> bool:
+def _is_traceable(block: "FusedBlock", _guarded: tuple[int, ...]) -> bool:
     """A tracer's tensors may hold no values, so the last trial has to do."""
     return block._has_passed and block._obstacle() is None
 
@@ -106,7 +106,12 @@ class FusedBlock(StandIn):
             if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
                 return None
         if is_tracing():
-            return Operands.of(self, self._family) if _is_traceable(self) else None
+            # Reading these here has torch.compile trace again when they change.
+            counts = (
+                m.training + len(m._forward_hooks) + len(m._forward_pre_hooks)
+                for m in self.modules()
+            )
+            return Operands.of(self, self._family) if _is_traceable(self, tuple(counts)) else None
         return self._current_verdict().operands
 
 

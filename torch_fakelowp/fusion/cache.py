@@ -11,11 +11,13 @@ other code gives the layer new tensors, as beam search does, they are copied int
 
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-_ROOM = "_fakelowp_room"
+# By layer. A room is kept outside it, so that no copy or pickle of the cache holds one.
+_ROOMS: "WeakKeyDictionary[Any, Room]" = WeakKeyDictionary()
 _LEAST_SPARE = 64  # positions
 
 
@@ -48,26 +50,33 @@ class Room:
         self.form = (x.size(0), x.dtype, torch.is_inference_mode_enabled())
         self.capacity = shape[2]
         self.views: tuple[Tensor | None, ...] = (None, None)  # those that the layer was last given
-        for room, past in (
-            ((self.keys, layer.keys), (self.values, layer.values)) if self.end else ()
-        ):
+        for room, past in ((self.keys, layer.keys), (self.values, layer.values)):
+            room[:, :, needed:] = 0  # since a pickle of a view holds all that lies behind it
+            if self.end == 0:
+                continue
             if past.shape != (*shape[:2], self.end, head_size):
                 raise ValueError(
                     f"the cache has shape {tuple(past.shape)}, but this call needs a batch of "
                     f"{shape[0]} with {heads} heads of size {head_size}"
                 )
-            room.narrow(2, 0, self.end).copy_(past)
+            room[:, :, : self.end] = past
 
     @classmethod
     def behind(cls, layer: Any, x: Tensor, heads: int, head_size: int) -> "Room":
         """One that has the layer's past, and space for the positions of ``x``."""
-        room: Room | None = layer.__dict__.get(_ROOM)
-        if room is not None and room.views[0] is layer.keys and room.views[1] is layer.values:
+        room = _ROOMS.get(layer)
+        if (
+            room is not None
+            and room.end
+            and room.views[0] is layer.keys
+            and room.views[1] is layer.values
+        ):
             batch, count, _ = x.shape
             form = (batch, x.dtype, torch.is_inference_mode_enabled())
             if form == room.form and room.end + count <= room.capacity:
                 return room
-        return cls(layer, x, heads, head_size)
+        room = _ROOMS[layer] = cls(layer, x, heads, head_size)
+        return room
 
     def extended(self, past: int, count: int) -> tuple[Tensor, Tensor]:
         """Keys and values, of which the last ``count`` positions are still to be written."""
@@ -83,4 +92,3 @@ class Room:
             keys, values = (whole[:, :, 1 - layer.sliding_window :] for whole in (keys, values))
         self.end += count
         self.views = layer.keys, layer.values = keys, values
-        layer.__dict__[_ROOM] = self

@@ -7,7 +7,7 @@ from ..conversion.finding import FoundLayer, Survey, join
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.kinds.customized import added_members
 from ..conversion.roles import FINDERS, choose_roles
-from ..conversion.selection import Choice, Patterns, Selection
+from ..conversion.selection import SMALL_TABLE, Choice, Patterns, Selection
 from ..layers.stand_ins import StandIn
 from ..schemes import FloatConfig, Int8Config
 from .block import FUSED
@@ -22,7 +22,6 @@ from .transformers_block import FusedTransformersBlock
 _LEAST_SIDE = 32
 _LEAST_TABLE_ROWS = 4096
 _SMALL_LAYER = f"a side is under {_LEAST_SIDE}, so int8 would gain nothing"
-_SMALL_TABLE = "a small table, so int8 would save little"
 _OWN_LOOKUP = "a table with code of its own, and no vocabulary"
 
 
@@ -42,6 +41,7 @@ def _find_fused(module: nn.Module) -> type[StandIn] | str | None:
     return f"it is a {type(module).__name__}, whose code is unknown" if is_subclass else None
 
 
+# Blocks come last, since they need the stand-ins inside them.
 FINDERS.update({EXACT: _find_exact, FUSED: _find_fused})
 
 
@@ -72,9 +72,9 @@ class _Chooser:
 
     def _why_table_is_left(self, table: nn.Embedding) -> str | None:
         if table in self._vocabularies:
-            return _SMALL_TABLE if table.embedding_dim < _LEAST_SIDE else None
+            return SMALL_TABLE if table.embedding_dim < _LEAST_SIDE else None
         if table.embedding_dim < _LEAST_SIDE or table.num_embeddings < _LEAST_TABLE_ROWS:
-            return _SMALL_TABLE
+            return SMALL_TABLE
         # Such a table of positions often slices its weight, which would unpack all of it.
         return _OWN_LOOKUP if added_members(table, lambda cls: cls is nn.Embedding) else None
 
@@ -97,6 +97,7 @@ def decide(model: nn.Module, exclude: Patterns = None) -> Decision:
     decision.settle_layers(chooser.choose)
     swaps = {found.name: swap for found, swap in decision.swaps.items()}
     for group in chooser.groups:
-        for name in group if len(group) > 1 and swaps.keys() >= set(group) else ():
-            swaps[name].group = group
+        if len(group) > 1 and swaps.keys() >= set(group):
+            for name in group:
+                swaps[name].group = group
     return decision

@@ -51,6 +51,8 @@ class ExactLayerNorm(ExactNorm, nn.LayerNorm):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if is_nested(input):
                 return map_rows(self.forward, input)
+        if self.weight is None:
+            torch._assert(input.size(-1) == self.normalized_shape[0], "the norm has another width")
         return torch.ops.fakelowp.norm(input, self.weight, self.bias, float(self.eps), True)
 
 
@@ -99,21 +101,23 @@ class ExactPatchConv2d(StandIn, nn.Conv2d):
     _original_type = nn.Conv2d
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.is_autocast_enabled("cpu"):
+                return self._conv_forward(input, self.weight, self.bias)
+        if torch.jit.is_tracing() or not torch.is_grad_enabled():
+            return self._multiply(input, self.weight, self.bias)
+        # Our operator has no gradient, so torch's convolution lends its own.
+        plain = self._conv_forward(input, self.weight, self.bias)
+        return self._multiply(input, self.weight, self.bias).detach() + (plain - plain.detach())
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        torch._assert(x.size(-3) == self.in_channels, "the image has the wrong number of channels")
         height, width = self.kernel_size
         # (..., rows of patches, columns of patches, channel, height, width)
-        patches = input.unfold(-2, height, height).unfold(-2, width, width).movedim(-5, -3)
-        bias = self.bias
-        y = torch.ops.fakelowp.float_matmul(
-            patches.flatten(-3).flatten(0, -2).detach(),
-            self.weight.flatten(1).t().detach(),
-            None if bias is None else bias.detach(),
-        )
-        y = y.unflatten(0, patches.shape[:-3]).movedim(-1, -3).contiguous()
-        if torch.jit.is_tracing() or not torch.is_grad_enabled():
-            return y
-        # That operator has no gradient, so torch's convolution lends its own.
-        plain = self._conv_forward(input, self.weight, bias)
-        return y + (plain - plain.detach())
+        patches = x.unfold(-2, height, height).unfold(-2, width, width).movedim(-5, -3)
+        rows = patches.flatten(-3).flatten(0, -2)
+        y = torch.ops.fakelowp.float_matmul(rows, weight.flatten(1).t(), bias)
+        return y.unflatten(0, patches.shape[:-3]).movedim(-1, -3).contiguous()
 
 
 def _cuts_image_into_patches(conv: Any) -> bool:

@@ -54,6 +54,10 @@ def unfit_part(block: nn.Module, family: Family) -> str | None:
         return f"{family.function} is not ReLU or one of our functions"
     if not isinstance(part_of(block, family.attention), StandIn):
         return f"{family.attention} does not use our attention"
+    for name, module in block.named_modules():
+        is_used = not name or any(f"{part}.".startswith(f"{name}.") for part in family.parts())
+        if not is_used and type(module) not in (nn.Dropout, nn.Identity):
+            return f"fusing has no place for {name}"
     return None
 
 

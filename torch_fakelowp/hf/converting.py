@@ -5,8 +5,10 @@ of the same shape, with one row repeated. So transformers ties and checks weight
 and `optimize` then finds most of its packing done.
 """
 
+import hashlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..conversion.decision import Decision, act_on
@@ -15,9 +17,13 @@ from ..conversion.planning import Swap
 from ..fusion.choices import decide
 
 
-def _ghost_of(weight: Tensor) -> Tensor:
-    """Equal weights have equal ghosts, which is how transformers decides to tie two."""
-    return weight.amax(0).expand(weight.shape)
+def _ghost_of(weight: Tensor, may_be_tied: bool) -> Tensor:
+    """transformers ties two weights only if they are equal, so their ghosts hold a digest."""
+    row = weight.new_zeros(weight.shape[1])
+    if may_be_tied:
+        digest = hashlib.sha256(weight.contiguous().view(torch.uint8).numpy().data).digest()
+        row[: len(digest)] = torch.tensor(list(digest[: len(row)]))
+    return row.expand(weight.shape)
 
 
 class FloatFolder:
@@ -35,9 +41,10 @@ class FloatFolder:
             if len({by_key[key].config if key in by_key else None for key in keys}) > 1:
                 by_key = {key: swap for key, swap in by_key.items() if key not in keys}
         self._swaps: dict[str, Swap] = by_key
-        self._waiting: set[str] = (
-            set()
-        )  # layers that have been read, but not the rest of their group
+        self._tied = {
+            by_key[key].names[0] for keys in ties.values() for key in keys if key in by_key
+        }
+        self._arrived: set[str] = set()  # a layer waits for the rest of its group
         self._packed: dict[int, Tensor] = {}  # by the address of the ghost
         self._ghosts: list[Tensor] = []  # which keeps those addresses taken
 
@@ -50,37 +57,28 @@ class FloatFolder:
     def convert(self, tensors: dict[str, Any], model: nn.Module, **_: Any) -> dict[str, Any]:
         """transformers calls this with weights that it has read, and loads what it returns."""
         results = dict(tensors)
-        for key, value in tensors.items():
-            if swap := self._swaps.get(key):
-                results[key] = self._take(
-                    model, swap, value[0] if isinstance(value, list) else value
-                )
+        for key in tensors.keys() & self._swaps.keys():
+            weight = tensors[key][0] if isinstance(tensors[key], list) else tensors[key]
+            swap = self._swaps[key]
+            layer: Any = model.get_submodule(swap.names[0])
+            if weight.shape != layer.weight.shape:
+                del self._swaps[key]  # so that transformers reports it, or draws a new head
+                continue
+            results[key] = layer.weight = nn.Parameter(weight)
+            self._arrived.add(swap.names[0])
+            if self._arrived.issuperset(group := swap.group or swap.names[:1]):
+                self._pack(swap, {name: model.get_submodule(name) for name in group})
         return results
 
-    def _take(self, model: nn.Module, swap: Swap, weight: Tensor) -> nn.Parameter:
-        name = swap.names[0]
-        layer: Any = model.get_submodule(name)
-        if weight.shape != layer.weight.shape:
-            raise ValueError(
-                f"the folder's weight for {name!r} has shape {tuple(weight.shape)}, "
-                f"but the model's has {tuple(layer.weight.shape)}"
-            )
-        layer.weight = parameter = nn.Parameter(weight)
-        self._waiting.add(name)
-        if self._waiting.issuperset(group := swap.group or (name,)):
-            layers: list[Any] = [model.get_submodule(member) for member in group]
-            weights = [swap.kind.read(member).weight for member in layers]
-            if all(map(swap.config.surely_packs, weights)):  # or `finish` names the layer at fault
-                packed = (
-                    swap.config.pack_together(weights)
-                    if swap.group
-                    else [swap.config.pack(*weights)]
-                )
-                for member, tensor in zip(layers, packed, strict=True):
-                    member.weight.data = ghost = _ghost_of(member.weight.data)
-                    self._ghosts.append(ghost)
-                    self._packed[ghost.data_ptr()] = tensor
-        return parameter
+    def _pack(self, swap: Swap, layers: dict[str, Any]) -> None:
+        config, weights = swap.config, [swap.kind.read(layer).weight for layer in layers.values()]
+        if not all(map(config.surely_packs, weights)):
+            return  # `finish` will name the layer at fault
+        packed = config.pack_together(weights) if swap.group else [config.pack(*weights)]
+        for (name, layer), tensor in zip(layers.items(), packed, strict=True):
+            layer.weight.data = ghost = _ghost_of(layer.weight.data, name in self._tied)
+            self._ghosts.append(ghost)
+            self._packed[ghost.data_ptr()] = tensor
 
     def finish(self, model: Any) -> None:
         def decide_with_packed_weights() -> Decision:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from ..conversion.finding import Survey, join
+from ..conversion.finding import FoundLayer, Survey, join
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.planning import Plan
 from ..conversion.roles import Roles, give_roles
@@ -62,6 +62,21 @@ def _dtype_for(name: str, model: Any, asked: torch.dtype) -> torch.dtype:
     """A model may insist on float32 for some layers, as T5 does for those that overflow."""
     exceptions = model._get_dtype_plan(asked).items()
     return next((dtype for part, dtype in exceptions if f".{part}." in f".{name}."), asked)
+
+
+def _heads_that_the_folder_lacks(
+    model: Any,
+    layers: Mapping[str, FoundLayer],
+    entries: Mapping[str, LayerEntry],
+    reasons: Mapping[str, str],
+) -> dict[str, LayerEntry]:
+    """A layer that is tied to a packed table, and was not in the saved model, shares that table."""
+    added = {}
+    for keys in model.all_tied_weights_keys.items():
+        target, source = (layers.get(key.removesuffix(".weight")) for key in keys)
+        if target and source and source.name in entries and target.name not in {*entries, *reasons}:
+            added[target.name] = entries[source.name]
+    return added
 
 
 def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str, str]:
@@ -120,18 +135,20 @@ class PackedFolder:
             found.name: config.reasons[name]
             for name, found in _in_this_model(config.reasons, model, layers).items()
         }
+        new_heads = _heads_that_the_folder_lacks(model, layers, self._entries, self._reasons)
+        self._entries |= new_heads
         self._roles = _roles_in_this_model(config.roles, survey)
         plan_for(survey, self._entries, {})  # for its checks
         hosts = [found.hidden_in for found in matched.values() if found.hidden_in]
         carry_out(Plan(survey, {}, {}, also_open=hosts, roles=self._roles), model, {})
 
         self._float_weights, self._forms = {}, {}
-        for found in matched.values():
+        for found in (layers[name] for name in self._entries):
             layer = model.get_submodule(found.name)
             self._float_weights[found.name] = layer.weight
             layer.weight = nn.Parameter(torch.empty(0, dtype=torch.uint8, device="meta"), False)
-            # A buffer, such as the scale of Gemma's embeddings, still has to be filled in.
-            layer._is_hf_initialized = not layer._buffers
+            # A new bias, or a buffer such as Gemma's embedding scale, still has to be filled in.
+            layer._is_hf_initialized = not layer._buffers and found.name not in new_heads
             self._forms |= {
                 join(name, "weight"): self._entries[found.name].config for name in found.names
             }
