@@ -92,6 +92,8 @@ def main() -> None:
             context = multiprocessing.get_context("spawn")
             with context.Pool(1, transformers.logging.disable_progress_bar) as pool:
                 peaks = pool.apply(measure, (name, Path(folder)))
+                pool.close()
+                pool.join()
             size = (Path(folder) / "file").stat().st_size
             cells = [f"{format_bytes(peak)}, {peak / size:.2f}x" for peak in peaks]
             rows.append([measure.__name__.replace("_", " "), *cells])
