@@ -124,13 +124,13 @@ def test_folders_and_optimizing_while_loading(family, dtype, tmp_path, monkeypat
     sizes = []
     finish = hf.converting.FloatFolder.finish
 
-    def measure_and_finish(self, model):
+    def measure_and_finish(self, model, files):
         sizes.extend(
             p.untyped_storage().nbytes() / p.nbytes
             for p in model.parameters()
             if 104 in p.shape[-2:] and p.dim() == 2
         )
-        finish(self, model)
+        finish(self, model, files)
 
     monkeypatch.setattr(hf.converting.FloatFolder, "finish", measure_and_finish)
     while_loading = model_type.from_pretrained(

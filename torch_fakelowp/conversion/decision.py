@@ -59,8 +59,8 @@ def _report(verb: str, decision: Decision) -> None:
         message = f"{verb} left {len(decision.blocked)} layer(s) in float; summary() lists all"
         warnings.warn(message + _listed(decision.blocked), stacklevel=_USERS_FRAME)
     left = {found: why for found, why in decision.reasons.items() if found not in decision.swaps}
-    if message := mostly_float_message(decision.survey, decision.selection, decision.swaps, left):
-        warnings.warn(f"{verb} {message}", stacklevel=_USERS_FRAME)
+    if advice := mostly_float_message(decision.survey, decision.selection, decision.swaps, left):
+        warnings.warn(f"{verb} {advice}", stacklevel=_USERS_FRAME)
 
 
 def _pack_doubtful_weights(swaps: Mapping[FoundLayer, Swap], packed: PackedWeights) -> None:

@@ -15,6 +15,7 @@ from ..conversion.decision import Decision, act_on
 from ..conversion.finding import join
 from ..conversion.planning import Swap
 from ..fusion.choices import decide
+from .memory import return_freed_memory
 
 
 def _ghost_of(weight: Tensor, may_be_tied: bool) -> Tensor:
@@ -79,8 +80,9 @@ class FloatFolder:
             layer.weight.data = ghost = _ghost_of(layer.weight.data, name in self._tied)
             self._ghosts.append(ghost)
             self._packed[ghost.data_ptr()] = tensor
+        return_freed_memory()
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: Any, files: list[str]) -> None:
         def decide_with_packed_weights() -> Decision:
             decision = decide(model, self._exclude)
             for found, swap in decision.swaps.items():

@@ -20,9 +20,10 @@ from ..conversion.kinds import EVERY_KIND
 from ..conversion.planning import Plan
 from ..conversion.roles import Roles, give_roles
 from ..conversion.swapping import carry_out, finish_hosts
-from ..layers.loading import aligned, encode_options
+from ..layers.loading import encode_options
 from ..storage.loading import plan_for
 from ..storage.manifest import LayerEntry
+from .memory import UnmappedReader
 
 Part = TypeVar("Part")
 
@@ -106,6 +107,7 @@ class PackedFolder:
     # What `prepare` leaves for `finish`. By the layer's name:
     _entries: dict[str, LayerEntry]
     _reasons: dict[str, str]
+    _saved_keys: dict[str, str]
     _float_weights: dict[str, nn.Parameter]  # on the meta device
     # By the weight's key:
     _forms: dict[str, object]
@@ -123,6 +125,7 @@ class PackedFolder:
                 f"{type(model).__name__} has none of the folder's packed layers, "
                 f"such as {min(saved)!r}"
             )
+        self._saved_keys = {found.name: join(name, "weight") for name, found in matched.items()}
         # The layers keep their own dtypes unless the user asked for another one.
         same_dtype = str(dtype).removeprefix("torch.") == config.model_dtype
         self._entries = {
@@ -176,8 +179,8 @@ class PackedFolder:
         """True turns off the check of its shape. The layer makes a better one."""
         return key in self._forms
 
-    def finish(self, model: Any) -> None:
-        stored = self._take_packed_weights(model)
+    def finish(self, model: Any, files: list[str]) -> None:
+        stored = self._take_packed_weights(model, UnmappedReader(files))
         plan = plan_for(Survey(model, EVERY_KIND), self._entries, self._reasons)
         carry_out(plan, model, {swap.weight_key: stored[swap.names[0]] for swap in plan.swaps})
         for name, entry in self._entries.items():
@@ -195,7 +198,7 @@ class PackedFolder:
         give_roles(model, self._roles)
         model.all_tied_weights_keys = self._all_ties
 
-    def _take_packed_weights(self, model: Any) -> dict[str, Tensor]:
+    def _take_packed_weights(self, model: Any, reader: UnmappedReader) -> dict[str, Tensor]:
         """Gives each layer its meta weight back, or the float weight that it was tied to."""
         by_parameter: dict[Tensor, Tensor] = {}
         stored = {}
@@ -204,7 +207,9 @@ class PackedFolder:
             if layer.weight.numel() == 0:
                 raise ValueError(f"{model.name_or_path} lacks the packed weight {key}")
             if layer.weight not in by_parameter:
-                by_parameter[layer.weight] = aligned(layer.weight.data)
+                by_parameter[layer.weight] = reader.copy_of(
+                    layer.weight.data, self._saved_keys.get(name)
+                )
             stored[name] = by_parameter[layer.weight]
             # Tying pads a head's bias to the rows of its weight, and packed bytes have one more.
             if getattr(layer, "bias", None) is not None:

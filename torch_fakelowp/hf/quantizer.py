@@ -17,7 +17,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def is_serializable(self) -> bool:
         return True
 
-    def preprocess_model(self, model: Any, dtype: Any = None, **_: Any) -> None:
+    def preprocess_model(self, model: Any, dtype: Any = None, **options: Any) -> None:
+        self._files = [str(file) for file in options.get("checkpoint_files") or ()]
         self._folder = PackedFolder() if self.pre_quantized else FloatFolder()
         self._folder.prepare(model, self.quantization_config, dtype)
 
@@ -32,7 +33,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         """Leaves the model as `convert` or `optimize` would have, with no mark of this plug-in."""
-        self._folder.finish(model)
+        self._folder.finish(model, self._files)
         # Float weights lie wherever the file has them, and ATen's last bits depend on addresses.
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = aligned(tensor.data)
