@@ -51,6 +51,11 @@ bool cpu_has_avx512() {
          has_all(cpuid(7).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
+bool cpu_is_intel() {
+  static const bool kIsIntel = cpuid(0).ebx == signature_INTEL_ebx;
+  return kIsIntel;
+}
+
 bool reads_one_stream_best() {
   static const bool kIsRecentAmd = cpuid(0).ebx == signature_AMD_ebx && cpu_has_avx512();
   return kIsRecentAmd;
@@ -93,5 +98,6 @@ bool fakelowp::cpu_has_neon_dot() {
 #endif
 
 #if !defined(__x86_64__)
+bool fakelowp::cpu_is_intel() { return false; }
 bool fakelowp::reads_one_stream_best() { return false; }
 #endif

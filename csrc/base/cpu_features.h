@@ -9,6 +9,8 @@ bool cpu_has_avx512();  // F, BW, DQ, VL and VNNI
 bool cpu_has_neon_dot();
 bool cpu_has_neon_i8mm();
 
+// These two choose only how weights are fetched.
+bool cpu_is_intel();
 // Whether a core does best to read its weights in order. Zen 5 does. Zen 3 and Ice Lake read 1.4
 // and 1.3 times as fast from several places at once.
 bool reads_one_stream_best();

@@ -29,6 +29,8 @@ struct PanelArgs {
   int64_t chunk_position;  // how much of the first run earlier calls have summed
   bool last;               // the final run ends with this call
   float* partials;         // laid out like `totals`
+
+  bool fetches_next_panels;  // the kernel decides this itself
 };
 
 struct HalfSumKernels {

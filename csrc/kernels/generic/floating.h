@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "base/cpu_features.h"
 #include "base/matrix.h"
 #include "kernels/floating_arguments.h"
 #include "kernels/generic/sweep.h"
@@ -70,9 +71,7 @@ struct PanelTileKernel {
     const int64_t x_stride = args.x_stride;
     const int64_t panel_bytes = args.panel_bytes;
     const int64_t line_bytes = args.line_bytes;
-    // With many rows a panel is passed many times, which leaves time to fetch the next one whole.
-    // Otherwise the weights stream.
-    const int64_t ahead = args.totals.rows > kShape.rows ? kPanels * panel_bytes : 768;
+    const int64_t ahead = args.fetches_next_panels ? kPanels * panel_bytes : 768;
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         const uint8_t* line = weights + p * panel_bytes + k * line_bytes;
@@ -118,7 +117,11 @@ struct PanelTileKernel {
 };
 
 template <typename Arithmetic, TileShape kTile>
-void multiply_panels(const PanelArgs& args) {
+void multiply_panels(const PanelArgs& given) {
+  // With many rows a panel is passed many times, which leaves time to fetch the next one whole. On
+  // Ice Lake that crowds L1 and costs a fifth of the speed, so there the weights always stream.
+  PanelArgs args = given;
+  args.fetches_next_panels = args.totals.rows > kTile.rows && !cpu_is_intel();
   sweep<PanelTileKernel<Arithmetic, kTile>>(args, args.totals.rows, args.totals.columns);
 }
 
