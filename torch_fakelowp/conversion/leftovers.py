@@ -11,7 +11,10 @@ from .finding import FoundLayer, Survey
 from .selection import ADAPTER, HEAD, OTHER_KIND, SMALL_TABLE, Selection
 from .summary import format_share, other_weights
 
-_HEAD = "the output head, which naming it in include or overrides would convert"
+_LEFT_BY_RULE: dict[str | None, str] = {
+    HEAD: "the output head, which naming it in include or overrides would convert",
+    SMALL_TABLE: 'small tables, which convert would take with kinds="all"',
+}
 _NO_OPTION = ", which convert has no option for"
 
 
@@ -42,10 +45,10 @@ def mostly_float_message(
             sizes[memory_key(layer.packed)] = None, layer.float_nbytes()
         elif not any(map(is_lazy, found.layer.parameters())):
             weight, reason = found.read().weight.values, reasons.get(found)
-            is_meant = reason in (None, ADAPTER, OTHER_KIND, SMALL_TABLE) or any(
+            is_meant = reason in (None, ADAPTER, OTHER_KIND) or any(
                 map(selection.is_left_out, found.names)
             )
-            why = _HEAD if reason == HEAD else f"{found.kind.name} layers that cannot be replaced"
+            why = _LEFT_BY_RULE.get(reason, f"{found.kind.name} layers that cannot be replaced")
             # The float weight of a replaced layer may live on elsewhere, and then counts there too.
             key = (found in replaced, memory_key(weight))
             sizes[key] = None if is_meant else why, weight.nbytes
