@@ -34,7 +34,7 @@ void float_linear(const Cpu& cpu, const PanelSource& weight, const Input& x, flo
       product.store(alpha);
     });
   };
-  run_tasks(cpu.threads, panel_work(x, weight, kernel.tuning), std::cref(task));
+  run_panel_tasks(cpu.threads, x, weight, kernel.tuning, std::cref(task));
 }
 
 }  // namespace fakelowp

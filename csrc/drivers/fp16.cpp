@@ -89,7 +89,7 @@ void fp16_linear(const Cpu& cpu, const PanelSource& weight, const Input& x,
       product.store();
     });
   };
-  run_tasks(cpu.threads, panel_work(x, weight, tuning), std::cref(task));
+  run_panel_tasks(cpu.threads, x, weight, tuning, std::cref(task));
 }
 
 }  // namespace fakelowp

@@ -63,8 +63,7 @@ class Int8Task {
 
   // Panels are counted across groups.
   void run(Range rows, Range panels) {
-    x_.load(rows);
-    if (has_outliers()) transpose_for_outliers(rows.size());
+    if (x_.load(rows) && has_outliers()) transpose_for_outliers(rows.size());
     // When K is cut into runs, narrow sheets keep the weights in the order that prefetching
     // expects.
     const TileShape tile = kernels_.multiply_bands.tuning.tile;
@@ -179,12 +178,12 @@ void int8_linear(const Cpu& cpu, const Int8Weight& weight, const IntegerCall& ca
                   .column_multiple = 1,
                   .element_cost = kPanelWidth * (depth / tuning.products_per_cycle + 1),
                   .row_cost = static_cast<double>(weight.inputs) / 2,
-                  .column_cost = kPanelWidth * depth / 32};
-  const auto task = [&](Range rows, Range panels) {
-    const Pieces slabs =
-        even_pieces(rows, slab_rows_for(weight, call, tuning.tile), tuning.tile.rows);
-    Int8Task task(cpu.kernels, weight, call, std::min(slabs.step, rows.size()));
-    for (const Range slab : slabs) task.run(slab, panels);
+                  .column_cost = kPanelWidth * depth / 32,
+                  .most_slab_rows = slab_rows_for(weight, call, tuning.tile),
+                  .part_columns = kSheetPanels};
+  const auto task = [&](Share& share) {
+    Int8Task task(cpu.kernels, weight, call, share.slab_rows());
+    while (const std::optional<Part> part = share.next()) task.run(part->rows, part->columns);
   };
   run_tasks(cpu.threads, work, std::cref(task));
 }

@@ -111,17 +111,24 @@ void PanelProduct::store(float factor) {
              [&](const StoreArgs& args) { kernels_.store_floats(sums(), factor, args); });
 }
 
-Work panel_work(const Input& x, const PanelSource& weight, Tuning tuning) {
+void run_panel_tasks(const Threads& threads, const Input& x, const PanelSource& weight,
+                     Tuning tuning, const std::function<void(Range rows, Range columns)>& task) {
   const auto depth = static_cast<double>(x.columns);
-  return {.rows = x.rows,
-          .columns = weight.outputs,
-          .row_multiple = tuning.tile.rows,
-          .column_multiple = kPanelWidth,
-          .element_cost = (depth + 8) / tuning.products_per_cycle,
-          .row_cost = depth / 2,
-          .column_cost =
-              depth *
-              (weight.packed != nullptr ? static_cast<double>(size_of(weight.storage)) / 24 : 1)};
+  const double fetching =
+      weight.packed != nullptr ? static_cast<double>(size_of(weight.storage)) / 24 : 1;
+  const Work work{.rows = x.rows,
+                  .columns = weight.outputs,
+                  .row_multiple = tuning.tile.rows,
+                  .column_multiple = kPanelWidth,
+                  .element_cost = (depth + 8) / tuning.products_per_cycle,
+                  .row_cost = depth / 2,
+                  .column_cost = depth * fetching,
+                  .most_slab_rows = round_down(kSlabRows, tuning.tile.rows),
+                  // Each part copies its rows of x again.
+                  .part_columns = kSlabColumns / 2};
+  run_tasks(threads, work, [&task](Share& share) {
+    while (const std::optional<Part> part = share.next()) task(part->rows, part->columns);
+  });
 }
 
 }  // namespace fakelowp

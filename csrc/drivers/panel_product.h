@@ -84,6 +84,8 @@ class PanelProduct {
   bool fresh_ = true;
 };
 
-Work panel_work(const Input& x, const PanelSource& weight, Tuning tuning);
+// Runs `task` on each part of the output of x times the weight.
+void run_panel_tasks(const Threads& threads, const Input& x, const PanelSource& weight,
+                     Tuning tuning, const std::function<void(Range rows, Range columns)>& task);
 
 }  // namespace fakelowp

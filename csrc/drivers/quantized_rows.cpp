@@ -1,6 +1,7 @@
 #include "drivers/quantized_rows.h"
 
 #include <cmath>
+#include <cstring>
 #include <utility>
 
 #include "base/narrow_float.h"
@@ -76,7 +77,14 @@ int64_t QuantizedRows::slice_bytes(RowForm form, int64_t inputs) {
   return bands * kBandDepth * (form == RowForm::kBytes ? 1 : 2);
 }
 
-void QuantizedRows::load(Range rows, Prologue prologue) {
+bool QuantizedRows::load(Range rows, Prologue prologue) {
+  if (rows == loaded_ &&
+      (prologue.factors == loaded_factors_ ||
+       std::memcmp(prologue.factors, loaded_factors_, 4 * padded_inputs_) == 0)) {
+    return false;
+  }
+  loaded_ = rows;
+  loaded_factors_ = prologue.factors;
   for (int64_t index = 0; index < rows.size(); ++index) {
     if (call_.activations == Activations::kQuantized) {
       copy_row(rows.begin + index, index);
@@ -86,6 +94,7 @@ void QuantizedRows::load(Range rows, Prologue prologue) {
     if (form_ == RowForm::kPairs) spread_pairs(index);
     if (shape_.with_sums) sum_row(index);
   }
+  return true;
 }
 
 int32_t QuantizedRows::value(const uint8_t* slice, int64_t k) const {

@@ -43,7 +43,8 @@ class QuantizedRows {
     const uint8_t* factors;  // to rotate it with
   };
 
-  void load(Range rows, Prologue prologue = {});
+  // Returns false if it holds those rows already, rotated with the same factors.
+  bool load(Range rows, Prologue prologue = {});
 
   const uint8_t* slice(int64_t row, int64_t group) const {
     return data_ + row * stride_ + group * slice_bytes_;
@@ -82,6 +83,8 @@ class QuantizedRows {
   float* scales_;
   float* magnitudes_;
   int64_t* sums_;
+  Range loaded_;
+  const uint8_t* loaded_factors_ = nullptr;
 };
 
 }  // namespace fakelowp

@@ -2,8 +2,6 @@
 // while the weights stream past it. Tiles scale their sums and write the results themselves.
 #include "drivers/rotated.h"
 
-#include <cstring>
-
 #include "drivers/integer_results.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
@@ -91,30 +89,24 @@ struct Weights {
 };
 
 void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
-              std::span<const RotatedProduct> products, Range rows, Range panels) {
+              std::span<const RotatedProduct> products, Share& share) {
   const Weights all(products);
   const IntegerCall call{.x = input, .activations = Activations::kRow, .epilogue = {}};
-  const int64_t tile_rows = kernels.integer.multiply_rotated.tuning.tile.rows;
-  const int64_t most_rows =
-      std::clamp(kSlabBytes / (all.depth + 64), kLeastSlabRows, kMostSlabRows);
-  const Pieces slabs = even_pieces(rows, round_down(most_rows, tile_rows), tile_rows);
   const bool is_wide = !sums_fit_32_bits(call, all.row_norm);
   const bool splits = !is_wide && kernels.integer.split_rows != nullptr;
   Scratch scratch;
-  QuantizedRows x(kernels.integer, call,
-                  {.capacity = std::min(slabs.step, rows.size()),
-                   .min_stride = splits ? SplitRow{all.depth}.bytes() : 0},
-                  scratch);
-  for (const Range slab : slabs) {
-    const uint8_t* loaded_for = nullptr;
+  QuantizedRows x(
+      kernels.integer, call,
+      {.capacity = share.slab_rows(), .min_stride = splits ? SplitRow{all.depth}.bytes() : 0},
+      scratch);
+  while (const std::optional<Part> part = share.next()) {
+    const auto [slab, panels] = *part;
     for (const auto& [weight, epilogue] : products) {
-      const uint8_t* factors = weight->factors.bytes;
-      if (loaded_for == nullptr || std::memcmp(loaded_for, factors, 4 * all.depth) != 0) {
-        x.load(slab, {norm, factors});
-        if (splits) kernels.integer.split_rows(x.bytes(slab.size()), all.octet_square);
-        loaded_for = factors;
+      if (x.load(slab, {norm, weight->factors.bytes}) && splits) {
+        kernels.integer.split_rows(x.bytes(slab.size()), all.octet_square);
       }
       const Range outputs = all.share_of(*weight, panels);
+      if (outputs.size() == 0) continue;
       (is_wide ? multiply_in_runs : multiply)(kernels, x, *weight, epilogue, slab, outputs);
     }
   }
@@ -128,16 +120,18 @@ void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProdu
   const Tuning tuning = cpu.kernels.integer.multiply_rotated.tuning;
   const auto depth = static_cast<double>(all.depth);
   const double width = static_cast<double>(all.outputs) / static_cast<double>(all.most_panels);
+  const int64_t most_rows =
+      std::clamp(kSlabBytes / (all.depth + 64), kLeastSlabRows, kMostSlabRows);
   const Work work{.rows = x.rows,
                   .columns = all.most_panels,
                   .row_multiple = tuning.tile.rows,
                   .column_multiple = 1,
                   .element_cost = width * (depth / tuning.products_per_cycle + 0.5),
                   .row_cost = depth * 1.5,
-                  .column_cost = width * depth / 32};
-  const auto task = [&](Range rows, Range panels) {
-    run_task(cpu.kernels, x, norm, products, rows, panels);
-  };
+                  .column_cost = width * depth / 32,
+                  .most_slab_rows = round_down(most_rows, tuning.tile.rows),
+                  .part_columns = kMostTilePanels};
+  const auto task = [&](Share& share) { run_task(cpu.kernels, x, norm, products, share); };
   run_tasks(cpu.threads, work, std::cref(task));
 }
 

@@ -34,8 +34,7 @@ class SparseTask {
         by_output_(scratch_.take<uint32_t>(kWindowWidth * kernels.integer.bundle_rows)) {}
 
   void run(Range rows, Range outputs) {
-    x_.load(rows);
-    if (!by_rows_) {
+    if (x_.load(rows) && !by_rows_) {
       kernels_.make_bundle({x_.slice(0, 0), x_.stride(), rows.size(), quads_}, bundle_);
     }
     SparseArgs args{};
@@ -90,10 +89,12 @@ void sparse_linear(const Cpu& cpu, const SparseWeight& weight, const IntegerCall
                   .column_multiple = kWindowWidth,
                   .element_cost = depth / cpu.kernels.integer.sparse_products_per_cycle + 1,
                   .row_cost = static_cast<double>(weight.inputs) / 2,
-                  .column_cost = depth / 6};
-  const auto task = [&](Range rows, Range outputs) {
-    SparseTask task(cpu.kernels, weight, call, rows.size());
-    for (const Range bundle : Pieces{rows, bundle_rows}) task.run(bundle, outputs);
+                  .column_cost = depth / 6,
+                  .most_slab_rows = bundle_rows,
+                  .part_columns = kWindowWidth};
+  const auto task = [&](Share& share) {
+    SparseTask task(cpu.kernels, weight, call, share.slab_rows());
+    while (const std::optional<Part> part = share.next()) task.run(part->rows, part->columns);
   };
   run_tasks(cpu.threads, work, std::cref(task));
 }

@@ -139,7 +139,7 @@ void tensor_core_linear(const Cpu& cpu, const TensorCore& core, const PanelSourc
                          scratch);
     product.for_each_slab([&] { Steps(cpu.kernels, core, weight, product).run(call); });
   };
-  run_tasks(cpu.threads, panel_work(call.x, weight, tuning), std::cref(task));
+  run_panel_tasks(cpu.threads, call.x, weight, tuning, std::cref(task));
 }
 
 }  // namespace fakelowp

@@ -1,6 +1,8 @@
 #include "runtime/partition.h"
 
 #include <atomic>
+#include <cmath>
+#include <memory>
 
 #include "base/float_environment.h"
 
@@ -9,6 +11,10 @@ namespace {
 
 // The share of Threads::fork_cycles that each further thread adds.
 constexpr double kForkSharePerThread = 0.04;
+// A smaller part would spend too much of its time on starting to stream its weights.
+constexpr double kLeastPartInForks = 3;
+// A part is about this share of what is left of its cell.
+constexpr int64_t kPartsOfRest = 3;
 
 struct Grid {
   int64_t row_parts;
@@ -20,13 +26,14 @@ Range part_of(int64_t size, int64_t multiple, int64_t index, int64_t parts) {
   return {units * index / parts * multiple, std::min(units * (index + 1) / parts * multiple, size)};
 }
 
-double largest_part(int64_t size, int64_t multiple, int64_t parts) {
-  return static_cast<double>(std::min(size, ceil_div(ceil_div(size, multiple), parts) * multiple));
+int64_t largest_part(int64_t size, int64_t multiple, int64_t parts) {
+  return std::min(size, ceil_div(ceil_div(size, multiple), parts) * multiple);
 }
 
 double cycles_for(const Work& work, Grid grid, double fork_cycles) {
-  const double rows = largest_part(work.rows, work.row_multiple, grid.row_parts);
-  const double columns = largest_part(work.columns, work.column_multiple, grid.column_parts);
+  const auto rows = static_cast<double>(largest_part(work.rows, work.row_multiple, grid.row_parts));
+  const auto columns =
+      static_cast<double>(largest_part(work.columns, work.column_multiple, grid.column_parts));
   const auto tasks = static_cast<double>(grid.row_parts * grid.column_parts);
   return rows * columns * work.element_cost + rows * work.row_cost + columns * work.column_cost +
          (tasks > 1 ? fork_cycles * (1 + tasks * kForkSharePerThread) : 0);
@@ -54,24 +61,74 @@ Grid choose_grid(const Threads& threads, const Work& work) {
 
 }  // namespace
 
-void run_tasks(const Threads& threads, const Work& work,
-               const std::function<void(Range rows, Range columns)>& task) {
+std::optional<Part> Share::next() {
+  for (; cells_done_ < std::ssize(cells_); ++cells_done_) {
+    Cell& cell = cells_[(own_ + cells_done_) % std::ssize(cells_)];
+    if (const std::optional<Part> part = take_from(cell, cells_done_ == 0)) {
+      prepared_ = part->rows;
+      return part;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Part> Share::take_from(Cell& cell, bool is_own) {
+  const auto [rows, columns] = cell.whole;
+  const int64_t slab_steps = ceil_div(columns.size(), work_.part_columns);
+  const int64_t steps = ceil_div(rows.size(), slab_rows_) * slab_steps;
+  const auto height = static_cast<double>(slab_rows_);
+  const double step_cycles =
+      static_cast<double>(work_.part_columns) * (height * work_.element_cost + work_.column_cost);
+  int64_t first = cell.steps_taken.load(std::memory_order_relaxed);
+  while (first < steps) {
+    const int64_t row = rows.begin + first / slab_steps * slab_rows_;
+    const Range slab = rows.clipped_to({row, row + slab_rows_});
+    const double rest_cycles = static_cast<double>(steps - first) * step_cycles;
+    // A helper has to prepare the slab too, and its owner should not be through before that.
+    if (!is_own && slab != prepared_ && rest_cycles < 2 * height * work_.row_cost) break;
+    const int64_t wanted =
+        cells_.size() == 1 || rest_cycles <= 2 * least_cycles_
+            ? slab_steps
+            : std::max(ceil_div(steps - first, kPartsOfRest),
+                       static_cast<int64_t>(std::ceil(least_cycles_ / step_cycles)));
+    const int64_t count = std::min(wanted, slab_steps - first % slab_steps);
+    if (cell.steps_taken.compare_exchange_weak(first, first + count, std::memory_order_relaxed)) {
+      const int64_t column = columns.begin + first % slab_steps * work_.part_columns;
+      return Part{slab, columns.clipped_to({column, column + count * work_.part_columns})};
+    }
+  }
+  return std::nullopt;
+}
+
+void run_tasks(const Threads& threads, const Work& work, const std::function<void(Share&)>& task) {
   if (work.rows == 0 || work.columns == 0) return;
-  const Grid grid = choose_grid(threads, work);
+  const auto [row_parts, column_parts] = choose_grid(threads, work);
+  const int64_t tasks = row_parts * column_parts;
+  Share::Cell only;
+  const auto several = tasks > 1 ? std::make_unique<Share::Cell[]>(tasks) : nullptr;
+  const std::span cells(tasks > 1 ? several.get() : &only, tasks);
+  for (int64_t index = 0; index < tasks; ++index) {
+    cells[index].whole = {
+        part_of(work.rows, work.row_multiple, index / column_parts, row_parts),
+        part_of(work.columns, work.column_multiple, index % column_parts, column_parts)};
+  }
+  const int64_t tallest = largest_part(work.rows, work.row_multiple, row_parts);
+  const int64_t slab_rows =
+      std::min(tallest, even_pieces({0, tallest}, work.most_slab_rows, work.row_multiple).step);
   const auto run = [&](int64_t index) {
     const IeeeArithmetic ieee;
-    task(part_of(work.rows, work.row_multiple, index / grid.column_parts, grid.row_parts),
-         part_of(work.columns, work.column_multiple, index % grid.column_parts, grid.column_parts));
+    Share share(work, cells, index, slab_rows, kLeastPartInForks * threads.fork_cycles);
+    task(share);
   };
-  const int64_t tasks = grid.row_parts * grid.column_parts;
   if (tasks == 1) return run(0);
   threads.parallel_for(tasks, std::cref(run));
 }
 
 void run_ranges(const Threads& threads, int64_t count, int64_t multiple, double cycles_each,
                 const std::function<void(Range)>& task) {
-  run_tasks(threads, {count, 1, multiple, 1, cycles_each, 0, 0},
-            [&task](Range items, Range /*columns*/) { task(items); });
+  run_tasks(threads, {count, 1, multiple, 1, cycles_each, 0, 0}, [&task](Share& share) {
+    while (const std::optional<Part> part = share.next()) task(part->rows);
+  });
 }
 
 void run_jobs(const Threads& threads, int64_t count, double cycles_each,

@@ -11,12 +11,26 @@
 //     +-------+                          |   |   |
 //     +-------+                          +---+---+
 //
-// The driver states what each of these costs, and the grid whose slowest task ends first wins. A
-// sum over k is never cut, so the grid cannot change a bit.
+// The driver states what each of these costs, and the grid whose slowest task ends first wins.
+//
+// Cores are seldom equally fast: one may share its units with another program. So a task's cell is
+// handed out in ever smaller parts, slab by slab, and a thread that is through with its own cell
+// takes parts of the others'. This cell has two slabs:
+//
+//     +---------------+-------+
+//     |       1       |   2   |
+//     +-------+-----+-+-+-+---+
+//     |   3   |  4  | 5 |6| 7 |
+//     +-------+-----+---+-+---+
+//
+// A sum over k is never cut, so none of this can change a bit.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <span>
 
 #include "base/index.h"
 #include "runtime/threads.h"
@@ -32,13 +46,49 @@ struct Work {
   double element_cost;
   double row_cost;     // preparing a row of x, which each task that has the row repeats
   double column_cost;  // fetching a column's weights, likewise
+  int64_t most_slab_rows = INT64_MAX;  // a multiple of `row_multiple`
+  int64_t part_columns = 1;            // parts of a slab are multiples of this
 };
 
-// Runs `task` on each part of the output, under IEEE arithmetic.
-void run_tasks(const Threads& threads, const Work& work,
-               const std::function<void(Range rows, Range columns)>& task);
+struct Part {
+  Range rows;  // a whole slab
+  Range columns;
+};
 
-// The same for `count` independent items, which are cut only at multiples of `multiple`.
+// The parts that one thread gets. Those of one slab follow each other.
+class Share {
+ public:
+  // One task of the grid. Its steps are `part_columns` wide, and are counted on from slab to slab.
+  struct alignas(64) Cell {
+    Part whole;
+    std::atomic<int64_t> steps_taken = 0;
+  };
+
+  Share(const Work& work, std::span<Cell> cells, int64_t own, int64_t slab_rows,
+        double least_cycles)
+      : work_(work), cells_(cells), own_(own), slab_rows_(slab_rows), least_cycles_(least_cycles) {}
+
+  // No part has more rows.
+  int64_t slab_rows() const { return slab_rows_; }
+  std::optional<Part> next();
+
+ private:
+  std::optional<Part> take_from(Cell& cell, bool is_own);
+
+  const Work& work_;
+  std::span<Cell> cells_;
+  int64_t own_;
+  int64_t slab_rows_;
+  double least_cycles_;  // for a part
+  int64_t cells_done_ = 0;
+  Range prepared_;  // the last part's rows
+};
+
+// Runs `task` once on each thread that is worth waking, under IEEE arithmetic.
+void run_tasks(const Threads& threads, const Work& work, const std::function<void(Share&)>& task);
+
+// Runs `task` on ranges of `count` independent items, which are cut only at multiples of
+// `multiple`.
 void run_ranges(const Threads& threads, int64_t count, int64_t multiple, double cycles_each,
                 const std::function<void(Range)>& task);
 
