@@ -83,8 +83,8 @@ class AttentionJob {
 
   bool has_mask() const { return call_.options.mask.first.present(); }
 
-  Input mask_of(const Row& row) const {
-    return call_.options.mask.of(sequence_, row.head).part({row.query, row.query + 1});
+  Input mask_of(int64_t query, int64_t head) const {
+    return call_.options.mask.of(sequence_, head).part({query, query + 1});
   }
 
   Range reach_of(int64_t query) const {
@@ -106,13 +106,15 @@ class AttentionJob {
   // Returns the keys that any of the rows sees, from the start of a panel.
   Range load_queries(Range rows) {
     Range keys{reach_.end, 0};
-    Row row{rows.begin / sharers_, first_head_ + rows.begin % sharers_, {}};
+    int64_t query = rows.begin / sharers_;
+    int64_t sharer = rows.begin % sharers_;
     for (int64_t r = 0; r < rows.size(); ++r) {
-      Range& seen = row.seen = reach_of(row.query);
-      if (has_mask()) seen = without_hidden_ends(mask_of(row), seen);
+      Range seen = reach_of(query);
+      if (has_mask()) seen = without_hidden_ends(mask_of(query, first_head_ + sharer), seen);
       if (seen.size() > 0) keys = {std::min(keys.begin, seen.begin), std::max(keys.end, seen.end)};
-      rows_[r] = row;
-      if (++row.head == first_head_ + sharers_) row = {row.query + 1, first_head_, {}};
+      rows_[r] = {query, first_head_ + sharer, seen};
+      sharer = sharer + 1 == sharers_ ? 0 : sharer + 1;
+      if (sharer == 0) ++query;
     }
     for (int64_t r = 0; r < std::min(sharers_, rows.size()); ++r) {
       const Range queries{rows_[r].query, rows_[r].query + ceil_div(rows.size() - r, sharers_)};
@@ -128,8 +130,9 @@ class AttentionJob {
     const Range seen = rows_[r].seen.size() > 0 ? rows_[r].seen : Range{keys.begin, keys.begin};
     std::fill(scores, scores + (seen.begin - keys.begin), -INFINITY);
     std::fill(scores + (seen.end - keys.begin), scores + scores_.columns, -INFINITY);
-    if (has_mask())
-      apply_mask(mask_of(rows_[r]), seen, scores + (seen.begin - keys.begin), buffer_);
+    if (!has_mask()) return;
+    apply_mask(mask_of(rows_[r].query, rows_[r].head), seen, scores + (seen.begin - keys.begin),
+               buffer_);
   }
 
   // 0 times inf is NaN, so a hidden key could still spoil the sums. This passes over such keys.

@@ -14,8 +14,8 @@ namespace {
 
 // With this many rows for each thread, reading the weights is a small part of the work.
 constexpr int64_t kRowsWorthAThread = 48;
-constexpr int64_t kMostChunkRows = 132;
-constexpr int64_t kChunkMultiple = 6;  // of every set's tile, or nearly
+constexpr int64_t kMostChunkRows = 128;
+constexpr double kSurelyWorthAThread = 1e6;  // cycles
 
 // Calls `step(cpu, rows)` on all the rows. If there are many, each thread takes chunks of them
 // through the whole step alone, and their results stay in its cache. A few rows share all threads.
@@ -26,9 +26,9 @@ void for_each_chunk(const Cpu& cpu, int64_t rows, const Step& step) {
     const IeeeArithmetic ieee;
     return step(cpu, {0, rows});
   }
+  const int64_t tile_rows = cpu.kernels.integer.multiply_rotated.tuning.tile.rows;
   const int64_t size =
-      round_up(ceil_div(rows, round_up(ceil_div(rows, kMostChunkRows), threads)), kChunkMultiple);
-  constexpr double kSurelyWorthAThread = 1e6;
+      round_up(ceil_div(rows, round_up(ceil_div(rows, kMostChunkRows), threads)), tile_rows);
   run_jobs(cpu.threads, ceil_div(rows, size), kSurelyWorthAThread, [&](int64_t chunk) {
     step({cpu.kernels, {}}, {chunk * size, std::min((chunk + 1) * size, rows)});
   });
@@ -154,6 +154,33 @@ class Projections {
   std::optional<Norm> key_norm_;
 };
 
+void attend_at_once(const Cpu& cpu, const Block& block, const SelfAttention& self) {
+  const int64_t rows = block.x.rows;
+  Scratch scratch;
+  const Norm norm(cpu.kernels, block.norm, block.x.columns, scratch);
+  const Projections projections(cpu.kernels, block, self);
+  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
+    projections.compute(own, block.is_norm_first ? &norm : nullptr, chunk);
+  });
+  const int64_t width = block.layers.back().weight.inputs;
+  const std::unique_ptr<float[]> mixed(new float[rows * width]);
+  attention(cpu, projections.queries(), projections.keys(), projections.values(), self.options,
+            into(mixed.get(), width));
+  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
+    project_back(own, block, norm, &mixed[chunk.begin * width], chunk);
+  });
+}
+
+SelfAttention part_of(SelfAttention self, Range sequences) {
+  self.sequences = sequences.size();
+  for (Heads* heads : {&self.options.mask, &self.cos, &self.sin, &self.keys, &self.values}) {
+    if (!heads->first.present()) continue;
+    heads->first = heads->of(sequences.begin, 0);
+    heads->sequences = sequences.size();
+  }
+  return self;
+}
+
 }  // namespace
 
 void feed_forward_block(const Cpu& cpu, const Block& block, Function function) {
@@ -180,20 +207,17 @@ void feed_forward_block(const Cpu& cpu, const Block& block, Function function) {
 }
 
 void attention_block(const Cpu& cpu, const Block& block, const SelfAttention& self) {
-  const int64_t rows = block.x.rows;
-  if (rows == 0) return;
-  Scratch scratch;
-  const Norm norm(cpu.kernels, block.norm, block.x.columns, scratch);
-  const Projections projections(cpu.kernels, block, self);
-  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
-    projections.compute(own, block.is_norm_first ? &norm : nullptr, chunk);
-  });
-  const int64_t width = block.layers.back().weight.inputs;
-  const std::unique_ptr<float[]> mixed(new float[rows * width]);
-  attention(cpu, projections.queries(), projections.keys(), projections.values(), self.options,
-            into(mixed.get(), width));
-  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
-    project_back(own, block, norm, &mixed[chunk.begin * width], chunk);
+  if (block.x.rows == 0) return;
+  const int64_t length = block.x.rows / self.sequences;
+  const int64_t together = std::max<int64_t>(kMostChunkRows / length, 1);
+  const int64_t jobs = ceil_div(self.sequences, together);
+  // A few sequences at a time, so that their queries, keys and values never leave the cache.
+  run_batch(cpu.threads, jobs, kSurelyWorthAThread, [&](int64_t job, const Threads& threads) {
+    const Range sequences{job * together, std::min((job + 1) * together, self.sequences)};
+    Block part = block;
+    part.x = block.x.part({sequences.begin * length, sequences.end * length});
+    part.y = block.y.from_row(sequences.begin * length);
+    attend_at_once({cpu.kernels, threads}, part, part_of(self, sequences));
   });
 }
 

@@ -28,7 +28,9 @@ Int8Args product_of(const QuantizedRows& x, const RotatedWeight& weight, int64_t
 
 void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedWeight& weight,
               const Epilogue& epilogue, Range rows, Range outputs) {
-  const int64_t width = std::max(round_down(kSheetResults / rows.size(), kWidestTile), kWidestTile);
+  const int64_t tile_width =
+      kernels.integer.multiply_rotated.tuning.tile.panels_for(rows.size()) * kPanelWidth;
+  const int64_t width = round_up(kSheetResults / rows.size(), tile_width);
   Scratch scratch;
   StoreStage stage(kernels.store, epilogue, rows.size(), std::min(width, outputs.size()), scratch);
   for (const Range columns : Pieces{outputs, width}) {
@@ -116,6 +118,7 @@ void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
 
 void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
                     const Norm* norm) {
+  if (x.rows == 0) return;
   const Weights all(products);
   const Tuning tuning = cpu.kernels.integer.multiply_rotated.tuning;
   const auto depth = static_cast<double>(all.depth);
@@ -130,7 +133,7 @@ void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProdu
                   .row_cost = depth * 1.5,
                   .column_cost = width * depth / 32,
                   .most_slab_rows = round_down(most_rows, tuning.tile.rows),
-                  .part_columns = kMostTilePanels};
+                  .part_columns = tuning.tile.panels_for(x.rows)};
   const auto task = [&](Share& share) { run_task(cpu.kernels, x, norm, products, share); };
   run_tasks(cpu.threads, work, std::cref(task));
 }

@@ -13,6 +13,7 @@ namespace {
 
 struct Portable {
   static constexpr Tuning kBytes = {.tile = {2, 1}, .products_per_cycle = 3};
+  static constexpr Tuning kRotated = kBytes;
   static constexpr Tuning kWords = {.tile = {2, 1}, .products_per_cycle = 1.5};
   static constexpr Tuning kBands = {.tile = {1, 1}, .products_per_cycle = 3};
   static constexpr Tuning kPairs = {.tile = {2, 1}, .products_per_cycle = 3};

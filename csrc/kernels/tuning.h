@@ -1,16 +1,27 @@
 // What a set says about a product kernel, so that drivers need to assume nothing.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+
 namespace fakelowp {
+
+// No tile is wider, even when it has few rows and registers to spare.
+constexpr int kMostTilePanels = 4;
 
 // A tile is the part of the output that a kernel keeps in registers: rows of x by panels.
 struct TileShape {
   int rows;
   int panels;
-};
 
-// No tile is wider, even when it has few rows and registers to spare.
-constexpr int kMostTilePanels = 4;
+  // A sheet with few rows can spend the spare accumulators on more panels.
+  constexpr int panels_for(int64_t sheet_rows) const {
+    if (sheet_rows >= rows) return panels;
+    const int64_t affordable = int64_t{rows} * panels / sheet_rows;
+    return affordable >= kMostTilePanels ? kMostTilePanels
+                                         : std::max(panels, affordable >= 2 ? 2 : 1);
+  }
+};
 
 struct Tuning {
   TileShape tile;

@@ -145,9 +145,7 @@ void run_batch(const Threads& threads, int64_t count, double cycles_each,
     for (int64_t index = 0; index < count; ++index) product(index, threads);
     return;
   }
-  run_ranges(threads, count, 1, cycles_each, [&](Range batch) {
-    for (int64_t index = batch.begin; index < batch.end; ++index) product(index, Threads{});
-  });
+  run_jobs(threads, count, cycles_each, [&](int64_t index) { product(index, Threads{}); });
 }
 
 }  // namespace fakelowp

@@ -16,6 +16,7 @@ namespace {
 // The rates are estimates from instruction counts: this set has run only under emulation.
 struct Neon {
   static constexpr Tuning kBytes = {.tile = {4, 1}, .products_per_cycle = 6};
+  static constexpr Tuning kRotated = kBytes;
   static constexpr Tuning kWords = {.tile = {4, 1}, .products_per_cycle = 4};
   static constexpr Tuning kBands = {.tile = {3, 1}, .products_per_cycle = 6};
   static constexpr Tuning kPairs = {.tile = {4, 1}, .products_per_cycle = 6};

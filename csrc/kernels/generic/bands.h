@@ -89,9 +89,7 @@ struct BandSums {
   FLP_INLINE static void add_band(const Int8Operands<kRows, kPanels>& tile, int64_t step_at,
                                   Accumulators<U32, kRows, kPanels>& sums) {
     Accumulators<U32, kRows, kPanels> band;
-    FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
-      FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_byte_quad(tile, p, quad, band);
-    }
+    FLP_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) add_byte_quad(tile, quad, band);
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {

@@ -26,11 +26,20 @@ FLP_INLINE F32 power_of_two(F32 t) {
   return polynomial(kOfFraction, fraction) * as<F32>((as<U32>(shifted) + 127) << 23);
 }
 
-// x / (1 + 2^(x * P(x^2))). GELU and SiLU both have this form.
-template <size_t kCount>
-FLP_INLINE F32 times_sigmoid(const float (&coefficients)[kCount], F32 x) {
-  const F32 exponent = x * polynomial(coefficients, x * x);
-  return x / (1.0F + power_of_two(min(max(exponent, splat(-64.0F)), splat(128.0F))));
+// x / (1 + 2^(x * P(x^2))). GELU and SiLU both have this form. It is one long chain of dependent
+// instructions, so several vectors go through each stage of it together.
+template <size_t kCount, size_t kVectors>
+FLP_INLINE void times_sigmoid(const float (&coefficients)[kCount], F32 (&x)[kVectors]) {
+  F32 terms[kVectors];
+  FLP_UNROLL for (size_t i = 0; i < kVectors; ++i) {
+    terms[i] = x[i] * polynomial(coefficients, x[i] * x[i]);
+    pin(terms[i]);
+  }
+  FLP_UNROLL for (F32& term : terms) {
+    term = power_of_two(min(max(term, splat(-64.0F)), splat(128.0F)));
+    pin(term);
+  }
+  FLP_UNROLL for (size_t i = 0; i < kVectors; ++i) x[i] /= 1.0F + terms[i];
 }
 
 // Near 0 the quotient would lose its leading digits, so Taylor's series takes over.
@@ -40,22 +49,21 @@ FLP_INLINE F32 tanh(F32 x) {
   return abs(x) < 0.25F ? x * polynomial(kSeries, x * x) : (power - 1.0F) / (power + 1.0F);
 }
 
-template <Function kFunction>
-FLP_INLINE F32 apply(F32 x) {
+template <Function kFunction, size_t kVectors>
+FLP_INLINE void apply(F32 (&x)[kVectors]) {
   static constexpr float kSilu[] = {-1.44269502F};
   static constexpr float kGeluTanh[] = {-2.30220819F, -0.102943242F};
   // Fitted, so that the result is within 4e-6 of x times the normal distribution function.
   static constexpr float kGelu[] = {-2.30204368F, -0.105229974F, 3.62047664e-4F, 8.79097715e-5F,
                                     -3.2103776e-6F};
   switch (kFunction) {
-    case Function::kIdentity: break;
-    case Function::kRelu: return max(F32{}, x);
+    case Function::kIdentity: return;
     case Function::kGelu: return times_sigmoid(kGelu, x);
     case Function::kGeluTanh: return times_sigmoid(kGeluTanh, x);
     case Function::kSilu: return times_sigmoid(kSilu, x);
-    case Function::kTanh: return tanh(x);
+    case Function::kRelu: FLP_UNROLL for (F32& value : x) value = max(F32{}, value); return;
+    case Function::kTanh: FLP_UNROLL for (F32& value : x) value = tanh(value); return;
   }
-  return x;
 }
 
 FLP_END_SET_CODE

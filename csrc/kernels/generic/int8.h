@@ -106,23 +106,31 @@ class Lookahead {
   int64_t distance_;
 };
 
-// Adds one quad of bytes onto a panel of `sums`.
+// Adds one quad of bytes onto `sums`. Either all its weights or all its x have to stay in registers
+// meanwhile, and it takes whichever are fewer.
 template <int kRows, int kPanels>
-FLP_INLINE void add_byte_quad(const Int8Operands<kRows, kPanels>& tile, int p, int64_t quad,
+FLP_INLINE void add_byte_quad(const Int8Operands<kRows, kPanels>& tile, int64_t quad,
                               Accumulators<U32, kRows, kPanels>& sums) {
-  ByteWeights w[kPanelVectors];
-  FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-    w[v] = prepare_bytes(tile.weights_at(p, quad, v));
-  }
-  FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-    const U32 x = tile.x_at(r, quad * kQuad);
-    FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      sums.at[r][p][v] = dot_bytes(sums.at[r][p][v], x, w[v]);
+  constexpr int kHeld = kRows > kPanels * kPanelVectors ? kPanels : 1;
+  FLP_UNROLL for (int first = 0; first < kPanels; first += kHeld) {
+    ByteWeights w[kHeld][kPanelVectors];
+    FLP_UNROLL for (int p = 0; p < kHeld; ++p) {
+      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        w[p][v] = prepare_bytes(tile.weights_at(first + p, quad, v));
+      }
+    }
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      const U32 x = tile.x_at(r, quad * kQuad);
+      FLP_UNROLL for (int p = 0; p < kHeld; ++p) {
+        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          sums.at[r][first + p][v] = dot_bytes(sums.at[r][first + p][v], x, w[p][v]);
+        }
+      }
     }
   }
 }
 
-// Likewise for a quad of int16 inputs: first the even weights, then the odd ones.
+// Likewise for a panel and a quad of int16 inputs: first the even weights, then the odd ones.
 template <int kRows, int kPanels>
 FLP_INLINE void add_word_quad(const Int8Operands<kRows, kPanels>& tile, int p, int64_t quad,
                               Accumulators<U32, kRows, kPanels>& sums) {
@@ -163,10 +171,10 @@ struct QuadSums {
       lookahead.fetch_band(tile);
       FLP_KEEP_LOOP for (int64_t quad = 0; quad < kBandQuads; quad += kUnrolled) {
         FLP_UNROLL for (int i = 0; i < kUnrolled; ++i) {
-          FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-            if constexpr (sizeof(Level) == 1) {
-              add_byte_quad(tile, p, quad + i, chains[i % kChains]);
-            } else {
+          if constexpr (sizeof(Level) == 1) {
+            add_byte_quad(tile, quad + i, chains[i % kChains]);
+          } else {
+            FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
               add_word_quad(tile, p, quad + i, chains[i % kChains]);
             }
           }

@@ -23,7 +23,7 @@ ProductKernel<ScaledArgs> rotated_kernel() {
   if constexpr (byte_encoding().adds_negative_weights) {
     return {};
   } else {
-    return {multiply_scaled<QuadSums<uint8_t, Set::kBytes.tile>>, Set::kBytes};
+    return {multiply_scaled<QuadSums<uint8_t, Set::kRotated.tile>>, Set::kRotated};
   }
 }
 

@@ -85,21 +85,40 @@ inline void store_floats(Sheet<float> sums, float factor, const StoreArgs& store
   }
 }
 
+// One vector of each of these rows, of which `count` lanes exist.
+template <Function kFunction, int kRows>
+FLP_INLINE void finish_vectors(const FinishArgs& args, int64_t row, int64_t n, int64_t count) {
+  // The next sheet's part of a row can arrive while that sheet is being multiplied.
+  const int64_t next_sheet = 4 * args.results.columns;
+  F32 values[kRows];
+  FLP_UNROLL for (int r = 0; r < kRows; ++r) values[r] =
+      load_first(args.results.row(row + r) + n, count);
+  apply<kFunction>(values);
+  FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+    if (args.gate.data != nullptr) values[r] *= load_first(args.gate.row(row + r) + n, count);
+    if (args.residual.data != nullptr) {
+      prefetch<Into::kL2>(args.residual.row(row + r) + n, next_sheet);
+      values[r] += load_first(args.residual.row(row + r) + n, count);
+    }
+    float* y = args.y + (row + r) * args.y_stride + n;
+    prefetch<Into::kL2>(y, next_sheet);
+    store_first(y, values[r], count);
+  }
+}
+
 template <Function kFunction>
 void finish_with(FinishArgs args) {
+  constexpr int kRowsAtOnce = 4;
   const Sheet<float> results = args.results;
-  for (int64_t row = 0; row < results.rows; ++row) {
-    for (int64_t n = 0; n < results.columns; n += kLanes) {
-      const int64_t rest = results.columns - n;
-      // The next sheet's part of the row can arrive while that sheet is being multiplied.
-      prefetch<Into::kL2>(args.y + row * args.y_stride + n, 4 * results.columns);
-      F32 value = apply<kFunction>(load_first(results.row(row) + n, rest));
-      if (args.gate.data != nullptr) value *= load_first(args.gate.row(row) + n, rest);
-      if (args.residual.data != nullptr) {
-        prefetch<Into::kL2>(args.residual.row(row) + n, 4 * results.columns);
-        value += load_first(args.residual.row(row) + n, rest);
-      }
-      store_first(args.y + row * args.y_stride + n, value, rest);
+  const int64_t tall = round_down(results.rows, kRowsAtOnce);
+  const int64_t wide = round_down(results.columns, kLanes);
+  for (int64_t row = 0; row < tall; row += kRowsAtOnce) {
+    for (int64_t n = 0; n < wide; n += kLanes)
+      finish_vectors<kFunction, kRowsAtOnce>(args, row, n, kLanes);
+  }
+  for (int64_t row = wide < results.columns ? 0 : tall; row < results.rows; ++row) {
+    for (int64_t n = row < tall ? wide : 0; n < results.columns; n += kLanes) {
+      finish_vectors<kFunction, 1>(args, row, n, results.columns - n);
     }
   }
 }

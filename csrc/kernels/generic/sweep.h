@@ -42,11 +42,7 @@ void sweep(const Args& args, int64_t rows, int64_t columns) {
     if (rows < kRows) return sweep<Kernel, kRows - 1>(args, rows, columns);
   }
   constexpr bool kIsThin = kRows < Kernel::kShape.rows;
-  constexpr int kAffordable =
-      kIsThin && !Kernel::kWidens ? 1 : Kernel::kShape.rows * Kernel::kShape.panels / kRows;
-  constexpr int kPanels = kAffordable >= kMostTilePanels ? kMostTilePanels
-                          : kAffordable >= 2             ? 2
-                                                         : 1;
+  constexpr int kPanels = kIsThin && !Kernel::kWidens ? 1 : Kernel::kShape.panels_for(kRows);
   const int64_t panels = ceil_div(columns, kPanelWidth);
   int64_t panel = 0;
   for (; panel + kPanels <= panels; panel += kPanels) {

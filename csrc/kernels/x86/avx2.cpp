@@ -17,7 +17,7 @@ namespace {
 
 struct Avx2 {
   static constexpr Tuning kBytes = {.tile = {4, 1}, .products_per_cycle = 30};
-  static constexpr Tuning kSplit = {.tile = {3, 1}, .products_per_cycle = 35};
+  static constexpr Tuning kRotated = {.tile = {3, 1}, .products_per_cycle = 35};
   static constexpr Tuning kWords = {.tile = {4, 1}, .products_per_cycle = 24};
   static constexpr Tuning kBands = {.tile = {4, 1}, .products_per_cycle = 40};
   static constexpr Tuning kPairs = {.tile = {4, 2}, .products_per_cycle = 40};
@@ -33,8 +33,8 @@ struct Avx2 {
 
 KernelSet avx2_kernels() {
   IntegerKernels integer = integer_kernels<Avx2>();
-  integer.multiply_rotated = {multiply_scaled<SplitSums<Avx2::kSplit.tile>>, Avx2::kSplit};
-  integer.split_rows = split_rows<Avx2::kSplit.tile.rows>;
+  integer.multiply_rotated = {multiply_scaled<SplitSums<Avx2::kRotated.tile>>, Avx2::kRotated};
+  integer.split_rows = split_rows<Avx2::kRotated.tile.rows>;
   return {"avx2", integer, floating_kernels<Avx2>(), store_kernels()};
 }
 

@@ -25,6 +25,8 @@ namespace {
 
 struct Avx512 {
   static constexpr Tuning kBytes = {.tile = {6, 4}, .products_per_cycle = 64};
+  // It loads a quarter fewer weights than 6 by 4, and the usual batches are whole tiles.
+  static constexpr Tuning kRotated = {.tile = {8, 3}, .products_per_cycle = 96};
   static constexpr Tuning kWords = {.tile = {6, 2}, .products_per_cycle = 32};
   static constexpr Tuning kBands = {.tile = {6, 2}, .products_per_cycle = 48};
   static constexpr Tuning kPairs = {.tile = {6, 4}, .products_per_cycle = 40};

@@ -19,6 +19,7 @@ namespace {
 // The rates are estimates from instruction counts: this set has run only under emulation.
 struct AvxVnni {
   static constexpr Tuning kBytes = {.tile = {6, 1}, .products_per_cycle = 60};
+  static constexpr Tuning kRotated = kBytes;
   static constexpr Tuning kWords = {.tile = {6, 1}, .products_per_cycle = 28};
   static constexpr Tuning kBands = {.tile = {3, 1}, .products_per_cycle = 42};
   static constexpr Tuning kPairs = {.tile = {4, 2}, .products_per_cycle = 40};
