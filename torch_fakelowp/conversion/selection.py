@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -79,11 +80,13 @@ def _listed(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns or ())
 
 
-def _head_of(module: nn.Module) -> object:
-    try:
-        return module.get_output_embeddings()  # type: ignore[operator]
-    except (AttributeError, NotImplementedError):  # most modules have none, and some say so
-        return None
+def vocabulary_ends(survey: Survey, getter: str) -> list[nn.Module]:
+    """What each module's ``get_input_embeddings`` or ``get_output_embeddings`` gives."""
+    ends = []
+    for module in survey.modules:
+        with suppress(AttributeError, NotImplementedError):  # most have none, and some say so
+            ends.append(getattr(module, getter)())
+    return [end for end in ends if isinstance(end, nn.Module)]
 
 
 class Selection:
@@ -106,11 +109,9 @@ class Selection:
         self._overridden = index.last_matches("overrides", list(overrides))
         self._overrides = list(overrides.values())
         self._spelled_out = {*includes, *overrides}
-        heads = [_head_of(module) for module in survey.modules]
+        heads = vocabulary_ends(survey, "get_output_embeddings")
         # With all inside them, since an adapter wraps the head that it adapts.
-        self._heads = {
-            inner for head in heads if isinstance(head, nn.Module) for inner in head.modules()
-        }
+        self._heads = {inner for head in heads for inner in head.modules()}
         adapters = (adapter for module in survey.modules for adapter in adapters_in(module))
         self._adapters = {inner for adapter in adapters for inner in adapter.modules()}
 

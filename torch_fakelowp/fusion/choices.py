@@ -5,9 +5,9 @@ from torch import nn
 from ..conversion.decision import Decision
 from ..conversion.finding import FoundLayer, Survey, join
 from ..conversion.kinds import EVERY_KIND
-from ..conversion.kinds.customized import added_members
+from ..conversion.kinds.embedding import members_beyond_embedding
 from ..conversion.roles import FINDERS, choose_roles
-from ..conversion.selection import SMALL_TABLE, Choice, Patterns, Selection
+from ..conversion.selection import SMALL_TABLE, Choice, Patterns, Selection, vocabulary_ends
 from ..layers.stand_ins import StandIn
 from ..schemes import FloatConfig, Int8Config
 from .block import FUSED
@@ -45,21 +45,10 @@ def _find_fused(module: nn.Module) -> type[StandIn] | str | None:
 FINDERS.update({EXACT: _find_exact, FUSED: _find_fused})
 
 
-def _vocabularies(survey: Survey) -> set[object]:
-    """The tables that a model looks its tokens up in."""
-    tables = set()
-    for module in survey.modules:
-        try:
-            tables.add(module.get_input_embeddings())  # type: ignore[operator]
-        except (AttributeError, NotImplementedError):  # most modules have none, and some say so
-            continue
-    return tables
-
-
 class _Chooser:
     def __init__(self, survey: Survey, selection: Selection) -> None:
         self._selection = selection
-        self._vocabularies = _vocabularies(survey)
+        self._vocabularies = set(vocabulary_ends(survey, "get_input_embeddings"))
         self.groups: list[tuple[str, ...]] = []
         self._in_blocks: set[str] = set()
         for module, names in survey.modules.items():
@@ -67,8 +56,7 @@ class _Chooser:
                 self.groups += [
                     tuple(join(names[0], n) for n in group) for group in family.groups()
                 ]
-                layers = (*family.attention_layers, *family.feed_forward_layers)
-                self._in_blocks.update(join(names[0], name) for name in layers)
+                self._in_blocks.update(join(names[0], name) for name in family.layers())
 
     def _why_table_is_left(self, table: nn.Embedding) -> str | None:
         if table in self._vocabularies:
@@ -76,7 +64,7 @@ class _Chooser:
         if table.embedding_dim < _LEAST_SIDE or table.num_embeddings < _LEAST_TABLE_ROWS:
             return SMALL_TABLE
         # Such a table of positions often slices its weight, which would unpack all of it.
-        return _OWN_LOOKUP if added_members(table, lambda cls: cls is nn.Embedding) else None
+        return _OWN_LOOKUP if members_beyond_embedding(table) else None
 
     def choose(self, found: FoundLayer) -> Choice:
         choice = self._selection.choose(found)

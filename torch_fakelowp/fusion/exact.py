@@ -70,6 +70,8 @@ class ExactRMSNorm(ExactNorm, nn.RMSNorm):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if is_nested(x):
                 return map_rows(self.forward, x)
+        if self.weight is None:
+            torch._assert(x.size(-1) == self.normalized_shape[0], "the norm has another width")
         return torch.ops.fakelowp.norm(x, self.weight, None, self._epsilon(), False)
 
 

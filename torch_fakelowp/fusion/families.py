@@ -25,9 +25,11 @@ class Family:
     is_rotary: bool = False
     head_norms: tuple[str, ...] = ()  # of queries and of keys
 
+    def layers(self) -> tuple[str, ...]:
+        return (*self.attention_layers, *self.feed_forward_layers)
+
     def parts(self) -> tuple[str, ...]:
-        layers = (*self.attention_layers, *self.feed_forward_layers)
-        return (*layers, self.function, *self.norms, *self.head_norms)
+        return (*self.layers(), self.function, *self.norms, *self.head_norms)
 
     def groups(self) -> list[tuple[str, ...]]:
         """Each half's layers that read its input."""

@@ -38,7 +38,7 @@ def _function_name(function: Any) -> str | None:
 
 def unfit_part(block: nn.Module, family: Family) -> str | None:
     """Why the operators cannot take the block's parts, if they cannot."""
-    for name in (*family.attention_layers, *family.feed_forward_layers):
+    for name in family.layers():
         layer = part_of(block, name)
         if type(layer) is not Int8Linear or not layer._is_rotated or layer.relu:
             return f"{name} is not a plain rotated int8 layer"

@@ -16,6 +16,7 @@ from ..conversion.finding import join
 from ..conversion.planning import Swap
 from ..fusion.choices import decide
 from .memory import return_freed_memory
+from .ties import tied_keys
 
 
 def _ghost_of(weight: Tensor, may_be_tied: bool) -> Tensor:
@@ -34,17 +35,13 @@ class FloatFolder:
         self._exclude = config.exclude
         swaps = decide(model, self._exclude).swaps
         by_key = {join(name, "weight"): swap for swap in swaps.values() for name in swap.names}
-        ties: dict[str, list[str]] = {}
-        for target, source in model.all_tied_weights_keys.items():
-            ties.setdefault(source, [source]).append(target)
+        ties = tied_keys(model)
         # A weight that some module keeps in another form has to stay whole until the end.
-        for keys in ties.values():
+        for keys in ties:
             if len({by_key[key].config if key in by_key else None for key in keys}) > 1:
                 by_key = {key: swap for key, swap in by_key.items() if key not in keys}
         self._swaps: dict[str, Swap] = by_key
-        self._tied = {
-            by_key[key].names[0] for keys in ties.values() for key in keys if key in by_key
-        }
+        self._tied = {by_key[key].names[0] for keys in ties for key in keys if key in by_key}
         self._arrived: set[str] = set()  # a layer waits for the rest of its group
         self._packed: dict[int, Tensor] = {}  # by the address of the ghost
         self._ghosts: list[Tensor] = []  # which keeps those addresses taken

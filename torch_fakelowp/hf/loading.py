@@ -24,6 +24,7 @@ from ..layers.loading import encode_options
 from ..storage.loading import plan_for
 from ..storage.manifest import LayerEntry
 from .memory import UnmappedReader
+from .ties import tied_keys
 
 Part = TypeVar("Part")
 
@@ -86,12 +87,9 @@ def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str,
     ``forms`` has the config of each packed weight. Returns those of them that were tied to a float
     weight, with that weight's name.
     """
-    sharers: dict[str, list[str]] = {}
-    for target, source in model.all_tied_weights_keys.items():
-        sharers.setdefault(source, [source]).append(target)
     ties: dict[str, str] = {}
     to_float: dict[str, str] = {}
-    for names in sharers.values():
+    for names in tied_keys(model):
         firsts: dict[object, str] = {}
         for name in names:
             if (first := firsts.setdefault(forms.get(name), name)) != name:

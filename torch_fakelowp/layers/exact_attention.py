@@ -5,6 +5,7 @@ that models build their masks as before, and it passes on every call from a modu
 """
 
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -50,20 +51,13 @@ def looks_up_its_attention(module: nn.Module) -> bool:
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
-_IMPORTED: dict[str, Any] = {}
-
-
 def _functions() -> Any:
-    if not _IMPORTED:
-        from transformers.integrations import sdpa_attention
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-        _IMPORTED.update(functions=ALL_ATTENTION_FUNCTIONS, stock=sdpa_attention)
-    return _IMPORTED["functions"]
+    """transformers has been imported by the time that one of its modules is taken over."""
+    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
 
 
 def _stock() -> Any:
-    return _IMPORTED["stock"]
+    return sys.modules["transformers.integrations.sdpa_attention"]
 
 
 def _sdpa(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:

@@ -8,9 +8,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from .packed import NEW_LAYER_HOOKS
-
-_MADE: dict[tuple[type, type], type["StandIn"]] = {}
+from .subclasses import joined_class
 
 
 class StandIn(nn.Module):
@@ -25,8 +23,13 @@ class StandIn(nn.Module):
 
     @classmethod
     def _take_over(cls, module: Any) -> None:
-        is_mixin = not hasattr(cls, "_original_type")
-        module.__class__ = _combined(cls, type(module)) if is_mixin else cls
+        if hasattr(cls, "_original_type"):
+            module.__class__ = cls
+            return
+        # It has the original's name, by which transformers knows its modules.
+        original = type(module)
+        members = {"_original_type": original}
+        module.__class__ = joined_class(original.__name__, (cls, original), members)
 
     def _hand_back(self) -> None:
         self.__class__ = self._original_type  # type: ignore[assignment]
@@ -34,26 +37,6 @@ class StandIn(nn.Module):
     def _why_idle(self) -> str | None:
         """Why it would now run the original's code, if it would."""
         return None
-
-
-def _combined(mixin: type[StandIn], original: type) -> type[StandIn]:
-    """It has the original's name, by which transformers knows its modules."""
-
-    def reduce(self: StandIn, protocol: Any) -> Any:
-        return _new_stand_in, (mixin, original), self.__getstate__()
-
-    if (mixin, original) not in _MADE:
-        members = {"__reduce_ex__": reduce, "__module__": __name__, "_original_type": original}
-        _MADE[mixin, original] = type(original.__name__, (mixin, original), members)
-        for hook in NEW_LAYER_HOOKS:
-            hook()
-    return _MADE[mixin, original]
-
-
-def _new_stand_in(mixin: type[StandIn], original: type) -> StandIn:
-    """For pickle, which cannot find a class that was made at run time."""
-    made = _combined(mixin, original)
-    return made.__new__(made)
 
 
 def original_type(module: nn.Module) -> type[nn.Module]:

@@ -15,7 +15,7 @@ _SIZES = ("num_embeddings", "embedding_dim")
 _CLASHING = clashing_members(nn.Embedding, [PackedEmbedding]) - set(_SIZES)
 
 
-def _own_members(layer: nn.Module) -> list[str]:
+def members_beyond_embedding(layer: nn.Module) -> list[str]:
     return added_members(layer, lambda cls: cls is nn.Embedding)
 
 
@@ -34,7 +34,7 @@ class EmbeddingKind(LayerKind):
     def obstacle(self, layer: Any) -> str | None:
         if layer.max_norm is not None:
             return "has a max_norm, and so rewrites its rows as it runs"
-        clashes = sorted(_CLASHING.intersection([*_own_members(layer), *vars(layer)]))
+        clashes = sorted(_CLASHING.intersection([*members_beyond_embedding(layer), *vars(layer)]))
         expected = {"weight", *layer._non_persistent_buffers_set}
         return changed_behaviour(layer, clashes) or added_state(layer, expected)
 
@@ -45,7 +45,7 @@ class EmbeddingKind(LayerKind):
         self, layer: Any, parts: LayerParts, config: Config, packed: Tensor | None
     ) -> PackedModule:
         layer_type: type[PackedModule] = PackedEmbedding
-        if _own_members(layer):
+        if members_beyond_embedding(layer):
             layer_type = packed_subclass(type(layer), layer_type)
         built = layer_type.from_parts(parts, config, packed)
         built._was_frozen = not layer.weight.requires_grad
