@@ -13,7 +13,12 @@ from model_benchmark.installing import install_peers
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", metavar="REGEX", default="", help="time only matching models")
+    parser.add_argument(
+        "--only",
+        metavar="REGEX",
+        default="",
+        help='time only matching models, such as "135M 4 bits"',
+    )
     parser.add_argument("--seconds", type=float, default=3, help="the least time for each figure")
     parser.add_argument("--output", type=Path, default=Path("build/bench_models"))
     arguments = parser.parse_args()

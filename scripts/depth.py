@@ -35,6 +35,7 @@ def tasks(depth: int, folder: Path) -> dict[str, Call]:
         "load": partial(flp.load, model, path),
         "to_float": partial(flp.to_float, converted),
         "compare": partial(flp.compare, model, converted, x),
+        "calibrated int4": partial(flp.convert, model, flp.Int4Config(), calibration=[x]),
         "calibrated prune": partial(flp.prune, encoder(depth), 0.5, calibration=[x]),
     }
 

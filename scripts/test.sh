@@ -3,4 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh models test
+# Threads that spin while they wait would starve the other test processes.
+export OMP_WAIT_POLICY=passive
 PATH="$PWD/.venv/bin:$PATH" exec python -m pytest "$@"

@@ -29,7 +29,7 @@ FIRST_CONFIGS = [
     flp.TensorCoreConfig(),
     flp.TensorCoreConfig("Ada", "e4m3", promote=64),
 ]
-CONFIGS = [*FIRST_CONFIGS, flp.Int8Config(rotate=True)]
+CONFIGS = [*FIRST_CONFIGS, flp.Int8Config(rotate=True), flp.Int4Config()]
 
 every_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.label())
 

@@ -8,10 +8,17 @@ from .conversion.restoring import to_float
 from .conversion.summary import summary
 from .fusion.optimize import optimize
 from .layers.attention import MultiheadAttention
-from .layers.linear import FloatLinear, Fp16Linear, Int8Linear, SparseLinear, TensorCoreLinear
+from .layers.linear import (
+    FloatLinear,
+    Fp16Linear,
+    Int4Linear,
+    Int8Linear,
+    SparseLinear,
+    TensorCoreLinear,
+)
 from .native.description import describe
 from .native.library import available_isas, isa, library_path
-from .schemes import FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
+from .schemes import FloatConfig, Fp16Config, Int4Config, Int8Config, SparseConfig, TensorCoreConfig
 from .storage.loading import load
 from .storage.saving import save
 from .training.pruning import apply_masks, prune
@@ -22,6 +29,8 @@ __all__ = [
     "FloatLinear",
     "Fp16Config",
     "Fp16Linear",
+    "Int4Config",
+    "Int4Linear",
     "Int8Config",
     "Int8Linear",
     "MultiheadAttention",

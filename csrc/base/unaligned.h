@@ -23,6 +23,8 @@ struct UnalignedArray {
   uint8_t* bytes = nullptr;
 
   uint8_t* address(int64_t index) const { return bytes + index * int64_t{sizeof(T)}; }
+  // An absent array stays absent.
+  UnalignedArray from(int64_t index) const { return {bytes == nullptr ? nullptr : address(index)}; }
   T operator[](int64_t index) const { return read<T>(address(index)); }
   void set(int64_t index, T value) const { write(address(index), value); }
 };

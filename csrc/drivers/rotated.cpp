@@ -1,5 +1,6 @@
-// The rotated int8 driver. A task rotates and quantizes a slab of rows, which then stays in L2
-// while the weights stream past it. Tiles scale their sums and write the results themselves.
+// The driver for rotated weights, of eight bits or four. A task rotates and quantizes a slab of
+// rows, which then stays in L2 while the weights stream past it. Tiles scale their sums and write
+// the results themselves.
 #include "drivers/rotated.h"
 
 #include "drivers/integer_results.h"
@@ -16,48 +17,85 @@ constexpr int64_t kMostSlabRows = 132;
 constexpr int64_t kSheetResults = 4096;
 constexpr int64_t kWidestTile = kMostTilePanels * kPanelWidth;
 
-Int8Args product_of(const QuantizedRows& x, const RotatedWeight& weight, int64_t first_output) {
-  Int8Args args{};
-  args.x = x.slice(0, 0);
-  args.x_stride = x.stride();
-  args.weights = weight.panel(first_output / kPanelWidth);
-  args.bands = weight.depth / kBandDepth;
-  args.k = {0, weight.depth};
-  return args;
-}
+// One weight, as the kernels meet it with a slab of x.
+class Operands {
+ public:
+  // Four-bit codes are expanded to int8 if `most_expanded` columns are not 0.
+  Operands(const IntegerKernels& kernels, const QuantizedRows& x, const RotatedWeight& weight,
+           int64_t most_expanded)
+      : kernels_(kernels),
+        x_(x),
+        weight_(weight),
+        expanded_(most_expanded > 0
+                      ? scratch_.take<uint8_t>(round_up(most_expanded, kPanelWidth) * weight.depth)
+                      : nullptr) {}
 
-void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedWeight& weight,
-              const Epilogue& epilogue, Range rows, Range outputs) {
-  const int64_t tile_width =
-      kernels.integer.multiply_rotated.tuning.tile.panels_for(rows.size()) * kPanelWidth;
-  const int64_t width = round_up(kSheetResults / rows.size(), tile_width);
+  Int8Args for_columns(Range columns) const {
+    Int8Args args{};
+    args.x = x_.slice(0, 0);
+    args.x_stride = x_.stride();
+    args.weights = weight_.panel(columns.begin / kPanelWidth);
+    args.bands = weight_.depth / kBandDepth;
+    args.k = {0, weight_.depth};
+    if (expanded_ == nullptr) return args;
+    const int64_t bytes = ceil_div(columns.size(), kPanelWidth) * weight_.panel_bytes();
+    kernels_.expand_codes(args.weights, bytes, expanded_);
+    // So that the tiles fetch the next codes while they multiply.
+    args.upcoming =
+        reinterpret_cast<intptr_t>(args.weights + bytes) - reinterpret_cast<intptr_t>(expanded_);
+    args.weights = expanded_;
+    return args;
+  }
+
+ private:
+  const IntegerKernels& kernels_;
+  const QuantizedRows& x_;
+  const RotatedWeight& weight_;
+  Scratch scratch_;
+  uint8_t* expanded_;
+};
+
+void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedProduct& product,
+              Part part, bool is_split) {
+  const auto& [weight, epilogue] = product;
+  const auto [rows, outputs] = part;
+  const ProductKernel<ScaledArgs>& tiles = kernels.integer.multiply_rotated;
+  const bool expands = weight->is_int4 && (rows.size() > 1 || is_split);
+  const auto kernel = weight->is_int4 && !expands ? kernels.integer.multiply_codes : tiles.run;
+  const int64_t tile_width = tiles.tuning.tile.panels_for(rows.size()) * kPanelWidth;
+  const int64_t width = std::min(
+      outputs.size(), expands ? tile_width : round_up(kSheetResults / rows.size(), tile_width));
+  const Operands operands(kernels.integer, x, *weight, expands ? width : 0);
   Scratch scratch;
-  StoreStage stage(kernels.store, epilogue, rows.size(), std::min(width, outputs.size()), scratch);
+  StoreStage stage(kernels.store, epilogue, rows.size(), width, scratch);
   for (const Range columns : Pieces{outputs, width}) {
-    Int8Args product = product_of(x, weight, columns.begin);
-    product.sums = {.rows = rows.size(), .columns = columns.size()};
-    const Scales scales{x.scales(), x.magnitudes(), weight.tables.scales.address(columns.begin)};
+    Int8Args args = operands.for_columns(columns);
+    args.sums = {.rows = rows.size(), .columns = columns.size()};
+    const Scales scales{x.scales(), x.magnitudes(), weight->tables.scales.address(columns.begin)};
     stage.run(rows, columns, [&](const StoreArgs& store) {
-      kernels.integer.multiply_rotated.run(
-          {product, x.shifts(), weight.tables.sums.address(columns.begin), scales, store});
+      kernel({args, x.shifts(), weight->tables.sums.address(columns.begin), scales, store});
     });
   }
 }
 
 // For a K of hundreds of thousands, whose sums outgrow 32 bits.
-void multiply_in_runs(const KernelSet& kernels, const QuantizedRows& x, const RotatedWeight& weight,
-                      const Epilogue& epilogue, Range rows, Range outputs) {
+void multiply_in_runs(const KernelSet& kernels, const QuantizedRows& x,
+                      const RotatedProduct& product, Part part) {
+  const auto& [weight, epilogue] = product;
+  const auto [rows, outputs] = part;
   const IntegerCall call{.x = {}, .activations = Activations::kRow, .epilogue = epilogue};
+  const int64_t width = weight->is_int4 ? kPanelWidth : kWidestTile;
+  const Operands operands(kernels.integer, x, *weight, weight->is_int4 ? width : 0);
   Scratch scratch;
-  IntegerResults results(kernels, call, weight.tables,
-                         {.rows = rows.size(), .columns = kWidestTile, .wide = true}, scratch);
-  for (const Range columns : Pieces{outputs, kWidestTile}) {
+  IntegerResults results(kernels, call, weight->tables,
+                         {.rows = rows.size(), .columns = width, .wide = true}, scratch);
+  for (const Range columns : Pieces{outputs, width}) {
     results.select_outputs(columns);
-    Int8Args product = product_of(x, weight, columns.begin);
-    product.sums = results.start(rows.size());
-    for (const Range k : Pieces{{0, weight.depth}, kSafeByteDepth}) {
-      product.k = k;
-      kernels.integer.multiply_bytes.run(product);
+    Int8Args args = operands.for_columns(columns);
+    args.sums = results.start(rows.size());
+    for (const Range k : Pieces{{0, weight->depth}, kSafeByteDepth}) {
+      args.k = k;
+      kernels.integer.multiply_bytes.run(args);
       results.add_run();
     }
     results.finish(x, 0, rows, nullptr);
@@ -69,6 +107,7 @@ struct Weights {
   explicit Weights(std::span<const RotatedProduct> products) : depth(products[0].weight->depth) {
     for (const auto& [weight, epilogue] : products) {
       outputs += weight->outputs;
+      are_int4 = are_int4 && weight->is_int4;
       most_panels = std::max(most_panels, weight->panels());
       row_norm = std::max(row_norm, weight->fields.largest_row_norm);
       octet_square = std::max(octet_square, weight->fields.largest_octet_square);
@@ -84,6 +123,7 @@ struct Weights {
   }
 
   int64_t depth;
+  bool are_int4 = true;
   int64_t outputs = 0;
   int64_t most_panels = 0;
   uint32_t row_norm = 0;
@@ -95,7 +135,8 @@ void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
   const Weights all(products);
   const IntegerCall call{.x = input, .activations = Activations::kRow, .epilogue = {}};
   const bool is_wide = !sums_fit_32_bits(call, all.row_norm);
-  const bool splits = !is_wide && kernels.integer.split_rows != nullptr;
+  const bool splits = !is_wide && kernels.integer.split_rows != nullptr &&
+                      !(all.are_int4 && share.slab_rows() == 1);
   Scratch scratch;
   QuantizedRows x(
       kernels.integer, call,
@@ -103,13 +144,17 @@ void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
       scratch);
   while (const std::optional<Part> part = share.next()) {
     const auto [slab, panels] = *part;
-    for (const auto& [weight, epilogue] : products) {
-      if (x.load(slab, {norm, weight->factors.bytes}) && splits) {
+    for (const RotatedProduct& product : products) {
+      if (x.load(slab, {norm, product.weight->factors.bytes}) && splits) {
         kernels.integer.split_rows(x.bytes(slab.size()), all.octet_square);
       }
-      const Range outputs = all.share_of(*weight, panels);
+      const Range outputs = all.share_of(*product.weight, panels);
       if (outputs.size() == 0) continue;
-      (is_wide ? multiply_in_runs : multiply)(kernels, x, *weight, epilogue, slab, outputs);
+      if (is_wide) {
+        multiply_in_runs(kernels, x, product, {slab, outputs});
+      } else {
+        multiply(kernels, x, product, {slab, outputs}, splits);
+      }
     }
   }
 }

@@ -81,8 +81,10 @@ class SparseTask {
 
 void sparse_linear(const Cpu& cpu, const SparseWeight& weight, const IntegerCall& call) {
   const int64_t bundle_rows = cpu.kernels.integer.bundle_rows;
-  const double depth = static_cast<double>(weight.fields.stored_blocks * weight.block_size) /
-                       static_cast<double>(std::max<int64_t>(weight.outputs, 1));
+  if (weight.outputs == 0) return;
+  const int64_t blocks = weight.blocks_of(weight.slices - 1).end - weight.blocks_of(0).begin;
+  const double depth = static_cast<double>(std::max<int64_t>(blocks, 0) * weight.block_size) /
+                       static_cast<double>(weight.outputs);
   const Work work{.rows = call.x.rows,
                   .columns = weight.outputs,
                   .row_multiple = bundle_rows,

@@ -23,7 +23,8 @@ auto with_weight(Packed packed, const Visit& visit) {
   switch (kind) {
     case PackedKind::kInt8: return visit(open_int8(packed));
     case PackedKind::kSparse: return visit(open_sparse(packed));
-    case PackedKind::kRotated: return visit(open_rotated(packed));
+    case PackedKind::kRotated:
+    case PackedKind::kInt4: return visit(open_rotated(packed, kind));
     case PackedKind::kFp16:
     case PackedKind::kFloat:
     case PackedKind::kTensorCore: return visit(open_panels(packed, kind));

@@ -34,6 +34,7 @@ const char* name_of(PackedKind kind) {
     case PackedKind::kFloat: return "float";
     case PackedKind::kTensorCore: return "tensor_core";
     case PackedKind::kRotated: return "rotated_int8";
+    case PackedKind::kInt4: return "int4";
   }
   fail("packed holds an unknown kind of weight (", static_cast<uint32_t>(kind),
        "): it is damaged, or from a newer torch_fakelowp");

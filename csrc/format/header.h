@@ -30,7 +30,8 @@ enum class PackedKind : uint32_t {
   kSparse = 3,
   kFloat = 4,
   kTensorCore = 5,
-  kRotated = 6
+  kRotated = 6,
+  kInt4 = 7
 };
 
 const char* name_of(PackedKind kind);

@@ -239,6 +239,20 @@ void Int8Weight::copy_panels(Range panels, int8_t* target) const {
   }
 }
 
+Int8Weight Int8Weight::part(Range some) const {
+  if (some.size() == outputs) return *this;
+  const int64_t panel = some.begin / kPanelWidth;
+  Int8Weight view = *this;
+  view.outputs = view.group_outputs = some.size();
+  view.group_panels = ceil_div(some.size(), kPanelWidth);
+  view.tables = tables.from(some.begin);
+  view.values = values.from(panel * panel_bytes());
+  view.band_sums = band_sums.from(panel * band_sums_per_panel());
+  view.pairings = pairings.from(panel * bands);
+  view.outlier_starts = outlier_starts.from(some.begin);
+  return view;
+}
+
 Properties Int8Weight::describe() const {
   Properties properties = {
       {"groups", groups},

@@ -77,6 +77,12 @@ struct Int8Weight {
   // Copies panels, counted across groups, out of any blocking.
   void copy_panels(Range panels, int8_t* target) const;
 
+  // A view of some outputs, for multiplying. They start at a multiple of `cut()`.
+  Int8Weight part(Range some) const;
+  int64_t cut() const {
+    return groups == 1 && is_native() ? kPanelWidth : std::max<int64_t>(outputs, 1);
+  }
+
   Properties describe() const;
   void unpack_row(int64_t output, float* row) const;
   QuantizedWeight unpack_quantized() const;

@@ -9,6 +9,15 @@ OutputTables::OutputTables(Sections& sections, int64_t outputs, bool asymmetric)
   if (asymmetric) zero_points = sections.take<int32_t>({outputs + kPanelWidth});
 }
 
+OutputTables OutputTables::from(int64_t output) const {
+  OutputTables rest;
+  rest.scales = scales.from(output);
+  rest.sums = sums.from(output);
+  rest.negative_sums = negative_sums.from(output);
+  rest.zero_points = zero_points.from(output);
+  return rest;
+}
+
 void OutputTables::store_scales(const QuantizedWeight& weight) const {
   for (int64_t output = 0; output < weight.outputs; ++output) {
     scales.set(output, weight.scales[output]);

@@ -18,6 +18,7 @@ struct OutputTables {
   OutputTables() = default;
   OutputTables(Sections& sections, int64_t outputs, bool asymmetric);
 
+  OutputTables from(int64_t output) const;
   void store_scales(const QuantizedWeight& weight) const;
   void load_scales(QuantizedWeight& weight) const;
   // Counts `values` towards an output's sums.

@@ -108,6 +108,14 @@ PanelWeight::PanelWeight(const Header& header, Packed packed)
   size = sections.size();
 }
 
+PanelWeight PanelWeight::part(Range some) const {
+  PanelWeight view = *this;
+  view.outputs = some.size();
+  view.scales = scales.from(some.begin);
+  view.values = {address(some.begin, 0)};
+  return view;
+}
+
 Properties PanelWeight::describe() const {
   Properties properties = {
       {"storage", std::string_view(name_of(fields.storage))},

@@ -32,6 +32,10 @@ struct PanelWeight {
     return values.address(output / kPanelWidth * panel_bytes() + k * line_bytes());
   }
 
+  // A view of some outputs, for multiplying. They start at a multiple of `cut()`.
+  PanelWeight part(Range some) const;
+  static int64_t cut() { return kPanelWidth; }
+
   Properties describe() const;
   void unpack_row(int64_t output, float* row) const;
   void unpack(float* weight) const;

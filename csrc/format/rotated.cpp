@@ -1,16 +1,39 @@
 #include "format/rotated.h"
 
 #include "format/int8.h"
+#include "quant/int4.h"
 #include "quant/rotation.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
 
 namespace fakelowp {
+namespace {
 
 static_assert(kShortestRun == kBandDepth, "the kernels take whole bands");
 
+void put_codes(std::span<const int8_t> row, int64_t n, uint8_t* panel) {
+  const auto code = [&](int64_t k) { return nearest_code(static_cast<float>(row[k])); };
+  for (int64_t k = 0; k < std::ssize(row); k += 2 * kQuad) {
+    uint8_t* bytes = panel + panel_offset(k / 2, n);
+    for (int64_t i = 0; i < kQuad; ++i) bytes[i] = code(k + i) | code(k + kQuad + i) << 4;
+  }
+}
+
+void take_codes(const uint8_t* panel, int64_t n, std::span<int8_t> row) {
+  for (int64_t k = 0; k < std::ssize(row); k += 2 * kQuad) {
+    const uint8_t* bytes = panel + panel_offset(k / 2, n);
+    for (int64_t i = 0; i < kQuad; ++i) {
+      row[k + i] = kInt4Values[bytes[i] & 0xF];
+      row[k + kQuad + i] = kInt4Values[bytes[i] >> 4];
+    }
+  }
+}
+
+}  // namespace
+
 RotatedWeight::RotatedWeight(const Header& header, Packed packed)
     : fields(header.fields_as<RotatedFields>()),
+      is_int4(header.kind == PackedKind::kInt4),
       outputs(header.outputs),
       inputs(header.inputs),
       depth(round_up(inputs, kShortestRun)) {
@@ -18,18 +41,31 @@ RotatedWeight::RotatedWeight(const Header& header, Packed packed)
   Sections sections(packed);
   tables = OutputTables(sections, outputs, false);
   factors = sections.take<float>({depth});
-  values = sections.take<int8_t>({panels(), depth, kPanelWidth});
+  values = sections.take<int8_t>({panels(), panel_bytes()});
   size = sections.size();
 }
 
+RotatedWeight RotatedWeight::part(Range some) const {
+  RotatedWeight view = *this;
+  view.outputs = some.size();
+  view.tables = tables.from(some.begin);
+  view.values = values.from(some.begin / kPanelWidth * panel_bytes());
+  return view;
+}
+
 Properties RotatedWeight::describe() const {
+  if (is_int4) return {};  // a blocking counts whole bytes
   return {{"blocking", std::vector<int64_t>{std::max(depth, kBandDepth), kPanelWidth, kQuad}}};
 }
 
 void RotatedWeight::unpack_row(int64_t output, float* row) const {
   Scratch scratch;
   const std::span integers(scratch.take<int8_t>(depth), depth);
-  take_row(panel(output / kPanelWidth), output % kPanelWidth, integers);
+  if (is_int4) {
+    take_codes(panel(output / kPanelWidth), output % kPanelWidth, integers);
+  } else {
+    take_row(panel(output / kPanelWidth), output % kPanelWidth, integers);
+  }
   unrotate(integers, tables.scales[output], factors.bytes, inputs, row);
 }
 
@@ -37,20 +73,22 @@ void RotatedWeight::unpack(float* weight) const {
   for (int64_t output = 0; output < outputs; ++output) unpack_row(output, weight + output * inputs);
 }
 
-RotatedWeight open_rotated(Packed packed) {
-  return open_weight<RotatedWeight>(packed, read_header(packed, PackedKind::kRotated));
+RotatedWeight open_rotated(Packed packed, PackedKind kind) {
+  return open_weight<RotatedWeight>(packed, read_header(packed, kind));
 }
 
-void pack_rotated(const Threads& threads, const Input& weight, std::span<const float> factors,
+RotatedWeight open_rotated(Packed packed) {
+  const bool is_int4 = read_header(packed).kind == PackedKind::kInt4;
+  return open_rotated(packed, is_int4 ? PackedKind::kInt4 : PackedKind::kRotated);
+}
+
+void pack_rotated(const Threads& threads, PackedKind kind, int64_t inputs,
+                  std::span<const float> factors, const QuantizedWeight& integers,
                   const Allocator& allocator) {
-  Header header = make_header(PackedKind::kRotated, weight.rows, weight.columns);
-  const std::vector<float> own =
-      factors.empty() ? factors_for(threads, weight) : std::vector<float>();
-  if (factors.empty()) factors = own;
-  const RotatedIntegers rotated = quantize_rotated(threads, weight, factors);
-  const QuantizedWeight& integers = rotated.weight;
+  Header header = make_header(kind, integers.outputs, inputs);
   write(header.fields.data(),
-        RotatedFields{integers.largest_row_norm(threads), rotated.largest_octet_square, {}});
+        RotatedFields{
+            integers.largest_row_norm(threads), largest_octet_square(threads, integers), {}});
   pack_weight<RotatedWeight>(allocator, header, [&](const RotatedWeight& target) {
     target.tables.store_scales(integers);
     for (int64_t k = 0; k < target.depth; ++k) target.factors.set(k, factors[k]);
@@ -58,7 +96,11 @@ void pack_rotated(const Threads& threads, const Input& weight, std::span<const f
     run_ranges(threads, target.outputs, kPanelWidth, cycles, [&](Range outputs) {
       for (int64_t output = outputs.begin; output < outputs.end; ++output) {
         const std::span row(integers.row(output), target.depth);
-        put_row(row, output % kPanelWidth, target.panel(output / kPanelWidth));
+        if (target.is_int4) {
+          put_codes(row, output % kPanelWidth, target.panel(output / kPanelWidth));
+        } else {
+          put_row(row, output % kPanelWidth, target.panel(output / kPanelWidth));
+        }
         target.tables.add_to_sums(output, row);
       }
     });

@@ -1,4 +1,10 @@
-// Rotated int8 weights: the panels of format/int8.h, and the factors that go with the rotation.
+// Rotated weights: the panels of format/int8.h, and the factors that go with the rotation.
+//
+// With four bits, a byte holds two codes for the values of quant/int4.h. So one line stands for two
+// lines of an int8 panel, the first in its low halves and the second in its high ones:
+//
+//     line 0, high halves | 0.4 0.5 0.6 0.7 | 1.4 1.5 1.6 1.7 | ... | 15.4 15.5 15.6 15.7 |
+//             low halves  | 0.0 0.1 0.2 0.3 | 1.0 1.1 1.2 1.3 | ... | 15.0 15.1 15.2 15.3 |
 #pragma once
 
 #include "base/matrix.h"
@@ -18,13 +24,19 @@ struct RotatedWeight {
   RotatedWeight(const Header& header, Packed packed);
 
   int64_t panels() const { return ceil_div(outputs, kPanelWidth); }
-  uint8_t* panel(int64_t index) const { return values.address(index * depth * kPanelWidth); }
+  int64_t panel_bytes() const { return depth * kPanelWidth / (is_int4 ? 2 : 1); }
+  uint8_t* panel(int64_t index) const { return values.address(index * panel_bytes()); }
+
+  // A view of some outputs, for multiplying. They start at a multiple of `cut()`.
+  RotatedWeight part(Range some) const;
+  static int64_t cut() { return kPanelWidth; }
 
   Properties describe() const;
   void unpack_row(int64_t output, float* row) const;
   void unpack(float* weight) const;
 
   RotatedFields fields;
+  bool is_int4;
   int64_t outputs;
   int64_t inputs;
   int64_t depth;  // `inputs`, padded to whole runs
@@ -34,10 +46,13 @@ struct RotatedWeight {
   int64_t size;
 };
 
+// `kind` is kRotated or kInt4. Without it, either will do.
+RotatedWeight open_rotated(Packed packed, PackedKind kind);
 RotatedWeight open_rotated(Packed packed);
 
-// Without `factors`, it takes the weight's own.
-void pack_rotated(const Threads& threads, const Input& weight, std::span<const float> factors,
+// `integers` are the padded rows of a weight with this many inputs, rotated with `factors`.
+void pack_rotated(const Threads& threads, PackedKind kind, int64_t inputs,
+                  std::span<const float> factors, const QuantizedWeight& integers,
                   const Allocator& allocator);
 
 }  // namespace fakelowp

@@ -171,6 +171,16 @@ int64_t SparseWeight::output_at(int64_t slice, int64_t lane) const {
   return position / kWindowWidth * kWindowWidth + order[position] % kWindowWidth;
 }
 
+SparseWeight SparseWeight::part(Range some) const {
+  SparseWeight view = *this;
+  view.outputs = some.size();
+  view.slices = ceil_div(some.size(), slice_width());
+  view.tables = tables.from(some.begin);
+  view.slice_starts = slice_starts.from(some.begin / slice_width());
+  if (is_sliced()) view.order = order.from(some.begin);
+  return view;
+}
+
 Properties SparseWeight::describe() const {
   const int64_t blocks =
       ceil_div(outputs, fields.block_outputs) * ceil_div(inputs, fields.block_inputs);

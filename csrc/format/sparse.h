@@ -66,6 +66,10 @@ struct SparseWeight {
   // The output in a slice's lane. It may lie past the last one.
   int64_t output_at(int64_t slice, int64_t lane) const;
 
+  // A view of some outputs, for multiplying. They start at a multiple of `cut()`.
+  SparseWeight part(Range some) const;
+  int64_t cut() const { return is_sliced() ? kWindowWidth : slice_width(); }
+
   Properties describe() const;
   QuantizedWeight unpack_quantized() const;
 

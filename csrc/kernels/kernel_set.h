@@ -42,6 +42,10 @@ struct IntegerKernels {
   ProductKernel<ScaledArgs> multiply_rotated;
   void (*split_rows)(Sheet<uint8_t> rows, uint32_t largest_octet_square);
 
+  // For four-bit codes: `multiply_rotated` on one row that is not split, or int8 panels for more.
+  void (*multiply_codes)(const ScaledArgs& args);
+  void (*expand_codes)(const uint8_t* codes, int64_t bytes, uint8_t* weights);
+
   // Sparse products: row by row, or on a bundle of up to `bundle_rows` transposed rows.
   void (*sparse_rows)(const SparseArgs& args);
   void (*sparse_bundle)(const SparseArgs& args);

@@ -1,4 +1,4 @@
-// The halves of a transformer's block, on rotated int8 weights.
+// The halves of a transformer's block, on rotated weights of eight bits or four.
 #include "drivers/blocks.h"
 
 #include <c10/util/SmallVector.h>

@@ -3,18 +3,13 @@
 #include "ops/matmul_shapes.h"
 #include "ops/options.h"
 #include "ops/registration.h"
+#include "ops/scheme_options.h"
 #include "ops/straight_through.h"
 #include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
-
-Fp16Options parse_options(std::string_view accumulate, int64_t chunk) {
-  require(chunk >= 0, "chunk is ", chunk, ", expected a run length, or 0 for a single run");
-  return {.half_sums = choose<bool>("accumulate", accumulate, {{"fp16", true}, {"fp32", false}}),
-          .chunk = chunk};
-}
 
 Tensor fp16_pack(const Tensor& weight, bool clamp) {
   return named("fp16_pack", [&] {
@@ -28,7 +23,7 @@ Tensor fp16_linear_op(const Tensor& x, const Tensor& packed, const OptionalTenso
                       std::string_view accumulate, int64_t chunk, bool bias_first, bool relu) {
   return named("fp16_linear", [&] {
     const PanelWeight weight = open_panels(view_packed(packed), PackedKind::kFp16);
-    Fp16Options options = parse_options(accumulate, chunk);
+    Fp16Options options = parse_fp16(accumulate, chunk);
     options.bias_first = bias_first;
     options.clamp = weight.fields.clamp != 0;
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
@@ -48,7 +43,7 @@ Tensor fp16_fc(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
                int64_t axis_w, std::string_view accumulate, int64_t chunk, bool bias_first,
                bool clamp) {
   return named("fp16_fc", [&] {
-    Fp16Options options = parse_options(accumulate, chunk);
+    Fp16Options options = parse_fp16(accumulate, chunk);
     options.bias_first = bias_first;
     options.clamp = clamp;
     axis = checked_axis("axis", axis, x);
@@ -70,7 +65,7 @@ Tensor fp16_fc(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
 Tensor fp16_matmul(const Tensor& a, const Tensor& b, std::string_view accumulate, int64_t chunk,
                    bool clamp) {
   return named("fp16_matmul", [&] {
-    Fp16Options options = parse_options(accumulate, chunk);
+    Fp16Options options = parse_fp16(accumulate, chunk);
     options.clamp = options.clamp_result = clamp;
     return batched_matmul(a, b, std::nullopt, [&](const Cpu& cpu, const Product& product) {
       fp16_linear(cpu, product.b, product.a, options, {.y = product.y});

@@ -1,24 +1,13 @@
 #include "ops/integer_arguments.h"
 #include "ops/options.h"
 #include "ops/registration.h"
+#include "ops/scheme_options.h"
 #include "ops/straight_through.h"
 #include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
-
-// IntegerCall::spill.
-int64_t parse_sums(std::string_view accumulate, int64_t spill) {
-  require(spill >= 2 && spill % 2 == 0, "spill is ", spill, ", expected a positive even number");
-  return choose<int64_t>("accumulate", accumulate, {{"int32", 0}, {"int16", spill}});
-}
-
-Activations parse_activations(std::string_view name) {
-  using enum Activations;
-  return choose<Activations>("activations", name,
-                             {{"group", kGroup}, {"row", kRow}, {"int16", kInt16}});
-}
 
 Tensor int8_pack(const Tensor& weight, const OptionalTensor& scale,
                  const OptionalTensor& zero_point, int64_t groups, at::OptionalIntArrayRef blocking,
@@ -43,12 +32,9 @@ Tensor int8_linear_op(const Tensor& x, const Tensor& packed, const OptionalTenso
   return named("int8_linear", [&] {
     const Int8Weight weight = open_int8(view_packed(packed));
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
-    const IntegerCall call{.x = tensors.x,
-                           .activations = parse_activations(activations),
-                           .spill = parse_sums(accumulate, spill),
-                           .epilogue = tensors.epilogue(bias, function_for(relu))};
-    require(call.spill == 0 || call.activations == Activations::kRow, "activations is '",
-            activations, "', but accumulate='int16' takes only activations='row'");
+    IntegerCall call = parse_int8(activations, accumulate, spill);
+    call.x = tensors.x;
+    call.epilogue = tensors.epilogue(bias, function_for(relu));
     int8_linear(current_cpu(), weight, call);
     return tensors.result;
   });

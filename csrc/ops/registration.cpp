@@ -46,6 +46,10 @@ void refuse_backward(torch::Library& library, const char* schema) {
                 torch::autograd::autogradNotImplementedFallback());
 }
 
+const c10::IValue& BoxedCall::argument(size_t index) const {
+  return torch::jit::peek(*stack, index, op->schema().arguments().size());
+}
+
 bool wants_gradient(const c10::IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return false;
   const at::Tensor& tensor = value.toTensor();

@@ -23,6 +23,15 @@ void declare(torch::Library& library, const char* schema, torch::CppFunction ker
 
 void refuse_backward(torch::Library& library, const char* schema);
 
+// A call whose arguments are on the stack.
+struct BoxedCall {
+  const c10::OperatorHandle* op;
+  c10::DispatchKeySet keys;
+  c10::Stack* stack;
+
+  const c10::IValue& argument(size_t index) const;
+};
+
 // For autograd kernels. A forward-mode tangent counts as wanting one.
 bool wants_gradient(const c10::IValue& value);
 void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);

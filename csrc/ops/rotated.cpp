@@ -1,18 +1,29 @@
+// The operators of the two rotated schemes, int8 and int4.
 #include "drivers/rotated.h"
+
+#include "drivers/compensation.h"
 #include "ops/options.h"
 #include "ops/registration.h"
 #include "ops/straight_through.h"
 #include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
+#include "quant/int4.h"
 #include "quant/rotation.h"
 
 namespace fakelowp::ops {
 namespace {
 
+// Refuses a shape past the limits before any work is done on it.
+Input checked_weight(const Tensor& weight) {
+  const Input values = view_weight(weight, floating_dtype(weight, "weight"));
+  make_header(PackedKind::kRotated, values.rows, values.columns);
+  return values;
+}
+
 Tensor rotated_int8_factors(const Tensor& weight) {
   return named("rotated_int8_factors", [&] {
-    const std::vector<float> factors =
-        factors_for(torch_threads(), view_weight(weight, floating_dtype(weight, "weight")));
+    const Input values = checked_weight(weight);
+    const std::vector<float> factors = factors_for(torch_threads(), values);
     Tensor result = empty({std::ssize(factors)}, at::kFloat);
     std::ranges::copy(factors, result.mutable_data_ptr<float>());
     return result;
@@ -33,21 +44,44 @@ std::vector<float> checked_factors(const Tensor& factors, int64_t inputs) {
   return values;
 }
 
-Tensor rotated_int8_pack(const Tensor& weight, const OptionalTensor& factors) {
+Tensor rotated_int8_pack(const Tensor& weight, const OptionalTensor& given) {
   return named("rotated_int8_pack", [&] {
-    const Input values = view_weight(weight, floating_dtype(weight, "weight"));
-    const std::vector<float> given =
-        factors ? checked_factors(*factors, values.columns) : std::vector<float>();
+    const Threads threads = torch_threads();
+    const Input values = checked_weight(weight);
+    const auto factors =
+        given ? checked_factors(*given, values.columns) : factors_for(threads, values);
+    const QuantizedWeight integers = quantize_rotated(threads, values, factors);
     return pack_into_tensor([&](const Allocator& allocator) {
-      pack_rotated(torch_threads(), values, given, allocator);
+      pack_rotated(threads, PackedKind::kRotated, values.columns, factors, integers, allocator);
     });
   });
 }
 
-Tensor rotated_int8_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
-                           bool relu) {
-  return named("rotated_int8_linear", [&] {
-    const RotatedWeight weight = open_rotated(view_packed(packed));
+Input view_moments(const Tensor& moments, int64_t inputs) {
+  require(moments.sizes() == at::IntArrayRef{inputs, inputs}, "moments has shape ", moments.sizes(),
+          ", expected [", inputs, ", ", inputs, "]");
+  return view_matrix(moments, floating_dtype(moments, "moments"));
+}
+
+Tensor int4_pack(const Tensor& weight, const OptionalTensor& given, const OptionalTensor& moments) {
+  return named("int4_pack", [&] {
+    const Cpu cpu = current_cpu();
+    const Input values = checked_weight(weight);
+    const auto factors =
+        given ? checked_factors(*given, values.columns) : factors_for(cpu.threads, values);
+    const QuantizedWeight integers =
+        moments ? quantize_compensated(cpu, values, factors, view_moments(*moments, values.columns))
+                : quantize_int4(cpu.threads, values, factors);
+    return pack_into_tensor([&](const Allocator& allocator) {
+      pack_rotated(cpu.threads, PackedKind::kInt4, values.columns, factors, integers, allocator);
+    });
+  });
+}
+
+template <PackedKind kKind>
+Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, bool relu) {
+  return named(kKind == PackedKind::kInt4 ? "int4_linear" : "rotated_int8_linear", [&] {
+    const RotatedWeight weight = open_rotated(view_packed(packed), kKind);
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
     const RotatedProduct product{&weight, tensors.epilogue(bias, function_for(relu))};
     rotated_linear(current_cpu(), tensors.x, {&product, 1});
@@ -61,9 +95,14 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<rotated_int8_factors>(library, "rotated_int8_factors(Tensor weight) -> Tensor");
   define_pack<rotated_int8_pack>(
       library, "rotated_int8_pack(Tensor weight, Tensor? factors=None) -> Tensor");
-  define_linear<rotated_int8_linear>(library,
-                                     "rotated_int8_linear(Tensor x, Tensor packed, "
-                                     "Tensor? bias=None, *, bool relu=False) -> Tensor");
+  define_linear<linear<PackedKind::kRotated>>(library,
+                                              "rotated_int8_linear(Tensor x, Tensor packed, "
+                                              "Tensor? bias=None, *, bool relu=False) -> Tensor");
+  define_pack<int4_pack>(
+      library, "int4_pack(Tensor weight, Tensor? factors=None, Tensor? moments=None) -> Tensor");
+  define_linear<linear<PackedKind::kInt4>>(
+      library,
+      "int4_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor");
 }
 
 }  // namespace fakelowp::ops

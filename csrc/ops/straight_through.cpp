@@ -60,15 +60,7 @@ bool every_gradient_is_wanted() {
   return wanted != nullptr && wanted->empty();
 }
 
-// A call whose arguments are on the stack.
-struct Call {
-  const c10::OperatorHandle* op;
-  c10::DispatchKeySet keys;
-  c10::Stack* stack;
-
-  const c10::IValue& argument(size_t index) const {
-    return torch::jit::peek(*stack, index, op->schema().arguments().size());
-  }
+struct Call : BoxedCall {
   Function function() const {
     const std::optional<int> index = op->schema().argumentIndexWithName(kFunctionArgument);
     return function_for(index && argument(*index).toBool());
@@ -134,7 +126,7 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
 };
 
 void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  const Call call{&op, keys, stack};
+  const Call call{{&op, keys, stack}};
   if (!wants_gradient(call.argument(0)) && !wants_gradient(call.argument(2))) {
     // No backward pass will come through here to raise.
     if (at::GradMode::is_enabled() && is_from_trainable(call.argument(1).toTensor())) {
@@ -150,7 +142,7 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
 
 void pack_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack* stack) {
-  const bool trainable = wants_gradient(Call{&op, keys, stack}.argument(0));
+  const bool trainable = wants_gradient(BoxedCall{&op, keys, stack}.argument(0));
   run_below_autograd(op, keys, stack);
   if (trainable) torch::autograd::impl::set_name(stack->back().toTensor(), kFromTrainable);
 }

@@ -3,6 +3,7 @@
 #include "ops/matmul_shapes.h"
 #include "ops/options.h"
 #include "ops/registration.h"
+#include "ops/scheme_options.h"
 #include "ops/straight_through.h"
 #include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
@@ -15,12 +16,6 @@ InputFormat parse_inputs(std::string_view name) {
   return choose<InputFormat>(
       "inputs", name,
       {{"fp16", kFp16}, {"bf16", kBf16}, {"tf32", kTf32}, {"e4m3", kE4M3}, {"e5m2", kE5M2}});
-}
-
-TensorCore parse_core(std::string_view gpu, InputFormat inputs, std::string_view accumulate,
-                      int64_t promote) {
-  const bool half_sums = choose<bool>("accumulate", accumulate, {{"fp32", false}, {"fp16", true}});
-  return find_tensor_core(gpu, inputs, half_sums, promote);
 }
 
 Tensor tensor_core_pack(const Tensor& weight, std::string_view inputs) {

@@ -51,6 +51,14 @@ Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {
   return at::detail::empty_cpu(shape, dtype);
 }
 
+Tensor as_int64(const Tensor& indices, const char* name) {
+  if (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt) {
+    fail(name, " is ", dtype_name(indices), ", expected int64 or int32");
+  }
+  const ForkSafeAten fork_safe;
+  return indices.to(at::kLong).contiguous();
+}
+
 Packed view_packed(const Tensor& packed) {
   if (packed.scalar_type() != at::kByte || packed.dim() != 2) {
     fail("packed is a ", dtype_name(packed), " tensor of shape ", packed.sizes(),

@@ -19,6 +19,8 @@ using OptionalTensor = std::optional<Tensor>;
 std::string dtype_name(const Tensor& tensor);
 Dtype floating_dtype(const Tensor& tensor, const char* name);
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype);
+// A contiguous form of int64 or int32 indices.
+Tensor as_int64(const Tensor& indices, const char* name);
 Packed view_packed(const Tensor& packed);
 // Of a two-dimensional tensor.
 Input view_matrix(const Tensor& tensor, Dtype dtype);

@@ -16,14 +16,6 @@
 namespace fakelowp::ops {
 namespace {
 
-Tensor as_int64(const Tensor& indices, const char* name) {
-  if (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt) {
-    fail(name, " is ", dtype_name(indices), ", expected int64 or int32");
-  }
-  const ForkSafeAten fork_safe;
-  return indices.to(at::kLong).contiguous();
-}
-
 Tensor empty_rows(const Tensor& indices, int64_t width, at::ScalarType dtype) {
   at::DimVector shape(indices.sizes());
   shape.push_back(width);

@@ -106,7 +106,7 @@ std::vector<double> column_spreads(const Threads& threads, const Input& weight) 
 }
 
 template <typename Sum, typename T>
-Sum largest_octet_square(std::span<const T> row) {
+Sum largest_octet_square_in(std::span<const T> row) {
   Sum largest = 0;
   for (const T* span = row.data(); span < row.data() + row.size(); span += kOctetSpan) {
     std::array<Sum, 4> sums{};  // for each place in a quad
@@ -123,7 +123,7 @@ float scale_of(std::span<const double> row) {
   }
   if (largest_bits == 0) return 1;
   const auto largest = std::bit_cast<double>(largest_bits);
-  const double norm = std::sqrt(largest_octet_square<double>(row));
+  const double norm = std::sqrt(largest_octet_square_in<double>(row));
   // In coarse steps, so that a row that was unpacked gets the same scale and values again.
   double peak = 127;
   while (norm * peak > kLargestOctetNorm * largest) peak -= 4;
@@ -150,7 +150,7 @@ std::vector<float> factors_for(const Threads& threads, const Input& weight) {
   double total = 0;
   for (int64_t k = 0; k < weight.columns; ++k) {
     require(std::isfinite(spreads[k]), "weight holds NaN or inf in column ", k,
-            ", which int8 cannot represent");
+            ", which integers cannot represent");
     total += spreads[k];
   }
   const double usual = total / static_cast<double>(weight.columns);
@@ -166,9 +166,15 @@ std::vector<float> factors_for(const Threads& threads, const Input& weight) {
   return factors;
 }
 
+void rotate(std::span<double> row) {
+  for_each_run(std::ssize(row),
+               [&](Range run) { multiply_by_hadamard(&row[run.begin], run.size()); });
+}
+
 // In doubles, so that no weight is too large or too small to rotate.
-RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight,
-                                 std::span<const float> factors) {
+void for_each_rotated_row(const Threads& threads, const Input& weight,
+                          std::span<const float> factors,
+                          const std::function<void(int64_t, std::span<const double>)>& visit) {
   const IeeeArithmetic ieee;
   const int64_t depth = std::ssize(factors);
   std::vector<double> inverses(depth);
@@ -177,22 +183,37 @@ RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight,
       inverses[k] = 1 / (factors[k] * static_cast<double>(run.size()));
     }
   });
-  QuantizedWeight quantized(weight.rows, depth);
-  std::vector<uint32_t> squares(weight.rows + 1);
   for_each_row(threads, weight, [&](int64_t output, std::span<const float> row) {
     require(largest_magnitude_bits(row.data(), weight.columns) < bits_of(INFINITY),
-            "weight holds NaN or inf, which int8 cannot represent");
+            "weight holds NaN or inf, which integers cannot represent");
     Scratch scratch;
     const std::span rotated(scratch.take<double>(depth), depth);
     for (int64_t k = 0; k < weight.columns; ++k) rotated[k] = row[k] * inverses[k];
     std::fill(rotated.begin() + weight.columns, rotated.end(), 0);
-    for_each_run(depth, [&](Range run) { multiply_by_hadamard(&rotated[run.begin], run.size()); });
-    quantized.scales[output] = scale_of(rotated);
-    round_row(rotated, quantized.scales[output], quantized.row(output));
-    squares[output] =
-        largest_octet_square<int32_t, int8_t>({quantized.row(output), rotated.size()});
+    rotate(rotated);
+    visit(output, rotated);
   });
-  return {std::move(quantized), std::ranges::max(squares)};
+}
+
+QuantizedWeight quantize_rotated(const Threads& threads, const Input& weight,
+                                 std::span<const float> factors) {
+  QuantizedWeight quantized(weight.rows, std::ssize(factors));
+  for_each_rotated_row(threads, weight, factors, [&](int64_t output, std::span<const double> row) {
+    quantized.scales[output] = scale_of(row);
+    round_row(row, quantized.scales[output], quantized.row(output));
+  });
+  return quantized;
+}
+
+uint32_t largest_octet_square(const Threads& threads, const QuantizedWeight& weight) {
+  std::vector<uint32_t> squares(weight.outputs + 1);
+  run_ranges(threads, weight.outputs, 1, static_cast<double>(weight.inputs), [&](Range part) {
+    for (int64_t output = part.begin; output < part.end; ++output) {
+      squares[output] =
+          largest_octet_square_in<int32_t>(std::span(weight.row(output), weight.inputs));
+    }
+  });
+  return std::ranges::max(squares);
 }
 
 void unrotate(std::span<const int8_t> values, float scale, const uint8_t* factors, int64_t inputs,

@@ -12,6 +12,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -29,16 +30,23 @@ constexpr int64_t kShortestRun = 32;
 // octet in 16 bits, which is faster the smaller the weights' octets are (kernels/x86/split_rows.h).
 constexpr int64_t kOctetSpan = 16;
 
-struct RotatedIntegers {
-  QuantizedWeight weight;         // with padded rows
-  uint32_t largest_octet_square;  // the largest sum of squares
-};
-
 // One for each padded input. Layers that read the same x may share those of their stacked weights.
 std::vector<float> factors_for(const Threads& threads, const Input& weight);
 
-RotatedIntegers quantize_rotated(const Threads& threads, const Input& weight,
+// Multiplies a padded row by H.
+void rotate(std::span<double> row);
+
+// Calls `visit(output, row)` with each padded row of w', on any thread.
+void for_each_rotated_row(const Threads& threads, const Input& weight,
+                          std::span<const float> factors,
+                          const std::function<void(int64_t, std::span<const double>)>& visit);
+
+// To int8. The rows of the result are padded.
+QuantizedWeight quantize_rotated(const Threads& threads, const Input& weight,
                                  std::span<const float> factors);
+
+// The largest sum of squares of any octet.
+uint32_t largest_octet_square(const Threads& threads, const QuantizedWeight& weight);
 
 // Writes the first `inputs` floats of the weight row that a padded row of `values` stands for.
 void unrotate(std::span<const int8_t> values, float scale, const uint8_t* factors, int64_t inputs,

@@ -48,7 +48,7 @@ def _sensitivity(tiny: TinyModel, expected: Tensor) -> float:
     errors = []
     for seed in range(8):
         noisy, generator = copy.deepcopy(tiny.model), torch.Generator().manual_seed(seed)
-        for weight in (weight for weight in noisy.parameters() if weight.dim() == 2):
+        for weight in (weight for weight in noisy.parameters() if weight.dim() in (2, 3)):
             weight *= 1 + 0.01 * torch.randn(weight.shape, generator=generator)
         errors.append(_error(outputs_of(noisy, tiny.inputs), expected))
     return max(errors)
@@ -62,6 +62,12 @@ def _convert(verb: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) ->
     share = flp.summary(converted).converted_share or 0
     _require(share >= 0.5 or warned, f"only {share:.0%} is converted, and nothing says so")
     return converted
+
+
+def _check_experts_are_converted(optimized: Any) -> None:
+    left = flp.summary(optimized).other_weights
+    names = [w.name for w in left if "expert" in w.owner.lower() and min(w.shape[-2:]) >= 32]
+    _require(not names, f"experts are left in float: {names}")
 
 
 def _check_own_file(tiny: TinyModel, converted: Any, expected: Tensor, folder: Path) -> None:
@@ -114,6 +120,8 @@ def check(tiny: TinyModel, verb: Callable[..., Any]) -> Result:
     _require(error < 1e-3, f"packed float32 has an error of {error:.2%}")
 
     converted = _convert(verb, model)
+    if verb is flp.optimize:
+        _check_experts_are_converted(converted)
     actual, restored = outputs_of(converted, inputs), flp.to_float(converted)
     _require(restored.state_dict().keys() == model.state_dict().keys(), "to_float has other keys")
     error = _error(actual, expected)

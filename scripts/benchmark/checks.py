@@ -18,11 +18,11 @@ Row = list[str]
 HEADER = ["Check", "Target", "Measured", "Met"]
 
 
-def _at_most(what: str, value: float, limit: float) -> Row:
+def at_most(what: str, value: float, limit: float) -> Row:
     return [what, f"<= {limit}", f"{value:.3f}", "yes" if value <= limit else "**no**"]
 
 
-def _at_least(what: str, value: float, limit: float) -> Row:
+def at_least(what: str, value: float, limit: float) -> Row:
     return [what, f">= {limit}", f"{value:.3f}", "yes" if value >= limit else "**no**"]
 
 
@@ -38,7 +38,7 @@ def overhead() -> Iterator[Row]:
     layers = {name: _ours(name, 64, 64) for name in names} | {"": trained_like(64, 64)}
     seconds = time_in_turns({name: partial(layer, x) for name, layer in layers.items()}, 1)
     for name in names:
-        yield _at_most(
+        yield at_most(
             f"{name} at M = 1, K = N = 64: time over nn.Linear's", seconds[name] / seconds[""], 1.25
         )
 
@@ -46,7 +46,7 @@ def overhead() -> Iterator[Row]:
 def sizes(weights: list[tuple[int, int]]) -> Iterator[Row]:
     for name, limit in (("int8", 1.1), ("rotated", 1.05), ("sparse 1x4 80%", 0.35)):
         worst = max(_ours(name, k, n).packed.numel() / (k * n) for k, n in weights)
-        yield _at_most(f"{name}: bytes per weight, worst shape", worst, limit)
+        yield at_most(f"{name}: bytes per weight, worst shape", worst, limit)
 
 
 def packing() -> Iterator[Row]:
@@ -62,9 +62,7 @@ def packing() -> Iterator[Row]:
     seconds = time_in_turns(
         {"ours": partial(torch.ops.fakelowp.int8_pack, weight), "theirs": fbgemm}, 1
     )
-    yield _at_most(
-        "packing 4096 x 4096: time over FBGEMM's", seconds["ours"] / seconds["theirs"], 1
-    )
+    yield at_most("packing 4096 x 4096: time over FBGEMM's", seconds["ours"] / seconds["theirs"], 1)
 
 
 def growth() -> Iterator[Row]:
@@ -77,7 +75,7 @@ def growth() -> Iterator[Row]:
         }
         seconds = time_in_turns(calls, 1)
         worst = max(seconds[axis] for axis in base) / (10 * seconds[""])
-        yield _at_most(f"{name}: time per product at ten times M, K or N, worst", worst, 1.2)
+        yield at_most(f"{name}: time per product at ten times M, K or N, worst", worst, 1.2)
 
 
 def _both_conversions(name: str) -> dict[str, nn.Module]:
@@ -112,4 +110,4 @@ def models() -> Iterator[Row]:
         for job, calls in jobs.items():
             seconds = time_in_turns(calls, 2.5)
             what = f"{job}, {threads} thread(s): speed over quantize_dynamic"
-            yield _at_least(what, seconds["theirs"] / seconds["ours"], 1.15)
+            yield at_least(what, seconds["theirs"] / seconds["ours"], 1.15)

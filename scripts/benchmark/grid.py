@@ -17,7 +17,7 @@ from .timing import Call, time_in_turns, use_threads
 
 THREADS = (1, 2)
 # The others would take gigabytes, or minutes, for a weight that no cache holds.
-FROM_MEMORY = {BASELINE, "int8", "rotated", "sparse 1x4 80%", "FBGEMM int8", "ORT int8"}
+FROM_MEMORY = {BASELINE, "int8", "rotated", "int4", "sparse 1x4 80%", "FBGEMM int8", "ORT int8"}
 
 
 @dataclass
@@ -69,7 +69,7 @@ def _add_limits(point: Point, limits: Limits, seconds: dict[str, float]) -> None
         name: point.threads * count / seconds[name] for name, count in limits.products.items()
     }
     for name in point.seconds.keys() & OURS.keys():
-        is_integer = name.startswith(("int8", "rotated", "sparse"))
+        is_integer = name.startswith(("int", "rotated", "sparse"))
         products = point.m * point.k * point.n * (1 - OURS[name].sparsity)
         point.multiplying[name] = (
             products / point.peaks["int8 peak" if is_integer else "float peak"]

@@ -14,6 +14,7 @@ from torch_fakelowp.native.processor import cpu_name
 
 from . import checks, report, shapes
 from .contestants import BASELINE, OURS, PEERS
+from .experts import experts_against_dense
 from .grid import Point, measure_weights
 from .targets import AVX2_TARGETS, TARGETS, target_rows
 
@@ -53,6 +54,7 @@ def run_benchmark(avx2: bool, quick: bool, only: str, seed: int | None, output: 
             *checks.sizes([(weight.k, weight.n) for weight in shapes.GRID]),
             *checks.packing(),
             *checks.growth(),
+            *experts_against_dense(),
             *checks.models(),
         ]
         sections.append(report.markdown([checks.HEADER, *rows]))

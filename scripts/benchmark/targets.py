@@ -71,6 +71,8 @@ TARGETS = [
         for source in ("L3", "memory")
     ),
     Target("rotated", (BASELINE,)),
+    Target("int4", ("rotated",), 0.9, scope="M >= 64"),
+    Target("int4", ("rotated",), 1.8, scope="M = 1, from memory"),
     Target("int8", FBGEMM, 1),
     Target("int8", (*FBGEMM, "oneDNN int8", "ORT int8")),
     Target("int8", (BASELINE,)),

@@ -1,6 +1,7 @@
-"""Runs a Llama-like model in llama.cpp, with Q8_0 weights."""
+"""Runs a Llama-like model in llama.cpp."""
 
 import ctypes
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def _interleaved(weight: Tensor, heads: int) -> Tensor:
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def _write_float_gguf(model: Any, path: Path) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -36,13 +37,26 @@ def write_gguf(model: Any, path: Path) -> None:
     for name, weight in model.named_parameters():
         if count := heads.get(name.split(".")[-2]):
             weight = _interleaved(weight, count)
-        form = gguf.GGMLQuantizationType["Q8_0" if weight.dim() == 2 else "F32"]
-        values = gguf.quantize(weight.detach().float().numpy(), form)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=form)
+        writer.add_tensor(
+            names.get_name(name, try_suffixes=(".weight",)), weight.detach().float().numpy()
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_gguf(model: Any, form: str, path: Path) -> None:
+    """With llama.cpp's own quantizer, which also picks the type of each tensor for a ``form``."""
+    llama_cpp.llama_log_set(_SILENCE, None)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{form}")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        floats, quantized = Path(folder, "floats"), Path(folder, "quantized")
+        _write_float_gguf(model, floats)
+        if llama_cpp.llama_model_quantize(bytes(floats), bytes(quantized), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp could not make {path.name}")
+        quantized.rename(path)
 
 
 class LlamaCpp:
@@ -78,6 +92,20 @@ class LlamaCpp:
             raise RuntimeError("llama.cpp could not decode")
         logits = llama_cpp.llama_get_logits_ith(self._context, -1)
         return torch.from_numpy(np.ctypeslib.as_array(logits, (self._vocabulary,)))
+
+    def all_logits(self, tokens: list[int]) -> Tensor:
+        self.keep_first(0)
+        batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
+        batch.n_tokens = len(tokens)
+        for position, token in enumerate(tokens):
+            batch.token[position], batch.pos[position] = token, position
+            batch.n_seq_id[position], batch.seq_id[position][0], batch.logits[position] = 1, 0, True
+        failed = llama_cpp.llama_decode(self._context, batch)
+        llama_cpp.llama_batch_free(batch)
+        if failed:
+            raise RuntimeError("llama.cpp could not decode")
+        logits = llama_cpp.llama_get_logits(self._context)
+        return torch.tensor(np.ctypeslib.as_array(logits, (len(tokens), self._vocabulary)))
 
     def generate(self, prompt: list[int], count: int) -> None:
         for _ in range(count):

@@ -16,21 +16,36 @@ from torch_fakelowp.native.processor import cpu_name
 
 from . import decoders, encoders
 from .common import OURS, THREADS, Result
-from .decoders import LLAMA_CPP, PROMPT
+from .decoders import FORMS, LLAMA_CPP, PROMPT, Quality
 from .encoders import OPENVINO, ORT
 
+_PROMPT_TARGETS = {8: 4, 4: 2.5}
 
-def _rows(results: list[Result], peers: list[str], error_format: str) -> list[list[str]]:
+
+def _rows(results: list[Result], peers: list[str]) -> list[list[str]]:
     """One for each piece of work, with a figure for each thread count in every cell."""
-    rows = [["Model", "Work", "Ours, ms", *(f"Over {peer}" for peer in peers), "Errors"]]
+    has_errors = any(result.errors for result in results)
+    rows = [
+        ["Model", "Work", "Ours, ms", *(f"Over {peer}" for peer in peers), *["Errors"] * has_errors]
+    ]
     for first in range(0, len(results), len(THREADS)):
         alike = results[first : first + len(THREADS)]
         cells = [
             [f"{1e3 * result.seconds[OURS]:.1f}" for result in alike],
             *([f"{result.speed_over(peer):.2f}x" for result in alike] for peer in peers),
-            [error_format.format(alike[0].errors[who]) for who in (OURS, *peers)],
+            *[[f"{error:.1%}" for error in alike[0].errors.values()]] * has_errors,
         ]
         rows.append([alike[0].model, alike[0].work, *map(" / ".join, cells)])
+    return rows
+
+
+def _quality_rows(qualities: list[Quality]) -> list[list[str]]:
+    rows = [["Model", "Version", "File, MB", "KL", "Seconds to optimize"]]
+    for each in sorted(qualities, key=lambda each: each.model):
+        seconds = "" if each.seconds is None else f"{each.seconds:.0f}"
+        rows.append(
+            [each.model, each.version, f"{each.nbytes / 1e6:.1f}", f"{each.kl:.4f}", seconds]
+        )
     return rows
 
 
@@ -48,20 +63,23 @@ def _target(name: str, ratios: list[float], mean: float, worst: float = 0) -> li
     ]
 
 
-def _targets(encoded: list[Result], decoded: list[Result]) -> list[list[str]]:
+def _targets(encoded: list[Result], decoded: dict[int, list[Result]]) -> list[list[str]]:
     rows = [["Measure", "Target", "Mean", "Worst", "Met"]]
     for threads in THREADS:
         on = f", {threads} thread(s)"
         own = [result for result in encoded if result.threads == threads]
-        speeds = [(r.work, r.speed_over(LLAMA_CPP)) for r in decoded if r.threads == threads]
         rows += [
             _target(f"Encoders over OpenVINO{on}", [r.speed_over(OPENVINO) for r in own], 1, 0.8),
             _target(f"Encoders over ORT{on}", [r.speed_over(ORT) for r in own], 1.3),
-            _target(
-                f"Generating over llama.cpp{on}", [s for work, s in speeds if work != PROMPT], 1
-            ),
-            _target(f"Prompts over llama.cpp{on}", [s for work, s in speeds if work == PROMPT], 4),
         ]
+        for bits, results in decoded.items():
+            speeds = [(r.work, r.speed_over(LLAMA_CPP)) for r in results if r.threads == threads]
+            generating = [speed for work, speed in speeds if work != PROMPT]
+            reading = [speed for work, speed in speeds if work == PROMPT]
+            rows += [
+                _target(f"Generating over {FORMS[bits][0]}{on}", generating, 1),
+                _target(f"Prompts over {FORMS[bits][0]}{on}", reading, _PROMPT_TARGETS[bits]),
+            ]
     ratios = [result.errors[OPENVINO] / result.errors[OURS] for result in encoded]
     return list(filter(None, [*rows, _target("OpenVINO's error over ours", ratios, 2, 2)]))
 
@@ -72,21 +90,26 @@ def run_benchmark(only: str, seconds: float, output: Path) -> None:
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     output.mkdir(parents=True, exist_ok=True)
-    encoded, decoded = (
-        [r for label in models if re.search(only, label) for r in measure(label, output, seconds)]
-        for models, measure in (
-            (encoders.MODELS, encoders.measure_encoder),
-            (decoders.MODELS, decoders.measure_decoder),
-        )
-    )
+    encoded: list[Result] = []
+    decoded: dict[int, list[Result]] = {bits: [] for bits in FORMS}
+    qualities: list[Quality] = []
+    for label in filter(re.compile(only).search, encoders.MODELS):
+        encoded += encoders.measure_encoder(label, output, seconds)
+    for bits, labels in decoders.MODELS.items():
+        for label in (label for label in labels if re.search(only, f"{label} {bits} bits")):
+            decoded[bits] += decoders.measure_decoder(label, bits, output, seconds, qualities)
     libraries = ("torch", "transformers", "openvino", "nncf", "onnxruntime", "llama-cpp-python")
     sections = [
         f"{cpu_name()}, {isa()} kernels; "
         + ", ".join(f"{name} {version(name)}" for name in libraries),
         markdown(_targets(encoded, decoded)),
         "Each speed is for one thread / two. Errors are ours / each peer's.",
-        markdown(_rows(encoded, [OPENVINO, ORT], "{:.1%}")),
-        markdown(_rows(decoded, [LLAMA_CPP], "KL {:.4f}")),
+        markdown(_rows(encoded, [OPENVINO, ORT])),
+        *(
+            f"{bits} bits, against {FORMS[bits][0]}:\n\n{markdown(_rows(results, [LLAMA_CPP]))}"
+            for bits, results in decoded.items()
+        ),
+        markdown(_quality_rows(qualities)),
     ]
     (output / "results.md").write_text("\n\n".join(sections) + "\n")
     print(*sections, sep="\n\n")

@@ -34,7 +34,7 @@ def test_is_close_to_the_float_layer_and_keeps_no_float_weight(config):
     layer, x = nn.Linear(96, 40), torch.randn(2, 5, 96)
     ours = flp.convert(layer, config)
     assert isinstance(ours, nn.Linear)
-    assert relative_error(ours(x), layer(x)) < 0.05
+    assert relative_error(ours(x), layer(x)) < (0.12 if config.scheme == "int4" else 0.05)
     assert relative_error(ours.to_float()(x), layer(x)) < 0.05
     assert set(ours.state_dict()) == {"packed", "bias", "options"}
     assert [name for name, _ in ours.named_parameters()] == ["bias"]
@@ -79,8 +79,8 @@ def test_another_weight_row_changes_nothing(config):
     expected = layer_with(config, w)(x)[:, 1:]
     w[0] *= 1000
     actual = layer_with(config, w)(x)[:, 1:]
-    if getattr(config, "rotate", False):  # the rows share a balance, so only the accuracy stays
-        assert relative_error(actual, x @ w[1:].T) < 0.012
+    if config.rotates:  # the rows share a balance, so only the accuracy stays
+        assert relative_error(actual, x @ w[1:].T) < (0.13 if config.scheme == "int4" else 0.012)
     else:
         assert_same_bits(actual, expected)
 

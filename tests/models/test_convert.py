@@ -87,8 +87,8 @@ def test_mistakes_are_errors():
         """\
 include pattern 'block.0' matches no module; did you mean 'blocks.0'?
 exclude pattern 'lm_head' matches no module; did you mean 'head'?
-config is 'int8', expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
-config is <class 'torch_fakelowp.schemes.int8.Int8Config'>, expected one of Fp16Config(), Int8Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
+config is 'int8', expected one of Fp16Config(), Int8Config(), Int4Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
+config is <class 'torch_fakelowp.schemes.int8.Int8Config'>, expected one of Fp16Config(), Int8Config(), Int4Config(), SparseConfig(), FloatConfig(), TensorCoreConfig()
 convert found no layer to convert
 convert found no layer to convert
   blocks.0.up: excluded

@@ -36,7 +36,7 @@ def test_summary_gives_each_choice():
     assert layers["classifier"].config == flp.FloatConfig()
     text = str(summary)
     assert "float: a side is under 32" in text
-    assert "unfused: output.dense is not a plain rotated int8 layer" in text
+    assert "unfused: output.dense is not a plain rotated layer" in text
     assert "1 of 2 blocks fused\n2 of 2 attention modules on our operator\n6 of 8 norms" in text
 
 
@@ -55,7 +55,7 @@ def test_layers_that_read_one_input_share_its_rotation():
 def test_bad_arguments_leave_the_model_as_it_was():
     model = tiny("llama")
     before = repr(model)
-    assert "bits is 3, expected 8" in error_of(flp.optimize, model, bits=3, inplace=True)
+    assert "bits is 3, expected 8 or 4" in error_of(flp.optimize, model, bits=3, inplace=True)
     assert "use none" in error_of(
         flp.optimize, model, calibration=[inputs_for("llama")], inplace=True
     )

@@ -114,11 +114,12 @@ def test_a_calibration_that_fails_at_the_second_layer_changes_nothing():
     assert torch.equal(model[0].weight, before)
 
 
-def test_a_deep_model_runs_a_bounded_number_of_times():
-    model, runs = nn.Sequential(*(nn.Linear(4, 4) for _ in range(64))), []
+@pytest.mark.parametrize(("between", "expected"), [(nn.Identity, 2), (nn.Tanh, 17)])
+def test_a_deep_model_runs_a_bounded_number_of_times(between, expected):
+    model, runs = nn.Sequential(*(m for _ in range(64) for m in (nn.Linear(4, 4), between()))), []
     model.register_forward_hook(lambda *_: runs.append(None))
     assert len(flp.prune(model, 0.5, calibration=[torch.randn(8, 4)])) == 64
-    assert len(runs) == 16
+    assert len(runs) == expected
 
 
 def test_a_block_far_larger_than_the_weight_is_refused():

@@ -5,6 +5,8 @@
 
 #include "base/float_environment.h"
 #include "drivers/attention.h"
+#include "drivers/compensation.h"
+#include "drivers/experts.h"
 #include "drivers/float.h"
 #include "drivers/fp16.h"
 #include "drivers/integer_call.h"
@@ -12,6 +14,8 @@
 #include "drivers/rotated.h"
 #include "drivers/tensor_core.h"
 #include "format/any_weight.h"
+#include "quant/int4.h"
+#include "quant/rotation.h"
 
 namespace fakelowp::testing {
 namespace {
@@ -93,10 +97,31 @@ Run run_int8(Activations activations, int64_t spill = 0) {
   };
 }
 
-Pack rotated(float scale = 1) {
-  return from_floats([](const Threads& threads, const Input& weight,
-                        const Allocator& to) { pack_rotated(threads, weight, {}, to); },
-                     scale);
+Pack rotated(float scale = 1, PackedKind kind = PackedKind::kRotated) {
+  const auto pack = [=](const Threads& threads, const Input& weight, const Allocator& to) {
+    const std::vector<float> factors = factors_for(threads, weight);
+    const auto quantize = kind == PackedKind::kInt4 ? quantize_int4 : quantize_rotated;
+    pack_rotated(threads, kind, weight.columns, factors, quantize(threads, weight, factors), to);
+  };
+  return from_floats(pack, scale);
+}
+
+// Neighbouring inputs go together. Packing on one thread takes the slowest set, and otherwise the
+// fastest, so that the tester compares them. Long rows would only slow it.
+void pack_compensated(const Threads& threads, const Input& weight, const Allocator& to) {
+  const int64_t inputs = std::min<int64_t>(weight.columns, 100);
+  Input part = weight;
+  part.columns = inputs;
+  std::vector<float> moments(inputs * inputs + 1);
+  for (int64_t i = 0; i < inputs * inputs; ++i) {
+    moments[i] = static_cast<float>(std::max<int64_t>(8 - std::abs(i / inputs - i % inputs), 0));
+  }
+  const std::span<const KernelSet> sets = available_kernel_sets();
+  const Cpu cpu{threads.count == 1 ? sets.front() : sets.back(), threads};
+  const std::vector<float> factors = factors_for(threads, part);
+  const QuantizedWeight integers =
+      quantize_compensated(cpu, part, factors, float_rows(moments.data(), inputs, inputs));
+  pack_rotated(threads, PackedKind::kInt4, inputs, factors, integers, to);
 }
 
 void run_rotated(const Cpu& cpu, Packed packed, const Operands& operands) {
@@ -160,6 +185,57 @@ void run_rotary(const Cpu& cpu, Packed packed, const Operands& operands) {
     turn_head(&heads[row * width], width / 2 * 2, cos.data(), sin.data());
   }
   write_floats(heads.data(), width, {0, rows}, {0, width}, operands.y);
+}
+
+// Each token has three slots, of which some name no expert. y gets their weighted sum as often as
+// it has room for it.
+template <typename Open>
+Run run_experts(Open open, bool gated) {
+  return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
+    const StackedWeight weight = open(packed);
+    const int64_t tokens = operands.x.rows;
+    int64_t count = 5;
+    while (weight.outputs % count != 0) --count;
+    const bool halves = gated && weight.outputs / count % 2 == 0;
+    const int64_t width = weight.outputs / count / (halves ? 2 : 1);
+    std::vector<int64_t> experts(3 * tokens);
+    for (int64_t slot = 0; slot < 3 * tokens; ++slot) experts[slot] = slot * slot / 3 % (count + 1);
+    constexpr float kShares[] = {0.5F, -0.25F, 3};
+    std::vector<float> sums(tokens * width + 1);
+    experts_linear(cpu, weight,
+                   {operands.x,
+                    count,
+                    3,
+                    experts,
+                    operands.bias,
+                    halves ? std::optional(Function::kSilu) : std::nullopt,
+                    {kShares, Dtype::kFloat32, tokens, 3, 0, 1},
+                    {sums.data(), Dtype::kFloat32, width}});
+    for (const Range columns : Pieces{{0, weight.outputs}, std::max<int64_t>(width, 1)}) {
+      write_floats(sums.data(), width, {0, tokens}, columns, operands.y);
+    }
+  };
+}
+
+StackedWeight int4_experts(Packed packed) {
+  return stacked(open_rotated(packed),
+                 [](auto& cpu, const RotatedWeight& part, auto& x, auto& epilogue) {
+                   const RotatedProduct product{&part, epilogue};
+                   rotated_linear(cpu, x, {&product, 1});
+                 });
+}
+
+StackedWeight int8_experts(Packed packed) {
+  return stacked(open_int8(packed), [](auto& cpu, const Int8Weight& part, auto& x, auto& epilogue) {
+    int8_linear(cpu, part, {.x = x, .epilogue = epilogue});
+  });
+}
+
+StackedWeight sparse_experts(Packed packed) {
+  return stacked(
+      open_sparse(packed), [](auto& cpu, const SparseWeight& part, auto& x, auto& epilogue) {
+        sparse_linear(cpu, part, {.x = x, .activations = Activations::kRow, .epilogue = epilogue});
+      });
 }
 
 Run run_sparse(Activations activations = Activations::kRow) {
@@ -242,6 +318,11 @@ std::vector<Scheme> make_schemes() {
       {"int16 sums, outliers", int8({3, {}, 7}, true), run_int8(kQuantized, 6), kUInt8},
       {"rotated", rotated(), run_rotated},
       {"rotated, tiny weights", rotated(1e-38F), run_rotated, kFloat64, kFloat64},
+      {"int4", rotated(1, PackedKind::kInt4), run_rotated},
+      {"int4, compensated", from_floats(pack_compensated), run_rotated, kBFloat16, kBFloat16},
+      {"int4 experts", rotated(0.1F, PackedKind::kInt4), run_experts(int4_experts, true)},
+      {"int8 experts", int8({.outlier_bits = 6}, true), run_experts(int8_experts, false)},
+      {"sparse experts", sparse({3, 2}, true), run_experts(sparse_experts, false)},
       {"layer norm, gelu", rotated(0.1F), run_gated(Function::kGelu, true)},
       {"rms norm, silu", rotated(0.1F), run_gated(Function::kSilu, false), kBFloat16, kBFloat16},
       {"tanh", rotated(0.01F), run_gated(Function::kTanh, true)},

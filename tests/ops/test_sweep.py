@@ -68,6 +68,12 @@ def rotated(m, k, n, turn):
     )
 
 
+def int4(m, k, n, turn):
+    x, w, bias = strided(torch.randn(m, k), turn), torch.randn(n, k), torch.randn(n)
+    y = ops.int4_linear(x, ops.int4_pack(strided(w, turn // 4)), bias)
+    return y, reference.int4_linear(x, reference.quantize_int4_weight(w), bias)
+
+
 def sparse(m, k, n, turn, block):
     weight = integer_weight(n, k, turn, block, [0, 0.1, 0.3, 0.6, 1][turn % 5])
     packed = ops.sparse_pack(*weight, block=block, index_bits=[None, 16, 32][turn // 3 % 3])
@@ -114,6 +120,7 @@ SCHEMES = {
     "int16, outliers": partial(int8, activations="int16", outlier_bits=4),
     "group, foreign tiles": partial(int8, activations="group", blocking=[6, 5, 3], groups=2),
     "rotated": rotated,
+    "int4": int4,
     "sparse 1x4": partial(sparse, block=(1, 4)),
     "sparse 8x1": partial(sparse, block=(8, 1)),
     "sparse 8x3": partial(sparse, block=(8, 3)),

@@ -27,6 +27,7 @@ def test_operator_schemas():
         """\
 _available_isas() -> str[]
 _describe(Tensor packed, bool verify) -> str
+_experts_gradient(Tensor grad, Tensor packed, Tensor experts, int count, SymInt in_features) -> Tensor
 _input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
 _isa() -> str
 _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
@@ -35,6 +36,7 @@ apply_function(Tensor x, str function) -> Tensor
 attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None) -> Tensor
 attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None, Tensor(a!)? keys=None, Tensor(b!)? values=None) -> Tensor
 embedding(Tensor indices, Tensor packed, int features, ScalarType dtype) -> Tensor
+experts_linear(Tensor x, Tensor packed, Tensor? bias, Tensor experts, int count, Tensor? shares=None, str? gate=None, *, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 feed_forward_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, str function) -> Tensor
 float_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int in_num_col_dims=1, bool padding_weights=False, bool relu=False) -> Tensor
 float_linear(Tensor x, Tensor packed, Tensor? bias=None, *, float alpha=1., float beta=1., bool relu=False) -> Tensor
@@ -44,6 +46,8 @@ fp16_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int axis=1, int axis_w=1,
 fp16_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str accumulate="fp16", int chunk=128, bool bias_first=False, bool relu=False) -> Tensor
 fp16_matmul(Tensor a, Tensor b, *, str accumulate="fp16", int chunk=0, bool clamp=True) -> Tensor
 fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor
+int4_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
+int4_pack(Tensor weight, Tensor? factors=None, Tensor? moments=None) -> Tensor
 int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations="group", str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, float? y_scale=None, int y_zero_point=0, str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
@@ -77,6 +81,8 @@ FloatConfig(weight_dtype=torch.float32)
 FloatLinear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 Fp16Config(accumulate='fp16', chunk=128, bias_first=False, clamp=True)
 Fp16Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
+Int4Config()
+Int4Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False)
 Int8Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 MultiheadAttention(*args, config=None, **kwargs)
@@ -88,7 +94,7 @@ apply_masks(model, masks)
 available_isas()
 choose_overrides(model, config, batches, *, max_error)
 compare(reference, converted, /, *args, **kwargs)
-convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False), *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',))
+convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False), *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',), calibration=None)
 describe(packed, *, verify=False)
 isa()
 library_path()

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..conversion.calibration.batches import Batch
+from ..conversion.calibration.observing import first_input, observable_copy
 from ..conversion.finding import Survey
 from ..conversion.kinds import EVERY_KIND
-from .batches import Batch
 from .distance import Distance
 from .layer_meter import LayerMeter
 from .lockstep import Call, Lockstep
-from .observing import first_input, observable_copy
 from .report import Report
 from .tracking import Tracking, pass_selection, selection_of
 
@@ -45,7 +45,13 @@ class _Comparison:
 
     def __init__(self, reference: nn.Module, converted: nn.Module) -> None:
         self._originals = reference, converted
-        self._reference, self._converted = observable_copy(reference), observable_copy(converted)
+        self._kinds = {
+            "linear",
+            *(found.kind.name for found in Survey(converted).layers if found.packed),
+        }
+        self._reference, self._converted = (
+            observable_copy(m, self._kinds) for m in self._originals
+        )
         self._meters: dict[str, LayerMeter] = {}
         self._output = Distance()
         self._seed = torch.initial_seed()
@@ -80,7 +86,7 @@ class _Comparison:
 
         def calls_of(model: nn.Module) -> list[Call]:
             calls: list[Call] = []
-            model = observable_copy(model)
+            model = observable_copy(model, self._kinds)
             _hook_layers(
                 model, self._meters, lambda name, a, k, _: calls.append(_call_of(name, a, k))
             )

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..conversion.calibration.observing import first_input
 from ..conversion.finding import FoundLayer
 from ..layers.packed import PackedModule
 from .distance import Distance, dense, float_tensors
-from .observing import first_input
 from .report import LayerReport
 
 HALF_MAX = 65504

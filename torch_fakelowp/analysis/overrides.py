@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..conversion.calibration.batches import Batch, read_batches
+from ..conversion.calibration.observing import observable_copy
 from ..conversion.convert import convert
 from ..conversion.finding import FoundLayer, Survey
 from ..conversion.planning import Swap
@@ -16,9 +18,7 @@ from ..conversion.swapping import build_layer, carry_over, put
 from ..display.progress import progress
 from ..layers.linear import layer_type_for
 from ..schemes import Config
-from .batches import Batch, read_batches
 from .distance import Distance
-from .observing import observable_copy
 
 
 class _Search:
@@ -82,10 +82,10 @@ def choose_overrides(
 ) -> dict[str, Config | None]:
     """Overrides for `convert` that keep the output's relative error within ``max_error``.
 
-    The layer that moves the output most by itself goes one step up a ladder (int16 activations,
-    float16 weights, unconverted), until a run shows that every batch is within the budget. That
-    takes a few runs of ``batches`` for each layer. Raises ``ValueError`` if only a model with
-    nothing converted would do.
+    The layer that moves the output most by itself goes one step up a ladder, until a run shows that
+    every batch is within the budget. The ladder is the config's `fallbacks`, such as int8 and then
+    float16 weights for int4, and ends with leaving the layer. That takes a few runs of ``batches``
+    for each layer. Raises ``ValueError`` if only a model with nothing converted would do.
     """
     if not max_error >= 0:
         raise ValueError(f"max_error is {max_error!r}, expected a relative error such as 0.01")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from ..analysis.batches import Batch
 from ..analysis.comparison import compare_on_batches
 from ..analysis.report import check_plot_path
+from ..conversion.calibration.batches import Batch
 from ..conversion.convert import convert
 from ..display.tables import format_bytes, format_table, printable
 from ..native.library import available_isas, isa, library_path
@@ -22,6 +22,7 @@ from ..schemes import (
     Config,
     FloatConfig,
     Fp16Config,
+    Int4Config,
     Int8Config,
     SparseConfig,
     TensorCoreConfig,
@@ -37,6 +38,7 @@ SCHEMES: dict[str, Config] = {
     "int8-row": Int8Config(activations="row"),
     "int8-int16": Int8Config(activations="int16"),
     "int8-acc16": Int8Config(accumulate="int16"),
+    "int4": Int4Config(),
     "sparse": SparseConfig(),
     "fp16": Fp16Config(),
     "fp16-acc32": Fp16Config(accumulate="fp32"),

@@ -1,12 +1,16 @@
 """Converts a whole model: find its layers, plan, then build and swap each."""
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
 from ..layers.exact_attention import ATTENTION
 from ..layers.linear import layer_type_for
 from ..schemes import Config, Int8Config
+from .calibration.batches import read_batches
+from .calibration.observing import observable_copy
+from .calibration.rounding import layers_to_calibrate, round_with_calibration
 from .decision import Decision, act_on
 from .finding import Survey
 from .kinds import EVERY_KIND
@@ -49,11 +53,12 @@ def convert(
     overrides: Mapping[str, Config | None] | None = None,
     inplace: bool = False,
     kinds: Iterable[str] = ("linear",),
+    calibration: Iterable[Any] | None = None,
 ) -> nn.Module:
     """Returns ``model`` with its layers replaced by ours, one for one.
 
     Patterns are ``fnmatchcase`` over qualified module names, and a matched parent selects its
-    children. Under int8 and sparse configs a language model's head stays float, unless ``include``
+    children. Under integer configs a language model's head stays float, unless ``include``
     or ``overrides`` spells out its name, or ``kinds`` has ``"embedding"``.
 
     Args:
@@ -63,16 +68,23 @@ def convert(
         overrides: a config for each pattern, or ``None`` to leave it. The last match wins.
         inplace: change ``model`` itself, freeing each float weight on the way. Otherwise the
             result shares no tensor with it.
-        kinds: ``"all"``, or some of ``"linear"``, ``"embedding"`` and ``"attention"``.
+        kinds: ``"all"``, or some of ``"linear"``, ``"embedding"``, ``"experts"`` and
+            ``"attention"``.
+        calibration: batches of real inputs, as for `prune`, with which `Int4Config` rounds better.
     """
     for chosen in (config, *(c for c in (overrides or {}).values() if c is not None)):
         layer_type_for(chosen)
     wanted = _checked_kinds(kinds, config)
+    batches = None if calibration is None else read_batches("calibration", calibration)
 
     def decide() -> Decision:
         survey = Survey(model, {"linear", *wanted})
-        return _decide(
-            survey, Selection(survey, config, include, exclude, overrides, wanted), wanted
-        )
+        selection = Selection(survey, config, include, exclude, overrides, wanted)
+        decision = _decide(survey, selection, wanted)
+        if batches:
+            if not layers_to_calibrate(decision):
+                raise ValueError("calibration was given, but only layers under Int4Config use it")
+            round_with_calibration(decision, observable_copy(model, {"linear", *wanted}), batches)
+        return decision
 
     return act_on("convert", decide, inplace)

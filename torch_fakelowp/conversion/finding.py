@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ..layers.expert_hosts import ExpertsHost
+from ..layers.experts import ExpertsLinear
 from ..layers.packed import LayerParts, PackedModule
 from .kinds import HOST_KINDS, LAYER_KINDS, HostKind, LayerKind
 from .references import held_by_hooks, held_objects
@@ -53,6 +55,14 @@ class FoundLayer:
 
     def read(self) -> LayerParts:
         return self.kind.read(self.layer)
+
+    def stored_weight(self) -> Tensor:
+        return self.kind.stored_weight(self.layer)
+
+    def sides(self) -> tuple[int, int]:
+        """The outputs and inputs of a float layer's weight."""
+        shape = self.stored_weight().shape
+        return shape[:-1].numel(), shape[-1]
 
     def obstacle(self) -> str | None:
         """Why replacing the layer would change its meaning, if it would."""
@@ -111,11 +121,14 @@ class Survey:
 
     def _classify(self, module: nn.Module, names: list[str]) -> None:
         if kind := next((kind for kind in LAYER_KINDS if kind.matches(module)), None):
-            if (
-                kind.name in self._kinds
-                or isinstance(module, PackedModule)
-                or REASON in vars(module)
+            if self._is_wanted(kind.name, module) or isinstance(
+                module, (PackedModule, ExpertsLinear)
             ):
                 self._layers[module] = FoundLayer(module, kind, names)
         elif host := next((kind for kind in HOST_KINDS if kind.matches(module)), None):
-            self._hosts[module] = FoundHost(module, host, names, host.hidden_layers(module))
+            is_open = isinstance(module, ExpertsHost)
+            if host.name == "linear" or is_open or self._is_wanted(host.name, module):
+                self._hosts[module] = FoundHost(module, host, names, host.hidden_layers(module))
+
+    def _is_wanted(self, kind: str, module: nn.Module) -> bool:
+        return kind in self._kinds or REASON in vars(module)

@@ -8,7 +8,8 @@ from torch.nn.parameter import is_lazy
 
 from .copying import memory_key
 from .finding import FoundLayer, Survey
-from .selection import ADAPTER, HEAD, OTHER_KIND, SMALL_TABLE, Selection
+from .kinds.experts import ExpertsHostKind
+from .selection import ADAPTER, HEAD, OTHER_KIND, ROUTER, SMALL_TABLE, Selection
 from .summary import format_share, other_weights
 
 _LEFT_BY_RULE: dict[str | None, str] = {
@@ -27,8 +28,14 @@ def _family_of(module: nn.Module, weight: Tensor) -> str:
         return "recurrent layers" + _NO_OPTION + "; torch's quantize_dynamic takes LSTM and GRU"
     if isinstance(module, nn.modules.conv._ConvNd):
         return "convolutions" + _NO_OPTION
+    if ExpertsHostKind().matches(module):
+        return 'experts, which kinds="all" or optimize would convert'
     if weight.dim() == 3 and "expert" in type(module).__name__.lower():
-        return "experts in 3-D parameters" + _NO_OPTION + "; it takes experts that are nn.Linear"
+        return (
+            "experts of an unknown class"
+            + _NO_OPTION
+            + "; it takes nn.Linear, and transformers' own"
+        )
     return f"parameters of {type(module).__name__}; convert would take them as nn.Linear layers"
 
 
@@ -44,8 +51,8 @@ def mostly_float_message(
         if layer := found.packed:
             sizes[memory_key(layer.packed)] = None, layer.float_nbytes()
         elif not any(map(is_lazy, found.layer.parameters())):
-            weight, reason = found.read().weight.values, reasons.get(found)
-            is_meant = reason in (None, ADAPTER, OTHER_KIND) or any(
+            weight, reason = found.stored_weight(), reasons.get(found)
+            is_meant = reason in (None, ADAPTER, OTHER_KIND, ROUTER) or any(
                 map(selection.is_left_out, found.names)
             )
             why = _LEFT_BY_RULE.get(reason, f"{found.kind.name} layers that cannot be replaced")

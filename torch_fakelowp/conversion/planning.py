@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..layers.epilogue import Epilogue
 from ..layers.exact_attention import ATTENTION
+from ..layers.float_layers import is_transposed_linear
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundHost, FoundLayer, Survey
@@ -36,7 +37,11 @@ class Swap:
     def of(cls, found: FoundLayer, config: Config, epilogue: Epilogue | None = None) -> "Swap":
         weight = found.layer._parameters.get("weight")
         # A layer without that parameter makes its weight anew each time that it is read.
-        owner = found.name if weight is None else (memory_key(weight), found.read().transposed)
+        owner = (
+            found.name
+            if weight is None
+            else (memory_key(weight), is_transposed_linear(found.layer))
+        )
         return cls(found.names, found.kind, config, (owner, config), epilogue)
 
 
@@ -104,7 +109,7 @@ def _float_holders(survey: Survey, replaced: Iterable[FoundLayer]) -> Counter[Te
 
 def _is_tied_to_float(found: FoundLayer, holders: Counter[Tensor]) -> bool:
     weight = found.layer._parameters.get("weight")
-    return weight is not None and holders[weight] > 0 and not found.read().transposed
+    return weight is not None and holders[weight] > 0 and not is_transposed_linear(found.layer)
 
 
 def _released(replaced: Iterable[FoundLayer]) -> set[tuple[nn.Module, Tensor]]:
@@ -118,7 +123,7 @@ def _released(replaced: Iterable[FoundLayer]) -> set[tuple[nn.Module, Tensor]]:
         if host := found.hidden_in:
             # Whatever else is still a view of the host's weight gets its own memory in the end.
             memory = weight.untyped_storage()
-            own = (whole for whole in host.module.parameters(recurse=False) if whole.dim() == 2)
+            own = (whole for whole in host.module.parameters(recurse=False) if whole.dim() >= 2)
             released.update(
                 (host.module, whole) for whole in own if whole.untyped_storage() is memory
             )

@@ -11,6 +11,7 @@ from torch import nn
 from ..schemes import Config
 from .finding import FoundLayer, Survey
 from .kinds.adapters import adapters_in
+from .kinds.experts import EXPERTS, routers_in
 
 Patterns = Iterable[str] | None
 
@@ -20,6 +21,7 @@ OVERRIDDEN = "overridden with None"
 HEAD = "the output head; name it in include or overrides to convert it"
 SMALL_TABLE = "a small table, so int8 would save little"
 OTHER_KIND = "not among the kinds that were asked for"
+ROUTER = "a router of experts; name it in include or overrides to convert it"
 ADAPTER = "part of an adapter, which stays trainable; name it in include or overrides to convert it"
 
 
@@ -114,6 +116,8 @@ class Selection:
         self._heads = {inner for head in heads for inner in head.modules()}
         adapters = (adapter for module in survey.modules for adapter in adapters_in(module))
         self._adapters = {inner for adapter in adapters for inner in adapter.modules()}
+        routers = (r for module in survey.modules for r in routers_in(module) if EXPERTS in kinds)
+        self._routers = {inner for router in routers for inner in router.modules()}
 
     def is_left_out(self, name: str) -> bool:
         """Whether the user's own patterns leave the module of this name as it is."""
@@ -155,6 +159,8 @@ class Selection:
         is_named = not self._spelled_out.isdisjoint(found.names)
         if self.is_head(found) and not config.converts_heads and not is_named:
             return Choice(None, HEAD)
+        if found.layer in self._routers and not is_named:
+            return Choice(None, ROUTER)
         return choice
 
 

@@ -117,8 +117,8 @@ def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
         ), layer.packed
     reason = found.recorded_reason or found.obstacle() or "not converted"
     is_unset = any(map(is_lazy, found.layer.parameters()))
-    weight = torch.empty(0, 0) if is_unset else found.read().weight.values
-    sizes = (weight.nbytes, weight.shape[1], weight.shape[0])
+    weight = torch.empty(0, 0) if is_unset else found.stored_weight()
+    sizes = (weight.nbytes, weight.shape[-1], weight.shape[:-1].numel())
     return LayerSummary(found.name, False, reason, *sizes, None), weight
 
 
@@ -139,7 +139,15 @@ def _own_weights(module: Any) -> dict[str, Tensor]:
 def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
     """Each weight of two or more dimensions that is no layer's weight, after its owner."""
     layers = {found.layer for found in survey.layers}
-    hiding = {host.module for host in survey.hosts if host.hidden_layers}
+    # A host's hidden layers are views of its weights.
+    hidden = {
+        (inner, parameter.untyped_storage())
+        for host in survey.hosts
+        for layer in host.hidden_layers.values()
+        for parameter in layer.parameters()
+        for inner in host.module.modules()
+    }
+    hiding = {inner for inner, _ in hidden}
     # A parametrized layer keeps the makings of its weight in its children.
     makings = (layer.get_submodule("parametrizations") for layer in filter(is_parametrized, layers))
     inside = {inner for part in makings for inner in part.modules()}
@@ -151,7 +159,7 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
         and weight.dim() >= 2
         and module not in inside
         and not (module in layers and name.partition("_")[0] == "weight")
-        and not (module in hiding and name.endswith("proj_weight"))
+        and not (module in hiding and (module, weight.untyped_storage()) in hidden)
     ]
 
 

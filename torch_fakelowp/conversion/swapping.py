@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..display.progress import progress
 from ..layers.packed import PackedModule
+from ..schemes.rotation import pack_together
 from .finding import REASON
 from .planning import Plan, Swap
 
@@ -57,13 +58,14 @@ def build_layer(layer: nn.Module, swap: Swap, packed: PackedWeights) -> PackedMo
     return built
 
 
-def pack_group(root: nn.Module, group: list[Swap], packed: PackedWeights) -> None:
-    """Adds the weights of these float layers to ``packed``."""
-    weights = [swap.kind.read(root.get_submodule(swap.names[0])).weight for swap in group]
-    config = group[0].config
-    # Otherwise each is packed by itself, so that an error names its layer.
-    if all(map(config.surely_packs, weights)):
-        for swap, tensor in zip(group, config.pack_together(weights), strict=True):
+def pack_group(
+    group: list[tuple[nn.Module, Swap]], packed: PackedWeights, moments: Tensor | None = None
+) -> None:
+    """Adds the weights of these float layers to ``packed``. ``moments`` are of their one input."""
+    pairs = [(swap.config, swap.kind.read(layer).weight) for layer, swap in group]
+    # Otherwise each is packed by itself later, so that an error names its layer.
+    if all(config.surely_packs(weight) for config, weight in pairs):
+        for (_, swap), tensor in zip(group, pack_together(pairs, moments), strict=True):
             packed.setdefault(swap.weight_key, tensor)
 
 
@@ -96,7 +98,7 @@ def carry_out(plan: Plan, root: nn.Module, packed: PackedWeights) -> nn.Module:
     for swap in progress(plan.swaps, "Converting"):
         name = swap.names[0]
         if swap.group and swap.weight_key not in packed and waiting.keys() >= set(swap.group):
-            pack_group(root, [waiting[member] for member in swap.group], packed)
+            pack_group([(root.get_submodule(n), waiting[n]) for n in swap.group], packed)
         del waiting[name]
         built = build_layer(root.get_submodule(name), swap, packed)
         if name in plan.tied:

@@ -1,27 +1,33 @@
 """What `optimize` does with each module. It follows from the architecture alone."""
 
+import math
+
 from torch import nn
 
 from ..conversion.decision import Decision
 from ..conversion.finding import FoundLayer, Survey, join
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.kinds.embedding import members_beyond_embedding
+from ..conversion.planning import Swap
 from ..conversion.roles import FINDERS, choose_roles
-from ..conversion.selection import SMALL_TABLE, Choice, Patterns, Selection, vocabulary_ends
+from ..conversion.selection import ROUTER, SMALL_TABLE, Choice, Patterns, Selection, vocabulary_ends
 from ..layers.stand_ins import StandIn
-from ..schemes import FloatConfig, Int8Config
+from ..schemes import FloatConfig, Int4Config, Int8Config
 from .block import FUSED
 from .encoder_layer import FusedEncoderLayer
 from .exact import EXACT, find_for_torch
 from .exact_transformers import find_for_transformers
 from .families import TORCH_ENCODER, Family, family_of
 from .inspection import foreign_code
+from .sensitive import sensitive_layers
 from .transformers_block import FusedTransformersBlock
 
 # Rotation pads the inputs to a multiple of this, and a few outputs take no time to speak of.
 _LEAST_SIDE = 32
 _LEAST_TABLE_ROWS = 4096
 _SMALL_LAYER = f"a side is under {_LEAST_SIDE}, so int8 would gain nothing"
+_ROUTER = "a router, where a small error would choose other experts"
+_VOCABULARY = "a table or an output head, which would lose too much from 4 bits"
 _OWN_LOOKUP = "a table with code of its own, and no vocabulary"
 
 
@@ -68,21 +74,43 @@ class _Chooser:
 
     def choose(self, found: FoundLayer) -> Choice:
         choice = self._selection.choose(found)
+        if choice.reason == ROUTER:
+            return Choice(FloatConfig(), _ROUTER)
         if choice.config is None or found.obstacle() or found.name in self._in_blocks:
             return choice
         if isinstance(found.layer, nn.Embedding):
             reason = self._why_table_is_left(found.layer)
             return Choice(None, reason) if reason else choice
-        is_small = min(found.read().weight.values.shape) < _LEAST_SIDE
+        is_small = min(found.sides()) < _LEAST_SIDE
         return Choice(FloatConfig(), _SMALL_LAYER) if is_small else choice
 
 
-def decide(model: nn.Module, exclude: Patterns = None) -> Decision:
+def _narrow_to_four_bits(decision: Decision) -> None:
+    swaps = {found: swap for found, swap in decision.swaps.items() if swap.config.rotates}
+    tables = {
+        swap.weight_key
+        for found, swap in swaps.items()
+        if found.kind.name == "embedding" or decision.selection.is_head(found)
+    }
+    sizes = {
+        f.name: math.prod(f.sides()) for f, swap in swaps.items() if swap.weight_key not in tables
+    }
+    sensitive = sensitive_layers(sizes)
+    for found, swap in swaps.items():
+        if reason := _VOCABULARY if swap.weight_key in tables else sensitive.get(found.name):
+            decision.reasons[found] = reason
+        else:
+            decision.swaps[found] = Swap.of(found, Int4Config())
+
+
+def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decision:
     survey = Survey(model, EVERY_KIND)
     selection = Selection(survey, Int8Config(rotate=True), exclude=exclude, kinds=EVERY_KIND)
     roles = choose_roles(survey, FINDERS, lambda *module: selection.choose_for(*module).reason)
     decision, chooser = Decision(survey, selection, roles=roles), _Chooser(survey, selection)
     decision.settle_layers(chooser.choose)
+    if bits == 4:
+        _narrow_to_four_bits(decision)
     swaps = {found.name: swap for found, swap in decision.swaps.items()}
     for group in chooser.groups:
         if len(group) > 1 and swaps.keys() >= set(group):

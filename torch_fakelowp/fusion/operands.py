@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.linear import Int8Linear
+from ..layers.linear import Int4Linear, Int8Linear
 from ..layers.stand_ins import StandIn
 from ..native.library import ops
 from .exact import ExactFunction, ExactNorm
@@ -40,8 +40,8 @@ def unfit_part(block: nn.Module, family: Family) -> str | None:
     """Why the operators cannot take the block's parts, if they cannot."""
     for name in family.layers():
         layer = part_of(block, name)
-        if type(layer) is not Int8Linear or not layer._is_rotated or layer.relu:
-            return f"{name} is not a plain rotated int8 layer"
+        if type(layer) not in (Int8Linear, Int4Linear) or not layer.config.rotates or layer.relu:
+            return f"{name} is not a plain rotated layer"
         if layer.packed.is_meta:
             return "its weights are on the meta device"
     for name in (*family.norms, *family.head_norms):

@@ -1,18 +1,41 @@
 """Turns a model into the fastest form that stays accurate."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from ..conversion.decision import act_on
+from ..conversion.calibration.batches import Batch, read_batches
+from ..conversion.calibration.rounding import layers_to_calibrate, round_with_calibration
+from ..conversion.decision import Decision, act_on
 from ..conversion.selection import Patterns
 from .choices import decide
+from .sampling import sample_text, why_no_text
 
 
 def check_bits(bits: object) -> None:
-    if type(bits) is not int or bits != 8:
-        raise ValueError(f"bits is {bits!r}, expected 8")
+    if type(bits) is not int or bits not in (8, 4):
+        raise ValueError(f"bits is {bits!r}, expected 8 or 4")
+
+
+def _decide_on_four_bits(model: nn.Module, exclude: Patterns, batches: list[Batch]) -> Decision:
+    decision = decide(model, exclude, bits=4)
+    if not layers_to_calibrate(decision) or any(p.is_meta for p in model.parameters()):
+        return decision
+    if not batches and (reason := why_no_text(model)):
+        warnings.warn(
+            f"optimize rounds to 4 bits without calibration, since {reason}. That about doubles "
+            "the error; pass a few thousand tokens or rows as calibration=[batch, ...]",
+            stacklevel=5,
+        )
+        return decision
+    # The 8-bit model is faster than the float one, and gives the same statistics on every CPU.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the 4-bit model will give the same ones
+        observed = act_on("optimize", lambda: decide(model, exclude), inplace=False).eval()
+    round_with_calibration(decision, observed, batches or sample_text(observed))
+    return decision
 
 
 def optimize(
@@ -23,18 +46,23 @@ def optimize(
     exclude: Patterns = None,
     inplace: bool = False,
 ) -> nn.Module:
-    """Returns ``model`` with rotated int8 layers and tables, our attention, and fused blocks.
+    """Returns ``model`` with rotated integer layers and tables, our attention, and fused blocks.
 
     The choices follow from the architecture, never from the CPU. `summary` shows each of them.
 
     Args:
-        bits: of each weight.
-        calibration: must be ``None``, since 8-bit weights need none.
+        bits: 8 or 4. With 4, the tables, the head and the most sensitive layers keep 8.
+        calibration: for 4 bits, batches of real inputs, as for `prune`. Without them, a language
+            model is calibrated on text that it samples itself.
         exclude: patterns of modules to leave as they are, as for `convert`.
         inplace: change ``model`` itself, freeing each float weight on the way. Otherwise the
             result shares no tensor with it.
     """
     check_bits(bits)
-    if calibration is not None:
-        raise ValueError("calibration was given, but 8-bit weights use none")
-    return act_on("optimize", lambda: decide(model, exclude), inplace)
+    if bits == 8:
+        if calibration is not None:
+            raise ValueError("calibration was given, but 8-bit weights use none")
+        return act_on("optimize", lambda: decide(model, exclude), inplace)
+    batches = [] if calibration is None else read_batches("calibration", calibration)
+    patterns = exclude if exclude is None or isinstance(exclude, str) else list(exclude)
+    return act_on("optimize", lambda: _decide_on_four_bits(model, patterns, batches), inplace)

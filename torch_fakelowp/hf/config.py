@@ -20,6 +20,8 @@ VERSION = 1
 class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """``QuantizationConfig(bits=8)`` has ``from_pretrained`` optimize a float model as it loads.
 
+    With ``bits=4`` the float model is loaded whole first, since calibration has to run it.
+
     ``exclude`` is as for `optimize`. In a saved folder it says which layers are packed, and how.
     """
 

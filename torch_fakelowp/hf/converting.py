@@ -12,29 +12,43 @@ import torch
 from torch import Tensor, nn
 
 from ..conversion.decision import Decision, act_on
-from ..conversion.finding import join
+from ..conversion.finding import FoundLayer, join
+from ..conversion.kinds.experts import EXPERTS, ExpertsHostKind
 from ..conversion.planning import Swap
+from ..conversion.swapping import PackedWeights, pack_group
 from ..fusion.choices import decide
+from ..fusion.optimize import optimize
 from .memory import return_freed_memory
 from .ties import tied_keys
 
 
 def _ghost_of(weight: Tensor, may_be_tied: bool) -> Tensor:
     """transformers ties two weights only if they are equal, so their ghosts hold a digest."""
-    row = weight.new_zeros(weight.shape[1])
+    row = weight.new_zeros(weight.shape[-1])
     if may_be_tied:
         digest = hashlib.sha256(weight.contiguous().view(torch.uint8).numpy().data).digest()
         row[: len(digest)] = torch.tensor(list(digest[: len(row)]))
     return row.expand(weight.shape)
 
 
+def _keys_of(found: FoundLayer) -> list[str]:
+    """Of the layer's weight, in a checkpoint."""
+    host = found.hidden_in
+    if host is None or not isinstance(host.kind, ExpertsHostKind):
+        return [join(name, "weight") for name in found.names]
+    stored = host.kind.stored_names(host.module)[found.name.rpartition(".")[2]]
+    return [join(name, stored) for name in host.names]
+
+
 class FloatFolder:
     """The steps of ``from_pretrained`` for a folder that holds float weights."""
 
     def prepare(self, model: Any, config: Any, dtype: Any) -> None:
-        self._exclude = config.exclude
-        swaps = decide(model, self._exclude).swaps
-        by_key = {join(name, "weight"): swap for swap in swaps.values() for name in swap.names}
+        self._exclude, self._bits = config.exclude, config.bits
+        swaps = decide(model, self._exclude).swaps if self._bits == 8 else {}
+        by_key = {key: swap for found, swap in swaps.items() for key in _keys_of(found)}
+        self._hosts = {f.name: f.hidden_in for f in swaps if f.kind.name == EXPERTS}
+        self._keys = {found.name: _keys_of(found)[0] for found in swaps}
         ties = tied_keys(model)
         # A weight that some module keeps in another form has to stay whole until the end.
         for keys in ties:
@@ -42,7 +56,7 @@ class FloatFolder:
                 by_key = {key: swap for key, swap in by_key.items() if key not in keys}
         self._swaps: dict[str, Swap] = by_key
         self._tied = {by_key[key].names[0] for keys in ties for key in keys if key in by_key}
-        self._arrived: set[str] = set()  # a layer waits for the rest of its group
+        self._arrived: dict[str, Swap] = {}  # a layer waits for the rest of its group
         self._packed: dict[int, Tensor] = {}  # by the address of the ghost
         self._ghosts: list[Tensor] = []  # which keeps those addresses taken
 
@@ -58,32 +72,42 @@ class FloatFolder:
         for key in tensors.keys() & self._swaps.keys():
             weight = tensors[key][0] if isinstance(tensors[key], list) else tensors[key]
             swap = self._swaps[key]
-            layer: Any = model.get_submodule(swap.names[0])
-            if weight.shape != layer.weight.shape:
+            owner, attribute = self._keys[swap.names[0]].rpartition(".")[::2]
+            if weight.shape != getattr(model.get_submodule(owner), attribute).shape:
                 del self._swaps[key]  # so that transformers reports it, or draws a new head
                 continue
-            results[key] = layer.weight = nn.Parameter(weight)
-            self._arrived.add(swap.names[0])
-            if self._arrived.issuperset(group := swap.group or swap.names[:1]):
-                self._pack(swap, {name: model.get_submodule(name) for name in group})
+            results[key] = nn.Parameter(weight)
+            setattr(model.get_submodule(owner), attribute, results[key])
+            self._arrived[swap.names[0]] = swap
+            if self._arrived.keys() >= set(group := swap.group or swap.names[:1]):
+                self._pack(model, [self._arrived[name] for name in group])
         return results
 
-    def _pack(self, swap: Swap, layers: dict[str, Any]) -> None:
-        config, weights = swap.config, [swap.kind.read(layer).weight for layer in layers.values()]
-        if not all(map(config.surely_packs, weights)):
-            return  # `finish` will name the layer at fault
-        packed = config.pack_together(weights) if swap.group else [config.pack(*weights)]
-        for (name, layer), tensor in zip(layers.items(), packed, strict=True):
-            layer.weight.data = ghost = _ghost_of(layer.weight.data, name in self._tied)
+    def _layer(self, model: nn.Module, name: str) -> nn.Module:
+        if host := self._hosts.get(name):
+            return host.kind.hidden_layers(host.module)[name.rpartition(".")[2]]
+        return model.get_submodule(name)
+
+    def _pack(self, model: nn.Module, group: list[Swap]) -> None:
+        """A weight that cannot be packed is left for `finish`, which names its layer."""
+        packed: PackedWeights = {}
+        pack_group([(self._layer(model, swap.names[0]), swap) for swap in group], packed)
+        for swap in (swap for swap in group if swap.weight_key in packed):
+            weight = model.get_parameter(self._keys[swap.names[0]])
+            weight.data = ghost = _ghost_of(weight.data, swap.names[0] in self._tied)
             self._ghosts.append(ghost)
-            self._packed[ghost.data_ptr()] = tensor
+            self._packed[ghost.data_ptr()] = packed[swap.weight_key]
         return_freed_memory()
 
     def finish(self, model: Any, files: list[str]) -> None:
+        if self._bits == 4:
+            optimize(model, bits=4, exclude=self._exclude, inplace=True)
+            return
+
         def decide_with_packed_weights() -> Decision:
             decision = decide(model, self._exclude)
             for found, swap in decision.swaps.items():
-                if (packed := self._packed.get(found.read().weight.values.data_ptr())) is not None:
+                if (packed := self._packed.get(found.stored_weight().data_ptr())) is not None:
                     decision.packed[swap.weight_key] = packed
             return decision
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ..conversion.finding import Survey, join
 from ..conversion.roles import roles_of
 from ..layers.attention import MultiheadAttention
+from ..layers.expert_hosts import ExpertsHost
 from ..layers.weight import PackedWeight
 from .config import METHOD, QuantizationConfig
 
@@ -41,14 +42,19 @@ def _as_stored(survey: Survey, state_dict: dict[str, Any]) -> dict[str, Any]:
 
 def _check_that_a_shape_differs(survey: Survey) -> None:
     """That is what stops transformers from loading the folder without us."""
-    attentions = [
-        host.module for host in survey.hosts if isinstance(host.module, MultiheadAttention)
-    ]
-    under_new_keys = {part for one in attentions for part in (one.q_proj, one.k_proj, one.v_proj)}
-    if attentions and all(found.layer in under_new_keys for found in survey.layers if found.packed):
+    under_new_keys: set[Any] = set()
+    for module in (host.module for host in survey.hosts):
+        if isinstance(module, MultiheadAttention):
+            under_new_keys |= {module.q_proj, module.k_proj, module.v_proj}
+        elif isinstance(module, ExpertsHost):
+            under_new_keys |= set(module.children())
+    if under_new_keys and all(
+        found.layer in under_new_keys for found in survey.layers if found.packed
+    ):
         raise ValueError(
-            "only the input projections of attention are converted, so a program without "
-            "torch_fakelowp would load random ones and no error; convert out_proj too"
+            "only experts or the input projections of attention are converted, so a program "
+            "without torch_fakelowp would load random ones and no error; convert out_proj too, "
+            "or any other layer"
         )
 
 

@@ -16,9 +16,6 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]  # 
             input, self.packed, self.in_features, self._weight_dtype
         )
 
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self.config.multiply(x, self.packed, bias)
-
     @property
     def num_embeddings(self) -> int:
         return self.out_features

@@ -8,7 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..schemes import Config, FloatConfig, Fp16Config, Int8Config, SparseConfig, TensorCoreConfig
+from ..schemes import (
+    Config,
+    FloatConfig,
+    Fp16Config,
+    Int4Config,
+    Int8Config,
+    SparseConfig,
+    TensorCoreConfig,
+)
 from .epilogue import Epilogue
 from .float_layers import LinearReLU, linear_from, read_linear
 from .loading import ROW_FOR_EACH_OUTPUT
@@ -97,12 +105,7 @@ class Fp16Linear(PackedLinear):
     config_type = Fp16Config
 
     def _call_options(self) -> dict[str, Any]:
-        config: Any = self.config
-        return {
-            "accumulate": config.accumulate,
-            "chunk": config.chunk,
-            "bias_first": config.bias_first,
-        }
+        return self.config.operator_options()
 
     def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         return torch.ops.fakelowp.fp16_linear(
@@ -144,6 +147,15 @@ class Int8Linear(PackedLinear):
         )
 
 
+class Int4Linear(PackedLinear):
+    """A linear layer with 4-bit weights; see `Int4Config`."""
+
+    config_type = Int4Config
+
+    def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        return torch.ops.fakelowp.int4_linear(x, self.packed, bias, relu=relu)
+
+
 class SparseLinear(PackedLinear):
     """A linear layer with block-sparse int8 weights; see `SparseConfig`."""
 
@@ -168,8 +180,7 @@ class TensorCoreLinear(PackedLinear):
     config_type = TensorCoreConfig
 
     def _call_options(self) -> dict[str, Any]:
-        config: Any = self.config
-        return {"gpu": config.gpu, "accumulate": config.accumulate, "promote": config.promote}
+        return self.config.operator_options()
 
     def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         return torch.ops.fakelowp.tensor_core_linear(
@@ -183,7 +194,7 @@ class TensorCoreLinear(PackedLinear):
         )
 
 
-LAYER_TYPES = (Fp16Linear, Int8Linear, SparseLinear, FloatLinear, TensorCoreLinear)
+LAYER_TYPES = (Fp16Linear, Int8Linear, Int4Linear, SparseLinear, FloatLinear, TensorCoreLinear)
 
 
 def layer_type_for(config: Config) -> type[PackedLinear]:

@@ -58,7 +58,7 @@ def pack_on_device(weight: PlainWeight, config: Config) -> Tensor:
 class PackedModule(nn.Module):
     """A module whose weight is a matrix of ``out_features`` by ``in_features``, packed once.
 
-    Its state is ``packed``, ``options`` and ``bias``. A subclass gives `forward` and `multiply`.
+    Its state is ``packed``, ``options`` and ``bias``. A subclass gives `forward`.
     """
 
     # The configs that the class serves. If it serves just one scheme, that has a default.
@@ -124,7 +124,7 @@ class PackedModule(nn.Module):
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """``F.linear`` with this layer's weight and arithmetic, but without its epilogue."""
-        raise NotImplementedError
+        return self.config.multiply(x, self.packed, bias)
 
     @property
     def epilogue(self) -> Epilogue:

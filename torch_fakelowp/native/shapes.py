@@ -51,6 +51,7 @@ def _unpacked_columns(packed: Tensor) -> Any:
     "fp16_linear",
     "int8_linear",
     "rotated_int8_linear",
+    "int4_linear",
     "sparse_linear",
     "float_linear",
     "tensor_core_linear",
@@ -81,6 +82,29 @@ def _int8_matmul(x: Tensor, packed: Tensor, **_: Any) -> Tensor:
 @_register("_input_gradient")
 def _input_gradient(grad: Tensor, packed: Tensor, in_features: int) -> Tensor:
     return _empty((*grad.shape[:-1], in_features), grad.dtype, grad, packed)
+
+
+@_register("experts_linear")
+def _experts_linear(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    experts: Tensor,
+    count: int,
+    shares: Tensor | None = None,
+    gate: str | None = None,
+    **_: Any,
+) -> Tensor:
+    width = (packed.shape[0] - 1) // count // (1 if gate is None else 2)
+    rows = experts.shape if shares is None else experts.shape[:1]
+    return _empty((*rows, width), x.dtype, x, packed, bias, experts, shares)
+
+
+@_register("_experts_gradient")
+def _experts_gradient(
+    grad: Tensor, packed: Tensor, experts: Tensor, count: int, in_features: int
+) -> Tensor:
+    return _empty((*experts.shape, in_features), grad.dtype, grad, packed, experts)
 
 
 @_register("fp16_fc")
@@ -118,7 +142,13 @@ def _matmul(a: Tensor, b: Tensor, c: Tensor | None = None, **_: Any) -> Tensor:
 
 
 @_register(
-    "fp16_pack", "int8_pack", "rotated_int8_pack", "sparse_pack", "float_pack", "tensor_core_pack"
+    "fp16_pack",
+    "int8_pack",
+    "rotated_int8_pack",
+    "int4_pack",
+    "sparse_pack",
+    "float_pack",
+    "tensor_core_pack",
 )
 def _pack(weight: Tensor, *_: Any, **__: Any) -> Tensor:
     return _empty((weight.shape[0] + 1, _data_dependent_size(weight)), torch.uint8, weight)

@@ -5,9 +5,11 @@ exact.
 """
 
 from .common import Floats, Integers
+from .experts import experts_linear
 from .floats import float_linear
 from .fp16 import HALF_MAX, fp16_linear, fp16_matmul
 from .functions import apply_function, norm
+from .int4 import int4_linear, quantize_int4_weight
 from .int8 import (
     GROUP_SIZE,
     QuantizedRows,
@@ -40,13 +42,16 @@ __all__ = [
     "RotatedWeight",
     "apply_function",
     "attention",
+    "experts_linear",
     "float_linear",
     "fp16_linear",
     "fp16_matmul",
+    "int4_linear",
     "int8_linear",
     "int8_linear_quantized",
     "int8_matmul",
     "norm",
+    "quantize_int4_weight",
     "quantize_rotated_rows",
     "quantize_rotated_weight",
     "quantize_rows",

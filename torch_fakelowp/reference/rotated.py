@@ -78,12 +78,22 @@ def _largest_octet_norms(w: NDArray[np.float64]) -> Any:
     return np.sqrt((by_place[..., 0::2] + by_place[..., 1::2]).max(axis=(1, 2), initial=0))
 
 
+def rotate_weight(w: Any, factors: Floats) -> NDArray[np.float64]:
+    padded = _padded(as_float32(w).astype(np.float64))
+    return _hadamard(padded * (1 / (factors * _run_lengths(len(factors)))))
+
+
+def rotate_moments(moments: Any, factors: Floats) -> NDArray[np.float64]:
+    """The second moments of the rotated inputs, from those of the inputs."""
+    half = _hadamard(_padded(as_float32(moments).astype(np.float64)) * factors)
+    return _hadamard(_padded(half.T) * factors)
+
+
 @quiet
 def quantize_rotated_weight(w: Any, factors: Floats | None = None) -> RotatedWeight:
     """In float64, from the weight as float32."""
-    w = as_float32(w).astype(np.float64)
     factors = rotation_factors(w) if factors is None else factors
-    rotated = _hadamard(_padded(w) * (1 / (factors * _run_lengths(len(factors)))))
+    rotated = rotate_weight(w, factors)
     largest, limits = np.abs(rotated).max(axis=1, initial=0), np.finfo(np.float32)
     too_high = (
         np.outer(_largest_octet_norms(rotated), np.arange(127, 0, -4)) > 192 * largest[:, None]
@@ -92,7 +102,7 @@ def quantize_rotated_weight(w: Any, factors: Floats | None = None) -> RotatedWei
     scale = as_float32(np.where(largest == 0, 1, scale.clip(limits.smallest_subnormal, limits.max)))
     values = np.rint(rotated * (1 / scale.astype(np.float64))[:, None]).clip(-127, 127)
     integers = QuantizedWeight(values.astype(np.int64), scale, np.zeros(len(w), np.int64))
-    return RotatedWeight(integers, factors, w.shape[1])
+    return RotatedWeight(integers, factors, np.shape(w)[1])
 
 
 @quiet

@@ -3,6 +3,7 @@
 from .base import Config, config_from_dict
 from .floats import FloatConfig
 from .fp16 import Fp16Config
+from .int4 import Int4Config
 from .int8 import Int8Config
 from .plain_weight import PlainWeight
 from .sparse import SparseConfig
@@ -12,6 +13,7 @@ __all__ = [
     "Config",
     "FloatConfig",
     "Fp16Config",
+    "Int4Config",
     "Int8Config",
     "PlainWeight",
     "SparseConfig",

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ..native.library import ops
 from .plain_weight import PlainWeight
 
 _SCHEMES: dict[str, type["Config"]] = {}
@@ -25,7 +26,8 @@ class Config:
     # int8 weights cost a language model's head more accuracy than all its other layers together.
     converts_heads: ClassVar[bool] = True
     # The kinds of layer that it can convert.
-    kinds: ClassVar[tuple[str, ...]] = ("linear",)
+    kinds: ClassVar[tuple[str, ...]] = ("linear", "experts")
+    uses_calibration: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "scheme" in vars(cls):
@@ -35,12 +37,28 @@ class Config:
         """The weight in this scheme's packed form."""
         raise NotImplementedError
 
-    def pack_together(self, weights: list[PlainWeight]) -> list[Tensor]:
-        """Weights that read the same input, which a scheme may then prepare once for all."""
-        return [self.pack(weight) for weight in weights]
+    @property
+    def operator(self) -> str:
+        """The name of its linear operator."""
+        return f"{self.scheme}_linear"
+
+    def operator_options(self) -> dict[str, Any]:
+        """The keywords that its operators take from it."""
+        return {}
 
     def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        """``F.linear`` with an embedding's table, under a scheme that has that kind."""
+        """``F.linear`` with a packed weight."""
+        return getattr(ops, self.operator)(x, packed, bias, **self.operator_options())
+
+    @property
+    def rotates(self) -> bool:
+        """Whether it has `pack_rotated`."""
+        return False
+
+    def pack_rotated(
+        self, weight: PlainWeight, factors: Tensor | None, moments: Tensor | None = None
+    ) -> Tensor:
+        """`pack` with these factors. ``moments`` count if the scheme `uses_calibration`."""
         raise NotImplementedError
 
     def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class FloatConfig(Config):
 
     scheme = "float"
     first_options = ("weight_dtype",)
-    kinds = ("linear", "embedding", "attention")
+    kinds = ("linear", "embedding", "experts", "attention")
 
     weight_dtype: torch.dtype = torch.float32
 
@@ -38,9 +38,6 @@ class FloatConfig(Config):
 
     def pack(self, weight: PlainWeight) -> Tensor:
         return ops.float_pack(weight.floats(), dtype=self.weight_dtype)
-
-    def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        return ops.float_linear(x, packed, bias)
 
     def fallbacks(self) -> list[Config]:
         return [FloatConfig(torch.float16)] if self.weight_dtype == torch.bfloat16 else []

@@ -1,6 +1,7 @@
 """Emulated fp16 arithmetic."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,6 +56,9 @@ class Fp16Config(Config):
 
     def pack(self, weight: PlainWeight) -> Tensor:
         return ops.fp16_pack(weight.floats(), clamp=self.clamp)
+
+    def operator_options(self) -> dict[str, Any]:
+        return {"accumulate": self.accumulate, "chunk": self.chunk, "bias_first": self.bias_first}
 
     def fallbacks(self) -> list[Config]:
         return [FloatConfig(torch.float16)]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..native.description import factors_of
 from ..native.library import ops
 from .base import Config
 from .floats import FloatConfig
 from .plain_weight import PlainWeight
+from .rotation import lasting_factors
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Int8Config(Config):
     scheme = "int8"
     first_options = ("activations", "accumulate", "spill", "outlier_bits")
     converts_heads = False
-    kinds = ("linear", "embedding", "attention")
+    kinds = ("linear", "embedding", "experts", "attention")
 
     activations: str | None = None
     accumulate: str = "int32"
@@ -79,30 +79,39 @@ class Int8Config(Config):
 
     def pack(self, weight: PlainWeight) -> Tensor:
         if self.rotate:
-            return ops.rotated_int8_pack(weight.floats())
+            return self.pack_rotated(weight, None)
         return ops.int8_pack(
             weight.values, weight.scale, weight.zero_point, outlier_bits=self.outlier_bits
         )
 
-    def pack_together(self, weights: list[PlainWeight]) -> list[Tensor]:
-        if not self.rotate:
-            return super().pack_together(weights)
-        factors = ops.rotated_int8_factors(torch.cat([weight.floats() for weight in weights]))
-        return [ops.rotated_int8_pack(weight.floats(), factors) for weight in weights]
+    @property
+    def rotates(self) -> bool:
+        return self.rotate
 
-    def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        if self.rotate:
-            return ops.rotated_int8_linear(x, packed, bias)
-        options = {"accumulate": self.accumulate, "spill": self.spill}
-        return ops.int8_linear(x, packed, bias, activations=self.effective_activations, **options)
+    def pack_rotated(
+        self, weight: PlainWeight, factors: Tensor | None, moments: Tensor | None = None
+    ) -> Tensor:
+        return ops.rotated_int8_pack(weight.floats(), factors)
 
     def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:
-        """New factors would round every value again, so the old ones stay while they still suit."""
-        if not self.rotate or old.is_meta:
-            return self.pack(weight)
-        kept, fresh = factors_of(old), ops.rotated_int8_factors(weight.floats())
-        suit = kept.shape == fresh.shape and bool(((kept / fresh).log2().abs() < 1).all())
-        return ops.rotated_int8_pack(weight.floats(), kept if suit else fresh)
+        return (
+            self.pack_rotated(weight, lasting_factors(weight, old))
+            if self.rotate
+            else self.pack(weight)
+        )
+
+    @property
+    def operator(self) -> str:
+        return "rotated_int8_linear" if self.rotate else "int8_linear"
+
+    def operator_options(self) -> dict[str, Any]:
+        if self.rotate:
+            return {}
+        return {
+            "activations": self.effective_activations,
+            "accumulate": self.accumulate,
+            "spill": self.spill,
+        }
 
     def fallbacks(self) -> list[Config]:
         if self.rotate:

@@ -40,7 +40,7 @@ class SparseConfig(Config):
     scheme = "sparse"
     first_options = ("block",)
     converts_heads = False
-    kinds = ("linear", "attention")
+    kinds = ("linear", "experts", "attention")
 
     block: tuple[int, int] = (1, 4)
 

@@ -1,6 +1,7 @@
 """Emulated NVIDIA tensor cores."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +55,9 @@ class TensorCoreConfig(Config):
             'products overflow fp16 sums. Use accumulate="fp32", or scale them yourself for '
             "tensor_core_matmul"
         )
+
+    def operator_options(self) -> dict[str, Any]:
+        return {"gpu": self.gpu, "accumulate": self.accumulate, "promote": self.promote}
 
     def fallbacks(self) -> list[Config]:
         return [FloatConfig(torch.float16)]

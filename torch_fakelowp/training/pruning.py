@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..analysis.batches import Batch, read_batches
-from ..analysis.observing import observable_copy
+from ..conversion.calibration.batches import Batch, read_batches
+from ..conversion.calibration.observing import observable_copy
+from ..conversion.calibration.statistics import Statistics, statistics_by_stage
 from ..conversion.copying import memory_key
 from ..conversion.finding import FoundLayer, Survey
 from ..conversion.selection import Patterns, Selection
@@ -18,7 +19,6 @@ from ..display.progress import progress
 from ..display.tables import printable
 from ..schemes.sparse import ANY_WEIGHTS_BLOCK_SIDE, SparseConfig, checked_block
 from .block_masks import keep_best_blocks, reconstruct
-from .calibration import input_statistics, passes_over
 
 
 def _weight_of(found: FoundLayer) -> Tensor | None:
@@ -82,18 +82,22 @@ def _prune_layers(
     sparsity: float,
     block: tuple[int, int],
 ) -> dict[str, Tensor]:
-    # It shares the weights, and so sees each change.
-    observed = observable_copy(model) if batches else None
+    stages: Iterable[tuple[list[FoundLayer], Statistics]]
+    if batches:  # the copy shares the weights, and so sees each change
+        stages = statistics_by_stage(observable_copy(model), layers, batches, "Pruning")
+    else:
+        stages = (([found], {}) for found in progress(layers, "Pruning"))
     masks: dict[str, Tensor] = {}
     shared: dict[object, Tensor] = {}
-    for together in progress(passes_over(layers), "Pruning", "pass"):
-        names = [found.name for found in together]
-        grams = {} if observed is None else input_statistics(observed, names, batches)
+    for together, statistics in stages:
         for found in together:
             weight = found.read().weight.values
             key = memory_key(weight)
             if key not in shared:
-                shared[key] = _prune_weight(weight, grams.pop(found.name, None), sparsity, block)
+                inputs = statistics.get(found.name)
+                shared[key] = _prune_weight(
+                    weight, inputs.moments if inputs else None, sparsity, block
+                )
             mask = shared[key].t() if found.read().transposed else shared[key]
             masks[found.name] = mask.contiguous().view_as(found.layer.get_parameter("weight"))
     return masks

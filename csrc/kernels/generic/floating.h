@@ -119,9 +119,11 @@ struct PanelTileKernel {
 template <typename Arithmetic, TileShape kTile>
 void multiply_panels(const PanelArgs& given) {
   // With many rows a panel is passed many times, which leaves time to fetch the next one whole. On
-  // Ice Lake that crowds L1 and costs a fifth of the speed, so there the weights always stream.
+  // Ice Lake, four panels crowd L1 and that costs a fifth of the speed, so there they always
+  // stream.
   PanelArgs args = given;
-  args.fetches_next_panels = args.totals.rows > kTile.rows && !cpu_is_intel();
+  args.fetches_next_panels =
+      args.totals.rows > kTile.rows && (kTile.panels == 1 || !cpu_is_intel());
   sweep<PanelTileKernel<Arithmetic, kTile>>(args, args.totals.rows, args.totals.columns);
 }
 

@@ -57,6 +57,10 @@ struct Int8Operands {
   const uint8_t* weights[kPanels];
 };
 
+// How far ahead to fetch, to cover a read from L3, and one from memory.
+constexpr int64_t kJustAhead = 2048;
+constexpr int64_t kFarEnough = 8192;
+
 // Fetches the weights that the sweep will come to next. Panels are contiguous, so that is simply
 // further on. If many tiles pass over the same panels, each brings a share of the next ones into
 // L2. Otherwise the first tile has to fetch for itself, unless the processor does that better.
@@ -65,14 +69,14 @@ class Lookahead {
  public:
   FLP_INLINE Lookahead(const Int8Args& args, int64_t row, TileShape full)
       : is_shared_(kRows == full.rows && args.sums.rows >= kSharers * kRows),
-        is_alone_(row == 0 &&
-                  (prefers_near_prefetch() ? kRows == 1 || kPanels < kMostTilePanels : kRows > 1)),
-        distance_(kPanels * args.bands * kBandQuads * kQuadBytes) {
+        is_alone_(row == 0 && (args.upcoming != 0 || helps_alone())),
+        distance_(args.upcoming != 0 ? args.upcoming
+                                     : kPanels * args.bands * kBandQuads * kQuadBytes) {
     if (is_shared_) {
       distance_ += row / kRows % kSharers * kShare * kQuadBytes;
-    } else if (prefers_near_prefetch()) {
+    } else if (args.upcoming == 0 && prefers_near_prefetch()) {
       distance_ = kJustAhead;
-    } else if (kPanels == 1) {
+    } else if (args.upcoming == 0 && kPanels == 1) {
       distance_ = kFarEnough;
     }
   }
@@ -88,9 +92,11 @@ class Lookahead {
  private:
   static constexpr int kSharers = 4;
   static constexpr int kShare = kBandQuads / kSharers;
-  // To cover a read from L3, and one from memory.
-  static constexpr int64_t kJustAhead = 2048;
-  static constexpr int64_t kFarEnough = 8192;
+
+  FLP_INLINE static bool helps_alone() {
+    if (prefers_near_prefetch()) return kRows == 1 || kPanels < kMostTilePanels;
+    return kRows > 1;
+  }
 
   template <int kLines, Into kCache>
   FLP_INLINE void fetch(const Int8Operands<kRows, kPanels>& tile) const {

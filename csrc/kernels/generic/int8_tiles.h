@@ -76,11 +76,16 @@ void stream(const Args& args, Range panels) {
 }
 
 template <typename Kernel, typename Args>
-void cover(const Args& args, Sheet<uint32_t> sums) {
-  if (sums.rows != 1) return sweep<Kernel>(args, sums.rows, sums.columns);
-  const Range panels{0, ceil_div(sums.columns, kPanelWidth)};
+void stream_row(const Args& args, int64_t columns) {
+  const Range panels{0, ceil_div(columns, kPanelWidth)};
   if (reads_one_stream_best()) return stream<Kernel, 1>(args, panels);
   stream<Kernel, 8 / kPanelVectors>(args, panels);
+}
+
+template <typename Kernel, typename Args>
+void cover(const Args& args, Sheet<uint32_t> sums) {
+  if (sums.rows == 1) return stream_row<Kernel>(args, sums.columns);
+  sweep<Kernel>(args, sums.rows, sums.columns);
 }
 
 template <typename Sums>

@@ -5,6 +5,7 @@
 
 #include "kernels/generic/bands.h"
 #include "kernels/generic/int16_sums.h"
+#include "kernels/generic/int4.h"
 #include "kernels/generic/int8.h"
 #include "kernels/generic/int8_tiles.h"
 #include "kernels/generic/outliers.h"
@@ -43,6 +44,8 @@ IntegerKernels integer_kernels() {
       .multiply_outliers = multiply_outliers,
       .multiply_rotated = rotated_kernel<Set>(),
       .split_rows = nullptr,
+      .multiply_codes = multiply_codes,
+      .expand_codes = expand_codes,
       .sparse_rows = sparse_rows,
       .sparse_bundle = sparse_bundle<Set::kSparseAccumulators>,
       .make_bundle = make_bundle,

@@ -78,4 +78,8 @@ FLP_INLINE U32 move_byte(U32 lanes, ByteMove move) {
   return as<U32>(_mm512_shuffle_epi8(raw(lanes), raw(move.pattern)));
 }
 
+FLP_INLINE U32 look_up(U32 table, U32 indices) {
+  return as<U32>(_mm512_shuffle_epi8(raw(table), raw(indices)));
+}
+
 FLP_END_SET_CODE

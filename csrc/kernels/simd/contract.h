@@ -63,6 +63,10 @@ struct ByteMove;
 FLP_INLINE ByteMove byte_move(uint32_t from, uint32_t to);
 FLP_INLINE U32 move_byte(U32 lanes, ByteMove move);
 
+// Each byte of `indices` is under 16, and picks one of the first 16 bytes of `table`. The rest of
+// `table` repeats those.
+inline U32 look_up(U32 table, U32 indices);
+
 // Whether weights that are read once should be prefetched just ahead, into L1. That helps on Zen 5
 // and Ice Lake. On Zen 3 it slows a read from memory.
 constexpr bool prefers_near_prefetch();

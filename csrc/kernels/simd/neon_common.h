@@ -76,4 +76,8 @@ FLP_INLINE void transpose(U32 (&square)[kLanes]) {
   }
 }
 
+FLP_INLINE U32 look_up(U32 table, U32 indices) {
+  return as<U32>(vqtbl1q_u8(as<uint8x16_t>(table), as<uint8x16_t>(indices)));
+}
+
 FLP_END_SET_CODE

@@ -82,4 +82,10 @@ FLP_INLINE void transpose(U32 (&square)[kLanes]) {
   }
 }
 
+inline U32 look_up(U32 table, U32 indices) {
+  U8 bytes = {};
+  for (int i = 0; i < kVectorBytes; ++i) bytes[i] = as<U8>(table)[as<U8>(indices)[i]];
+  return as<U32>(bytes);
+}
+
 FLP_END_SET_CODE

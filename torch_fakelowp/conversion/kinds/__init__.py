@@ -5,10 +5,11 @@ from .adapters import AdapterKind
 from .attention import AttentionKind, EncoderKind
 from .base import HostKind, LayerKind
 from .embedding import EmbeddingKind
+from .experts import ExpertsHostKind, ExpertsKind
 from .linear import LinearKind
 
-LAYER_KINDS: list[LayerKind] = [LinearKind(), EmbeddingKind()]
-HOST_KINDS: list[HostKind] = [AttentionKind(), EncoderKind(), AdapterKind()]
+LAYER_KINDS: list[LayerKind] = [LinearKind(), EmbeddingKind(), ExpertsKind()]
+HOST_KINDS: list[HostKind] = [AttentionKind(), EncoderKind(), AdapterKind(), ExpertsHostKind()]
 # What ``kinds`` can name. Attention is a role, since it has no weight of its own.
 EVERY_KIND = (*(kind.name for kind in LAYER_KINDS), ATTENTION)
 

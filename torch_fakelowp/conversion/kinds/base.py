@@ -26,6 +26,10 @@ class LayerKind(ABC):
     def read(self, layer: nn.Module) -> LayerParts:
         """Views of a float layer's tensors, with the weight as a matrix."""
 
+    def stored_weight(self, layer: nn.Module) -> Tensor:
+        """For its size and address, with the inputs last. `read` may have to copy it."""
+        return self.read(layer).weight.values
+
     @abstractmethod
     def build(
         self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None
@@ -46,6 +50,8 @@ class HostKind(ABC):
 
     A host has to be opened before a layer inside it can be converted or observed.
     """
+
+    name: ClassVar[str] = "linear"  # of its layers' kind
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool:

@@ -1,19 +1,20 @@
 """Lets hooks watch a model's layers, without touching the user's own model."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
 
-from ..conversion.copying import copy_model
-from ..conversion.finding import Survey
-from ..conversion.planning import Plan
-from ..conversion.swapping import carry_out
+from ..copying import copy_model
+from ..finding import Survey
+from ..planning import Plan
+from ..swapping import carry_out
 from .borrowing import borrow
 
 
-def observable_copy(model: nn.Module) -> nn.Module:
-    """A copy in eval mode that borrows the weights, and in which every layer is called."""
-    survey = Survey(model)
+def observable_copy(model: nn.Module, kinds: Container[str] = ("linear",)) -> nn.Module:
+    """A copy in eval mode that borrows the weights, and calls every layer of these kinds."""
+    survey = Survey(model, kinds)
     packed = [found.packed.packed for found in survey.layers if found.packed]
     copied = copy_model(survey, {id(w): borrow(w) for w in (*model.parameters(), *packed)})
     hosts = [h for h in survey.hosts if not (h.hidden_layers and h.kind.obstacle(h.module))]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..layers.packed import BORROWED
-from ..layers.weight import written_by
+from ...layers.packed import BORROWED
+from ...layers.weight import written_by
 
 
 def _is_plain(tensor: Tensor) -> bool:

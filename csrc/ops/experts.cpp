@@ -1,0 +1,227 @@
+// A mixture of experts' linear layer, on a packed weight of any kind, and its gradient.
+#include "drivers/experts.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "drivers/float.h"
+#include "drivers/rotated.h"
+#include "format/any_weight.h"
+#include "ops/registration.h"
+#include "ops/scheme_options.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
+
+namespace fakelowp::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Each scheme reads those that its own linear operator has.
+struct SchemeOptions {
+  std::string_view activations;
+  std::optional<std::string_view> accumulate;
+  int64_t spill;
+  int64_t chunk;
+  bool bias_first;
+  std::string_view gpu;
+  int64_t promote;
+};
+
+StackedWeight open_stacked(Packed packed, const SchemeOptions& options) {
+  const PackedKind kind = read_header(packed).kind;
+  const auto integers = [](auto driver, IntegerCall call) {
+    return [=](const Cpu& cpu, const auto& part, const Input& x, const Epilogue& epilogue) {
+      driver(cpu, part, {x, call.activations, {}, call.spill, epilogue});
+    };
+  };
+  switch (kind) {
+    case PackedKind::kInt8:
+      return stacked(
+          open_int8(packed),
+          integers(int8_linear, parse_int8(options.activations,
+                                           options.accumulate.value_or("int32"), options.spill)));
+    case PackedKind::kSparse:
+      return stacked(
+          open_sparse(packed),
+          integers(sparse_linear, {.x = {}, .activations = Activations::kRow, .epilogue = {}}));
+    case PackedKind::kRotated:
+    case PackedKind::kInt4:
+      return stacked(open_rotated(packed),
+                     [](auto& cpu, const RotatedWeight& part, auto& x, auto& epilogue) {
+                       const RotatedProduct product{&part, epilogue};
+                       rotated_linear(cpu, x, {&product, 1});
+                     });
+    case PackedKind::kFloat:
+      return stacked(open_panels(packed, kind),
+                     [](auto& cpu, const PanelWeight& part, auto& x, auto& epilogue) {
+                       float_linear(cpu, part, x, 1, epilogue);
+                     });
+    case PackedKind::kFp16: {
+      const PanelWeight weight = open_panels(packed, kind);
+      Fp16Options sums = parse_fp16(options.accumulate.value_or("fp16"), options.chunk);
+      sums.bias_first = options.bias_first;
+      sums.clamp = weight.fields.clamp != 0;
+      return stacked(weight, [sums](auto& cpu, const PanelWeight& part, auto& x, auto& epilogue) {
+        fp16_linear(cpu, part, x, sums, epilogue);
+      });
+    }
+    case PackedKind::kTensorCore: {
+      const PanelWeight weight = open_panels(packed, kind);
+      const TensorCore core = parse_core(options.gpu, weight.fields.inputs,
+                                         options.accumulate.value_or("fp32"), options.promote);
+      return stacked(weight, [core](auto& cpu, const PanelWeight& part, auto& x, auto& epilogue) {
+        tensor_core_linear(cpu, core, part, {.x = x, .epilogue = epilogue});
+      });
+    }
+  }
+  fail("packed holds a weight of kind ", name_of(kind));
+}
+
+// As contiguous int64.
+Tensor checked_experts(const Tensor& experts, int64_t count, int64_t outputs) {
+  require(count > 0 && outputs % count == 0, "count is ", count,
+          ", expected a positive divisor of the weight's ", outputs, " rows");
+  require(experts.dim() == 2, "experts has shape ", experts.sizes(), ", expected (tokens, slots)");
+  Tensor numbers = as_int64(experts, "experts");
+  for (const int64_t expert : std::span(numbers.const_data_ptr<int64_t>(), numbers.numel())) {
+    require(expert >= 0 && expert <= count, "experts holds ", expert, ", expected 0 to ", count - 1,
+            ", or ", count, " for none");
+  }
+  return numbers;
+}
+
+Tensor experts_linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
+                         const Tensor& experts, int64_t count, const OptionalTensor& shares,
+                         std::optional<std::string_view> gate, std::string_view activations,
+                         std::optional<std::string_view> accumulate, int64_t spill, int64_t chunk,
+                         bool bias_first, std::string_view gpu, int64_t promote) {
+  return named("experts_linear", [&] {
+    const StackedWeight weight = open_stacked(
+        view_packed(packed), {activations, accumulate, spill, chunk, bias_first, gpu, promote});
+    const Tensor numbers = checked_experts(experts, count, weight.outputs);
+    require((x.dim() == 2 || x.dim() == 3) &&
+                x.sizes().slice(0, x.dim() - 1) == experts.sizes().slice(0, x.dim() - 1),
+            "x has shape ", x.sizes(), " and experts ", experts.sizes(),
+            ", expected a row for each token or for each slot");
+    if (shares) {
+      require(shares->sizes() == experts.sizes(), "shares has shape ", shares->sizes(),
+              ", but experts has ", experts.sizes());
+    }
+    const int64_t each = weight.outputs / count;
+    require(!gate || each % 2 == 0, "an expert has ", each, " outputs, which a gate cannot halve");
+    const int64_t width = gate ? each / 2 : each;
+    const auto rows = LinearTensors::floating(x, weight.inputs, 0);
+    Tensor y = shares ? empty({experts.size(0), width}, x.scalar_type())
+                      : empty({experts.size(0), experts.size(1), width}, x.scalar_type());
+    experts_linear(
+        current_cpu(), weight,
+        {.x = rows.x,
+         .count = count,
+         .slots = experts.size(1),
+         .experts = std::span(numbers.const_data_ptr<int64_t>(), numbers.numel()),
+         .bias = view_bias(bias, weight.outputs),
+         .gate = gate ? std::optional(function_named(*gate)) : std::nullopt,
+         .shares = shares ? view_matrix(*shares, floating_dtype(*shares, "shares")) : Input{},
+         .y = view_output(y, width)});
+    return y;
+  });
+}
+
+// For each slot, its gradient times its expert's unpacked weight.
+Tensor slot_gradients(const Tensor& grad, const Tensor& packed, const Tensor& experts,
+                      int64_t count, c10::SymInt inputs) {
+  return named("_experts_gradient", [&] {
+    const ForkSafeAten fork_safe;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+    const WeightShape shape = shape_of(view_packed(packed));
+    require(inputs.expect_int() == shape.columns, "experts in groups have no gradient");
+    const Tensor numbers = checked_experts(experts, count, shape.rows);
+    const Tensor weight = empty({count, shape.rows / count, shape.columns}, at::kFloat);
+    unpack(view_packed(packed), weight.mutable_data_ptr<float>());
+    Tensor result = grad.new_zeros({experts.size(0), experts.size(1), shape.columns});
+    const at::ScalarType dtype = at::promoteTypes(grad.scalar_type(), at::kFloat);
+    for (int64_t expert = 0; expert < count; ++expert) {
+      const Tensor own = numbers.eq(expert);
+      result.index_put_(
+          {own},
+          grad.index({own}).to(dtype).matmul(weight[expert].to(dtype)).to(grad.scalar_type()));
+    }
+    return result;
+  });
+}
+
+struct ExpertsGradient : torch::autograd::Function<ExpertsGradient> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& bias,
+                        const Tensor& experts, const BoxedCall& call) {
+    auto& data = context->saved_data;
+    data["packed"] = call.argument(1);  // autograd would refuse to save one from inference mode
+    data["count"] = call.argument(4);
+    data["inputs"] = x.dim() > 0 ? x.sym_size(-1) : 0;
+    data["is_shared"] = x.dim() == 2;
+    data["has_bias"] = bias.has_value();
+    context->save_for_backward({experts});
+    run_below_autograd(*call.op, call.keys, call.stack);
+    return torch::jit::pop(*call.stack).toTensor();
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    static const auto kSlotGradients =
+        c10::Dispatcher::singleton()
+            .findSchemaOrThrow("fakelowp::_experts_gradient", "")
+            .typed<Tensor(const Tensor&, const Tensor&, const Tensor&, int64_t, c10::SymInt)>();
+    const ForkSafeAten fork_safe;
+    auto& data = context->saved_data;
+    const Tensor experts = context->get_saved_variables()[0];
+    const int64_t count = data["count"].toInt();
+    variable_list result(4);
+    if (context->needs_input_grad(0)) {
+      const Tensor slots = kSlotGradients.call(grads[0], data["packed"].toTensor(), experts, count,
+                                               data["inputs"].toSymInt());
+      result[0] = data["is_shared"].toBool() ? slots.sum(1) : slots;
+    }
+    if (data["has_bias"].toBool() && context->needs_input_grad(1)) {
+      const Tensor rows =
+          grads[0].flatten(0, 1).to(at::promoteTypes(grads[0].scalar_type(), at::kFloat));
+      const Tensor sums = rows.new_zeros_symint({count + 1, rows.sym_size(1)});
+      result[1] = sums.index_add(0, experts.flatten(), rows).narrow(0, 0, count).flatten();
+    }
+    return result;
+  }
+};
+
+void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const BoxedCall call{&op, keys, stack};
+  if (!wants_gradient(call.argument(0)) && !wants_gradient(call.argument(2)) &&
+      !wants_gradient(call.argument(5))) {
+    return run_below_autograd(op, keys, stack);
+  }
+  TORCH_CHECK(call.argument(5).isNone() && call.argument(6).isNone(),
+              "fakelowp::experts_linear: it has no gradient with shares or a gate; apply those to "
+              "its result, or call it under no_grad()");
+  const Tensor x = call.argument(0).toTensor();
+  const OptionalTensor bias = call.argument(2).toOptional<Tensor>();
+  const Tensor experts = call.argument(3).toTensor();
+  stack->emplace_back(ExpertsGradient::apply(x, bias, experts, call));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
+  constexpr const char* kSchema =
+      "experts_linear(Tensor x, Tensor packed, Tensor? bias, Tensor experts, int count, "
+      "Tensor? shares=None, str? gate=None, *, str activations='group', str? accumulate=None, "
+      "int spill=256, int chunk=128, bool bias_first=False, str gpu='H100', int promote=0) -> "
+      "Tensor";
+  declare(library, kSchema, cpp_function<experts_linear_op>());
+  implement_for(library, kSchema, c10::DispatchKey::Autograd,
+                torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
+  define<slot_gradients>(library,
+                         "_experts_gradient(Tensor grad, Tensor packed, Tensor experts, int count, "
+                         "SymInt in_features) -> Tensor");
+}
+
+}  // namespace fakelowp::ops

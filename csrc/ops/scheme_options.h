@@ -1,0 +1,44 @@
+// Reads the options of each scheme, for all the operators that take them.
+#pragma once
+
+#include <string_view>
+
+#include "drivers/fp16.h"
+#include "drivers/integer_call.h"
+#include "drivers/tensor_core.h"
+#include "ops/options.h"
+
+namespace fakelowp::ops {
+
+// IntegerCall::spill.
+inline int64_t parse_sums(std::string_view accumulate, int64_t spill) {
+  require(spill >= 2 && spill % 2 == 0, "spill is ", spill, ", expected a positive even number");
+  return choose<int64_t>("accumulate", accumulate, {{"int32", 0}, {"int16", spill}});
+}
+
+// All but the call's x and epilogue.
+inline IntegerCall parse_int8(std::string_view activations, std::string_view accumulate,
+                              int64_t spill) {
+  using enum Activations;
+  IntegerCall call;
+  call.activations = choose<Activations>("activations", activations,
+                                         {{"group", kGroup}, {"row", kRow}, {"int16", kInt16}});
+  call.spill = parse_sums(accumulate, spill);
+  require(call.spill == 0 || call.activations == kRow, "activations is '", activations,
+          "', but accumulate='int16' takes only activations='row'");
+  return call;
+}
+
+inline Fp16Options parse_fp16(std::string_view accumulate, int64_t chunk) {
+  require(chunk >= 0, "chunk is ", chunk, ", expected a run length, or 0 for a single run");
+  return {.half_sums = choose<bool>("accumulate", accumulate, {{"fp16", true}, {"fp32", false}}),
+          .chunk = chunk};
+}
+
+inline TensorCore parse_core(std::string_view gpu, InputFormat inputs, std::string_view accumulate,
+                             int64_t promote) {
+  const bool half_sums = choose<bool>("accumulate", accumulate, {{"fp32", false}, {"fp16", true}});
+  return find_tensor_core(gpu, inputs, half_sums, promote);
+}
+
+}  // namespace fakelowp::ops

@@ -1,0 +1,59 @@
+"""Packs the weights whose scheme can round better if it knows their inputs."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from ...display.tables import printable
+from ..decision import Decision
+from ..finding import FoundLayer
+from ..swapping import build_layer, pack_group, replace_module
+from .batches import Batch
+from .statistics import Inputs, statistics_by_stage
+
+
+def layers_to_calibrate(decision: Decision) -> list[FoundLayer]:
+    """A table is left out, with any head that shares it: its rows are also read one by one."""
+    swaps = decision.swaps
+    tables = {swap.weight_key for found, swap in swaps.items() if found.kind.name == "embedding"}
+    return [
+        f
+        for f, swap in swaps.items()
+        if swap.config.uses_calibration and swap.weight_key not in tables
+    ]
+
+
+def _trusted_moments(inputs: Inputs) -> Tensor:
+    """With few rows for their width, most of what they show is chance. So the moments are drawn
+    towards those of independent inputs of the median size."""
+    ratio = len(inputs.moments) / inputs.rows
+    trust, energies = 1 / (1 + ratio * ratio), inputs.moments.diagonal()
+    moments = inputs.moments * trust
+    moments.diagonal().add_(energies[energies > 0].median().nan_to_num() * (1 - trust))
+    return moments
+
+
+@torch.no_grad()
+def round_with_calibration(decision: Decision, observed: nn.Module, batches: list[Batch]) -> None:
+    """Adds to ``decision.packed``. ``observed`` is a private copy of the model, and gets each
+    rounded layer, so that the later ones meet the inputs that they will really have."""
+    by_name = {found.name: (found.layer, swap) for found, swap in decision.swaps.items()}
+    packed, unseen = decision.packed, []
+    stages = statistics_by_stage(observed, layers_to_calibrate(decision), batches, "Calibrating")
+    for layers, statistics in stages:
+        for found in layers:
+            swap = decision.swaps[found]
+            if found.name not in statistics:
+                unseen.append(found.name)
+                continue
+            if swap.weight_key not in packed:
+                group = [by_name[name] for name in swap.group or [found.name]]
+                pack_group(group, packed, _trusted_moments(statistics[found.name]))
+            replace_module(observed, swap.names, build_layer(found.layer, swap, packed), False)
+    if unseen:
+        warnings.warn(
+            f"calibration gave {len(unseen)} layer(s) no input, or only zeros, so they are rounded "
+            f"without it; the first is {printable(unseen[0]) or 'the model'}",
+            stacklevel=6,
+        )

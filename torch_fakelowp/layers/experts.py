@@ -1,0 +1,84 @@
+"""One linear layer of a mixture of experts, in float and packed.
+
+Both take ``experts``, which has a few *slots* for each token. A slot holds an expert's number, or
+the number of experts for none. ``x`` has a row for each token or for each slot, and the result has
+one for each slot. With ``shares``, a token's results are multiplied by those and added up.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .packed import PackedModule
+
+
+def add_shares(results: Tensor, shares: Tensor, is_used: Tensor) -> Tensor:
+    """In the operator's order."""
+    dtype = torch.promote_types(results.dtype, torch.float32)
+    terms = results.to(dtype) * shares.to(dtype).where(is_used, 0)[..., None]
+    return sum(terms.unbind(1), terms.new_zeros(terms.shape[::2])).to(results.dtype)
+
+
+class ExpertsLinear(nn.Module):
+    """``weight`` is (experts, outputs, inputs). ``bias`` is one row, for all experts."""
+
+    bias: nn.Parameter | None
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.num_experts = len(weight)
+        self.weight = weight
+        self.register_parameter("bias", bias)
+
+    def forward(self, x: Tensor, experts: Tensor, shares: Tensor | None = None) -> Tensor:
+        rows = x if x.dim() == 3 else x[:, None].expand(-1, experts.shape[1], -1)
+        biases: Any = (
+            [None] * self.num_experts if self.bias is None else self.bias.chunk(self.num_experts)
+        )
+        results = x.new_zeros((*experts.shape, self.weight.shape[1]))
+        for expert in experts[experts != self.num_experts].unique().tolist():
+            own = experts == expert
+            results[own] = F.linear(rows[own], self.weight[expert], biases[expert]).to(x.dtype)
+        return (
+            results if shares is None else add_shares(results, shares, experts != self.num_experts)
+        )
+
+
+class PackedExperts(PackedModule):
+    """Its weight is all the experts' weights, one below the other."""
+
+    num_experts: int
+
+    def forward(self, x: Tensor, experts: Tensor, shares: Tensor | None = None) -> Tensor:
+        if shares is not None and self.needs_gradient(x, shares):
+            return add_shares(self.run(x, experts), shares, experts != self.num_experts)
+        return self.run(x, experts, shares)
+
+    def needs_gradient(self, *inputs: Tensor) -> bool:
+        """The operator has none with shares or a gate. A trace has to serve either way."""
+        if torch.jit.is_tracing():
+            return True
+        return torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (*inputs, self.bias)
+        )
+
+    def run(
+        self, x: Tensor, experts: Tensor, shares: Tensor | None = None, gate: str | None = None
+    ) -> Tensor:
+        options = self.config.operator_options()
+        return torch.ops.fakelowp.experts_linear(
+            x, self.packed, self.bias, experts, self.num_experts, shares, gate, **options
+        )
+
+    def _as_matrix(self, weight: Tensor) -> Tensor:
+        return (
+            weight.flatten(0, 1)
+            if weight.dim() == 3 and len(weight) == self.num_experts
+            else weight
+        )
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.in_features} to {self.out_features // self.num_experts}"
+        return f"{self.num_experts} experts of {sizes}, config={self.config}"
