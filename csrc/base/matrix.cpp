@@ -1,5 +1,7 @@
 #include "base/matrix.h"
 
+#include <cstring>
+
 #include "base/error.h"
 #include "base/narrow_float.h"
 #include "base/unaligned.h"
@@ -50,6 +52,12 @@ void write_as(const float* source, int64_t stride, Range rows, Range columns,
 
 void read_floats(const Input& source, Range rows, Range columns, float* target, int64_t stride) {
   if (rows.size() == 0 || columns.size() == 0) return;
+  if (source.picked_rows != nullptr && rows.size() > 1) {
+    for (int64_t row = rows.begin; row < rows.end; ++row, target += stride) {
+      read_floats(source, {row, row + 1}, columns, target, 0);
+    }
+    return;
+  }
   switch (source.dtype) {
     case Dtype::kFloat32: return read_as<float>(source, rows, columns, target, stride);
     case Dtype::kFloat16:
@@ -70,7 +78,13 @@ void read_floats(const Input& source, Range rows, Range columns, float* target, 
 void write_floats(const float* source, int64_t stride, Range rows, Range columns,
                   const Output& target) {
   switch (target.dtype) {
-    case Dtype::kFloat32: return write_as<float>(source, stride, rows, columns, target);
+    case Dtype::kFloat32:
+      // The library's copy uses the widest stores, and need not read the lines that it fills.
+      for (int64_t row = 0; row < rows.size() && columns.size() > 0; ++row) {
+        std::memmove(target.address(rows.begin + row, columns.begin), source + row * stride,
+                     columns.size() * sizeof(float));
+      }
+      return;
     case Dtype::kFloat16:
       return write_as<uint16_t, float_to_half>(source, stride, rows, columns, target);
     case Dtype::kBFloat16:

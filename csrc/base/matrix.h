@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "base/index.h"
 
@@ -53,13 +54,20 @@ struct Input {
   int64_t columns = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 1;
+  // If not null, row i is the one that this names, as for the tokens that were sent to an expert.
+  const int64_t* picked_rows = nullptr;
 
   bool present() const { return data != nullptr; }
   const void* address(int64_t row, int64_t column) const {
+    if (picked_rows != nullptr) row = picked_rows[row];
     return static_cast<const uint8_t*>(data) +
            (row * row_stride + column * column_stride) * size_of(dtype);
   }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
+  // These three take an Input whose rows are not picked.
+  Input pick(std::span<const int64_t> numbers) const {
+    return {data, dtype, std::ssize(numbers), columns, row_stride, column_stride, numbers.data()};
+  }
   Input part(Range some_rows) const {
     return {
         address(some_rows.begin, 0), dtype, some_rows.size(), columns, row_stride, column_stride};

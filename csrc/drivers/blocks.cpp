@@ -16,6 +16,8 @@ namespace {
 constexpr int64_t kRowsWorthAThread = 48;
 constexpr int64_t kMostChunkRows = 128;
 constexpr double kSurelyWorthAThread = 1e6;  // cycles
+// The other blocks have run since this one did, so its weights come from L3 or from memory.
+constexpr double kColdWeightsPerCycle = 8;
 
 // Calls `step(cpu, rows)` on all the rows. If there are many, each thread takes chunks of them
 // through the whole step alone, and their results stay in its cache. A few rows share all threads.
@@ -24,7 +26,7 @@ void for_each_chunk(const Cpu& cpu, int64_t rows, const Step& step) {
   const int64_t threads = cpu.threads.count;
   if (rows < kRowsWorthAThread * threads) {
     const IeeeArithmetic ieee;
-    return step(cpu, {0, rows});
+    return step({cpu.kernels, cpu.threads, kColdWeightsPerCycle}, {0, rows});
   }
   const int64_t tile_rows = cpu.kernels.integer.multiply_rotated.tuning.tile.rows;
   const int64_t size =

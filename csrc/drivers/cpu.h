@@ -9,6 +9,8 @@ namespace fakelowp {
 struct Cpu {
   const KernelSet& kernels;
   Threads threads;
+  // How fast one core gets its int8 weights. It decides only how a call is shared among threads.
+  double weights_per_cycle = 32;
 };
 
 }  // namespace fakelowp

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/float_environment.h"
+#include "drivers/rotated.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
 
@@ -16,106 +17,146 @@ namespace {
 // A busy expert is several jobs, so that the threads end together and its rows stay in L2.
 constexpr int64_t kMostJobRows = 96;
 
+// Some slots of one expert.
 struct Job {
   int64_t expert;
-  std::span<const int64_t> slots;
+  Range places;  // in the sorted order
 };
 
-// The largest first. `sorted` gets the slots' numbers, by expert.
-std::vector<Job> jobs_for(std::span<const int64_t> experts, std::vector<int64_t>& sorted) {
-  sorted.resize(experts.size());
-  std::iota(sorted.begin(), sorted.end(), 0);
-  const auto expert_of = [experts](int64_t slot) { return experts[slot]; };
-  std::ranges::stable_sort(sorted, {}, expert_of);
-  std::vector<Job> jobs;
-  for (std::span<const int64_t> rest = sorted; !rest.empty();) {
-    const int64_t expert = experts[rest[0]];
-    const int64_t count = std::ranges::upper_bound(rest, expert, {}, expert_of) - rest.begin();
-    for (const Range part : even_pieces({0, count}, kMostJobRows, 8)) {
-      jobs.push_back({expert, rest.subspan(part.begin, part.size())});
+class Mixture {
+ public:
+  Mixture(const Cpu& cpu, const StackedWeight& weight, const ExpertsCall& call)
+      : cpu_(cpu),
+        weight_(weight),
+        call_(call),
+        product_(weight.product_with(cpu, call.x,
+                                     std::ssize(call.experts) > call.x.rows ||
+                                         (call.shares.rows > 0 && cpu.threads.count > 1))),
+        slots_(call.experts.size()),
+        x_rows_(slots_.size()) {
+    std::iota(slots_.begin(), slots_.end(), 0);
+    const auto expert_of = [&call](int64_t slot) { return call.experts[slot]; };
+    std::ranges::stable_sort(slots_, {}, expert_of);
+    for (size_t i = 0; i < slots_.size(); ++i)
+      x_rows_[i] = slots_[i] / (std::ssize(slots_) / call.x.rows);
+    while (used_ < std::ssize(slots_) && expert_of(slots_[used_]) < call.count) {
+      const int64_t expert = expert_of(slots_[used_]);
+      const int64_t end = std::ranges::upper_bound(slots_, expert, {}, expert_of) - slots_.begin();
+      for (const Range places : even_pieces({used_, end}, kMostJobRows, 8))
+        jobs_.push_back({expert, places});
+      used_ = end;
     }
-    rest = rest.subspan(count);
   }
-  std::ranges::stable_sort(jobs, std::greater(), [](const Job& job) { return job.slots.size(); });
-  return jobs;
-}
 
-// Writes a row of `y` for each of the job's slots.
-void run_job(const Cpu& cpu, const StackedWeight& weight, const ExpertsCall& call, const Job& job,
-             const Output& y) {
-  if (job.expert == call.count) {
-    for (const int64_t slot : job.slots)
+  // Each thread takes the next job when it is free.
+  void write_each_slot() const {
+    const Output& y = call_.y;
+    const double fetching = static_cast<double>(weight_.inputs * each()) / 8;
+    run_batch(cpu_.threads, std::ssize(jobs_), fetching,
+              [&](int64_t index, const Threads& threads) {
+                const Range places = jobs_[index].places;
+                Scratch scratch;
+                const Sheet<float> results =
+                    multiply({cpu_.kernels, threads}, jobs_[index], {0, each()}, scratch);
+                if (call_.gate) {
+                  const Sheet<float> first{results.data, results.rows, y.columns, results.stride};
+                  const Sheet<const float> second{first.data + y.columns, first.rows, y.columns,
+                                                  first.stride};
+                  cpu_.kernels.store.finish({first, *call_.gate, first.data, first.stride, second});
+                }
+                for (int64_t row = 0; row < places.size(); ++row) {
+                  const int64_t slot = slots_[places.begin + row];
+                  write_floats(results.row(row), 0, {slot, slot + 1}, {0, y.columns}, y);
+                }
+              });
+    for (const int64_t slot : std::span(slots_).subspan(used_)) {
       std::memset(y.address(slot, 0), 0, y.columns * size_of(y.dtype));
-    return;
-  }
-  const int64_t rows = std::ssize(job.slots);
-  const int64_t each = weight.outputs / call.count;
-  const Range own{job.expert * each, (job.expert + 1) * each};
-  const Range outputs{round_down(own.begin, weight.cut),
-                      std::min(round_up(own.end, weight.cut), weight.outputs)};
-  const IeeeArithmetic ieee;
-  Scratch scratch;
-  auto* x = scratch.take<float>(rows * weight.inputs);
-  auto* results = scratch.take<float>(rows * outputs.size());
-  const int64_t slots_for_row = std::ssize(call.experts) / call.x.rows;
-  for (int64_t row = 0; row < rows; ++row) {
-    const int64_t source = job.slots[row] / slots_for_row;
-    read_floats(call.x, {source, source + 1}, {0, weight.inputs}, x + row * weight.inputs, 0);
-  }
-  const Input bias =
-      call.bias.present() ? call.bias.transposed().part(outputs).transposed() : Input{};
-  weight.multiply(cpu, float_rows(x, rows, weight.inputs), outputs,
-                  {.bias = bias, .y = {results, Dtype::kFloat32, outputs.size()}});
-  const Sheet<float> sheet{results + (own.begin - outputs.begin), rows, y.columns, outputs.size()};
-  if (call.gate) {
-    cpu.kernels.store.finish({sheet,
-                              *call.gate,
-                              sheet.data,
-                              sheet.stride,
-                              {sheet.data + y.columns, rows, y.columns, sheet.stride}});
-  }
-  for (int64_t row = 0; row < rows; ++row) {
-    write_floats(sheet.row(row), 0, {job.slots[row], job.slots[row] + 1}, {0, y.columns}, y);
-  }
-}
-
-void add_shares(const Threads& threads, const ExpertsCall& call, const float* results) {
-  const int64_t width = call.y.columns;
-  const auto cycles = static_cast<double>(call.slots * width);
-  run_ranges(threads, call.shares.rows, 1, cycles, [&](Range tokens) {
-    Scratch scratch;
-    auto* shares = scratch.take<float>(call.slots);
-    auto* sums = scratch.take<float>(width);
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      read_floats(call.shares, {token, token + 1}, {0, call.slots}, shares, 0);
-      std::fill_n(sums, width, 0.0F);
-      for (int64_t slot = 0; slot < call.slots; ++slot) {
-        if (call.experts[token * call.slots + slot] == call.count) continue;
-        const float* row = results + (token * call.slots + slot) * width;
-        const float share = shares[slot];
-        for (int64_t n = 0; n < width; ++n) sums[n] += share * row[n];
-      }
-      write_floats(sums, 0, {token, token + 1}, {0, width}, call.y);
     }
-  });
-}
+  }
+
+  // Each thread takes some columns through all the jobs. So the threads get equal work however
+  // uneven the jobs are, and a result joins its sum while it is in cache, in the experts' order.
+  void add_shares() const {
+    const Range tokens{0, call_.shares.rows};
+    std::vector<float> shares(slots_.size());
+    read_floats(call_.shares, tokens, {0, call_.slots}, shares.data(), call_.slots);
+    const auto cycles = static_cast<double>(weight_.inputs * (8 * std::ssize(jobs_) + used_)) / 64;
+    run_ranges(cpu_.threads, each(), weight_.cut, cycles, [&](Range columns) {
+      const bool is_direct = call_.y.dtype == Dtype::kFloat32;
+      std::vector<float> staging(is_direct ? 0 : tokens.size() * columns.size());
+      const Sheet<float> sums{
+          is_direct ? static_cast<float*>(call_.y.address(0, columns.begin)) : staging.data(),
+          tokens.size(), columns.size(), is_direct ? each() : columns.size()};
+      for (int64_t token = 0; token < sums.rows; ++token)
+        std::fill_n(sums.row(token), sums.columns, 0.0F);
+      for (const Job& job : jobs_) add_job(job, columns, shares, sums);
+      if (!is_direct) write_floats(sums.data, sums.stride, tokens, columns, call_.y);
+    });
+  }
+
+ private:
+  int64_t each() const { return weight_.outputs / call_.count; }
+
+  // Where the weight cannot be cut, a few more outputs are computed than were asked for.
+  Sheet<float> multiply(const Cpu& cpu, const Job& job, Range columns, Scratch& scratch) const {
+    const int64_t rows = job.places.size();
+    const int64_t first = job.expert * each() + columns.begin;
+    const Range outputs{round_down(first, weight_.cut),
+                        std::min(round_up(first + columns.size(), weight_.cut), weight_.outputs)};
+    const Input bias =
+        call_.bias.present() ? call_.bias.transposed().part(outputs).transposed() : Input{};
+    auto* results = scratch.take<float>(rows * outputs.size());
+    product_(cpu, std::span(x_rows_).subspan(job.places.begin, rows), outputs,
+             {.bias = bias, .y = {results, Dtype::kFloat32, outputs.size()}});
+    return {results + (first - outputs.begin), rows, columns.size(), outputs.size()};
+  }
+
+  void add_job(const Job& job, Range columns, std::span<const float> shares,
+               Sheet<float> sums) const {
+    Scratch scratch;
+    const Sheet<float> results = multiply({cpu_.kernels, {}}, job, columns, scratch);
+    for (int64_t place = job.places.begin; place < job.places.end; ++place) {
+      const int64_t slot = slots_[place];
+      const int64_t next = slots_[std::min(place + 1, used_ - 1)];
+      cpu_.kernels.store.add_multiple(sums.row(slot / call_.slots), shares[slot],
+                                      results.row(place - job.places.begin), sums.columns,
+                                      sums.row(next / call_.slots));
+    }
+  }
+
+  const Cpu& cpu_;
+  const StackedWeight& weight_;
+  const ExpertsCall& call_;
+  ExpertProduct product_;
+  // Sorted by expert: each slot's number, and its row of x.
+  std::vector<int64_t> slots_;
+  std::vector<int64_t> x_rows_;
+  int64_t used_ = 0;  // the rest name no expert
+  std::vector<Job> jobs_;
+};
 
 }  // namespace
 
+StackedWeight stacked(const RotatedWeight& weight) {
+  const auto product_with = [weight](const Cpu& all, const Input& x, bool is_reused) {
+    const auto prepared =
+        is_reused ? std::make_shared<PreparedRows>(all, x, weight.factors.bytes) : nullptr;
+    return [=](const Cpu& cpu, std::span<const int64_t> rows, Range outputs,
+               const Epilogue& epilogue) {
+      const RotatedWeight part = weight.part(outputs);
+      const RotatedProduct product{&part, epilogue};
+      rotated_linear(cpu, x.pick(rows), {&product, 1}, nullptr, prepared.get());
+    };
+  };
+  return {weight.outputs, weight.inputs, RotatedWeight::cut(), product_with};
+}
+
 void experts_linear(const Cpu& cpu, const StackedWeight& weight, const ExpertsCall& call) {
-  const int64_t width = call.y.columns;
-  if (width == 0) return;
-  const bool adds = call.shares.rows > 0;
-  // Not scratch memory, which would keep a large batch's size.
-  const std::unique_ptr<float[]> results(adds ? new float[call.experts.size() * width] : nullptr);
-  const Output y = adds ? Output{results.get(), Dtype::kFloat32, width} : call.y;
-  std::vector<int64_t> sorted;
-  const std::vector<Job> jobs = jobs_for(call.experts, sorted);
-  const double fetching = static_cast<double>(weight.inputs * width) / 8;
-  run_batch(cpu.threads, std::ssize(jobs), fetching, [&](int64_t index, const Threads& threads) {
-    run_job({cpu.kernels, threads}, weight, call, jobs[index], y);
-  });
-  if (adds) add_shares(cpu.threads, call, results.get());
+  if (call.y.columns == 0) return;
+  const IeeeArithmetic ieee;
+  const Mixture mixture(cpu, weight, call);
+  if (call.shares.rows > 0) return mixture.add_shares();
+  mixture.write_each_slot();
 }
 
 }  // namespace fakelowp

@@ -4,8 +4,8 @@
 // token has a few slots, and each slot names an expert. The slots are sorted by expert, so that a
 // weight is read once for all its tokens:
 //
-//     token    0     1     2               job   expert 2   expert 0   expert 1
-//     expert  2 0   1 2   2 0              rows   0 1 2       0 2         1
+//     token    0     1     2               job   expert 0   expert 1   expert 2
+//     expert  2 0   1 2   2 0              rows    0 2         1        0 1 2
 //
 // A row's result never depends on the other rows of its job.
 #pragma once
@@ -17,24 +17,36 @@
 #include "base/matrix.h"
 #include "drivers/cpu.h"
 #include "drivers/epilogue.h"
+#include "format/rotated.h"
 
 namespace fakelowp {
+
+// Multiplies some rows of x by a range of the weight's outputs.
+using ExpertProduct =
+    std::function<void(const Cpu&, std::span<const int64_t> rows, Range outputs, const Epilogue&)>;
 
 struct StackedWeight {
   int64_t outputs;  // of all experts together
   int64_t inputs;
   int64_t cut;  // ranges of outputs start and end at multiples of this, or at the last one
-  std::function<void(const Cpu&, const Input& x, Range outputs, const Epilogue&)> multiply;
+  // `is_reused` says whether several experts or threads take each row.
+  std::function<ExpertProduct(const Cpu&, const Input& x, bool is_reused)> product_with;
 };
 
 // `multiply(cpu, part of the weight, x, epilogue)` runs the scheme's driver.
 template <typename Weight, typename Multiply>
 StackedWeight stacked(const Weight& weight, Multiply multiply) {
-  return {weight.outputs, weight.inputs, weight.cut(),
-          [=](const Cpu& cpu, const Input& x, Range outputs, const Epilogue& epilogue) {
-            multiply(cpu, weight.part(outputs), x, epilogue);
-          }};
+  const auto product_with = [=](const Cpu& /*cpu*/, const Input& x, bool /*is_reused*/) {
+    return [=](const Cpu& cpu, std::span<const int64_t> rows, Range outputs,
+               const Epilogue& epilogue) {
+      multiply(cpu, weight.part(outputs), x.pick(rows), epilogue);
+    };
+  };
+  return {weight.outputs, weight.inputs, weight.cut(), product_with};
 }
+
+// The experts share their factors, so a token is rotated and quantized once for all of them.
+StackedWeight stacked(const RotatedWeight& weight);
 
 struct ExpertsCall {
   Input x;        // a row for each token, or for each slot
@@ -45,7 +57,8 @@ struct ExpertsCall {
   Input bias = {};  // one row, for the whole weight
   // If given, a result is function(its first half) * its second half.
   std::optional<Function> gate = std::nullopt;
-  // Tokens by slots. If given, a token's results are multiplied by these and added, in order.
+  // Tokens by slots, and never with a gate. If given, a token's results are multiplied by these and
+  // added, by expert.
   Input shares = {};
   Output y;
 };

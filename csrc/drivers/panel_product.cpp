@@ -45,7 +45,8 @@ void PanelProduct::start(Range rows, Range columns) {
 Sheet<float> PanelProduct::rows_of(const Input& x, Range k, bool copy) {
   x_.columns = k.size();
   // A few rows, or short ones, cannot crowd each other out of the cache.
-  if (!copy && x.has_float_rows() && (x_.rows <= tile_rows_ || x.row_stride <= kSlabDepth / 2)) {
+  const bool is_in_place = x.has_float_rows() && (x.picked_rows == nullptr || x_.rows == 1);
+  if (!copy && is_in_place && (x_.rows <= tile_rows_ || x.row_stride <= kSlabDepth / 2)) {
     auto* first = static_cast<float*>(const_cast<void*>(x.address(rows_.begin, k.begin)));
     return {first, x_.rows, x_.columns, x.row_stride};
   }

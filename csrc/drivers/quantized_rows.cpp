@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/narrow_float.h"
+#include "runtime/partition.h"
 
 namespace fakelowp {
 namespace {
@@ -53,6 +54,20 @@ RowForm row_form(const IntegerCall& call) {
   return call.spill > 0 ? RowForm::kPairs : RowForm::kBytes;
 }
 
+PreparedRows::PreparedRows(const Cpu& cpu, const Input& x, const uint8_t* factors)
+    : depth(round_up(x.columns, kBandDepth)), bytes(new uint8_t[x.rows * depth]), rows(x.rows) {
+  const IntegerCall call{.x = x, .activations = Activations::kRow, .epilogue = {}};
+  run_ranges(cpu.threads, x.rows, 1, static_cast<double>(2 * depth), [&](Range part) {
+    Scratch scratch;
+    QuantizedRows one(cpu.kernels.integer, call, {.capacity = 1}, scratch);
+    for (int64_t row = part.begin; row < part.end; ++row) {
+      one.load({row, row + 1}, {nullptr, factors, nullptr});
+      std::copy_n(one.slice(0, 0), depth, bytes.get() + row * depth);
+      rows[row] = {*one.shifts(), *one.scales(), *one.magnitudes()};
+    }
+  });
+}
+
 QuantizedRows::QuantizedRows(const IntegerKernels& kernels, const IntegerCall& call, Shape shape,
                              Scratch& scratch)
     : kernels_(kernels),
@@ -86,7 +101,9 @@ bool QuantizedRows::load(Range rows, Prologue prologue) {
   loaded_ = rows;
   loaded_factors_ = prologue.factors;
   for (int64_t index = 0; index < rows.size(); ++index) {
-    if (call_.activations == Activations::kQuantized) {
+    if (prologue.prepared != nullptr) {
+      copy_prepared(*prologue.prepared, call_.x.picked_rows[rows.begin + index], index);
+    } else if (call_.activations == Activations::kQuantized) {
       copy_row(rows.begin + index, index);
     } else {
       quantize_row(rows.begin + index, index, prologue);
@@ -171,6 +188,13 @@ void QuantizedRows::copy_row(int64_t row, int64_t index) {
   scales_[index] = call_.x_quantization.scale;
   magnitudes_[index] = 1;
   shifts_[index] = flip - call_.x_quantization.zero_point;
+}
+
+void QuantizedRows::copy_prepared(const PreparedRows& prepared, int64_t row, int64_t index) {
+  std::copy_n(prepared.bytes.get() + row * prepared.depth, prepared.depth, data_ + index * stride_);
+  shifts_[index] = prepared.rows[row].shift;
+  scales_[index] = prepared.rows[row].scale;
+  magnitudes_[index] = prepared.rows[row].magnitude;
 }
 
 // Turns a row of kBytes into kPairs.

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <vector>
 
 #include "drivers/integer_call.h"
 #include "drivers/pointwise.h"
@@ -23,6 +25,20 @@ RowForm row_form(const IntegerCall& call);
 // Whether the values are 8 bits wide, and so have a zero point.
 constexpr bool is_8_bit(RowForm form) { return form == RowForm::kBytes || form == RowForm::kPairs; }
 
+// Rows of kBytes that were rotated and quantized ahead, since several products will pick from them.
+struct PreparedRows {
+  PreparedRows(const Cpu& cpu, const Input& x, const uint8_t* factors);
+
+  struct Row {
+    int32_t shift;
+    float scale;
+    float magnitude;
+  };
+  int64_t depth;
+  std::unique_ptr<uint8_t[]> bytes;
+  std::vector<Row> rows;
+};
+
 class QuantizedRows {
  public:
   struct Shape {
@@ -40,7 +56,8 @@ class QuantizedRows {
   // What is done to a float row before it is quantized.
   struct Prologue {
     const Norm* norm;
-    const uint8_t* factors;  // to rotate it with
+    const uint8_t* factors;        // to rotate it with
+    const PreparedRows* prepared;  // if not null, it has the rows that x picks, and they are copied
   };
 
   // Returns false if it holds those rows already, rotated with the same factors.
@@ -66,6 +83,7 @@ class QuantizedRows {
   const float* float_row(int64_t row);
   void quantize_row(int64_t row, int64_t index, Prologue prologue);
   void copy_row(int64_t row, int64_t index);
+  void copy_prepared(const PreparedRows& prepared, int64_t row, int64_t index);
   void spread_pairs(int64_t index);
   void sum_row(int64_t index);
 

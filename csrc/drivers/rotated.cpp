@@ -15,6 +15,8 @@ constexpr int64_t kLeastSlabRows = 12;  // so that a few tiles share each readin
 constexpr int64_t kMostSlabRows = 132;
 // A sheet of this many results stays in L1 until the epilogue has finished with it.
 constexpr int64_t kSheetResults = 4096;
+// One row reads its weights as several streams, which take a while to come up to speed.
+constexpr double kLeastStreamedWeights = 1 << 20;
 constexpr int64_t kWidestTile = kMostTilePanels * kPanelWidth;
 
 // One weight, as the kernels meet it with a slab of x.
@@ -130,7 +132,7 @@ struct Weights {
   uint32_t octet_square = 0;
 };
 
-void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
+void run_task(const KernelSet& kernels, const Input& input, QuantizedRows::Prologue prologue,
               std::span<const RotatedProduct> products, Share& share) {
   const Weights all(products);
   const IntegerCall call{.x = input, .activations = Activations::kRow, .epilogue = {}};
@@ -145,7 +147,8 @@ void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
   while (const std::optional<Part> part = share.next()) {
     const auto [slab, panels] = *part;
     for (const RotatedProduct& product : products) {
-      if (x.load(slab, {norm, product.weight->factors.bytes}) && splits) {
+      prologue.factors = product.weight->factors.bytes;
+      if (x.load(slab, prologue) && splits) {
         kernels.integer.split_rows(x.bytes(slab.size()), all.octet_square);
       }
       const Range outputs = all.share_of(*product.weight, panels);
@@ -162,24 +165,29 @@ void run_task(const KernelSet& kernels, const Input& input, const Norm* norm,
 }  // namespace
 
 void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
-                    const Norm* norm) {
-  if (x.rows == 0) return;
+                    const Norm* norm, const PreparedRows* prepared) {
   const Weights all(products);
+  if (x.rows == 0 || all.outputs == 0) return;
   const Tuning tuning = cpu.kernels.integer.multiply_rotated.tuning;
   const auto depth = static_cast<double>(all.depth);
   const double width = static_cast<double>(all.outputs) / static_cast<double>(all.most_panels);
   const int64_t most_rows =
       std::clamp(kSlabBytes / (all.depth + 64), kLeastSlabRows, kMostSlabRows);
-  const Work work{.rows = x.rows,
-                  .columns = all.most_panels,
-                  .row_multiple = tuning.tile.rows,
-                  .column_multiple = 1,
-                  .element_cost = width * (depth / tuning.products_per_cycle + 0.5),
-                  .row_cost = depth * 1.5,
-                  .column_cost = width * depth / 32,
-                  .most_slab_rows = round_down(most_rows, tuning.tile.rows),
-                  .part_columns = tuning.tile.panels_for(x.rows)};
-  const auto task = [&](Share& share) { run_task(cpu.kernels, x, norm, products, share); };
+  const auto streamed_tiles =
+      static_cast<int64_t>(1 + kLeastStreamedWeights / (1 + width * depth * kMostTilePanels));
+  const Work work{
+      .rows = x.rows,
+      .columns = all.most_panels,
+      .row_multiple = tuning.tile.rows,
+      .column_multiple = 1,
+      .element_cost = width * (depth / tuning.products_per_cycle + 0.5),
+      .row_cost = depth * 1.5,
+      .column_cost = width * depth / cpu.weights_per_cycle,
+      .most_slab_rows = round_down(most_rows, tuning.tile.rows),
+      .part_columns = tuning.tile.panels_for(x.rows) * (x.rows == 1 ? streamed_tiles : 1)};
+  const auto task = [&](Share& share) {
+    run_task(cpu.kernels, x, {norm, nullptr, prepared}, products, share);
+  };
   run_tasks(cpu.threads, work, std::cref(task));
 }
 

@@ -5,6 +5,7 @@
 #include "drivers/cpu.h"
 #include "drivers/epilogue.h"
 #include "drivers/pointwise.h"
+#include "drivers/quantized_rows.h"
 #include "format/rotated.h"
 
 namespace fakelowp {
@@ -17,6 +18,6 @@ struct RotatedProduct {
 // Multiplies x, or its norm, by each weight. Weights with the same factors share one rotation and
 // quantization of it. A product may take an earlier one of the same shape as its gate.
 void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
-                    const Norm* norm = nullptr);
+                    const Norm* norm = nullptr, const PreparedRows* prepared = nullptr);
 
 }  // namespace fakelowp

@@ -94,6 +94,9 @@ struct StoreKernels {
   void (*add_to_wide)(Sheet<uint32_t> sums, Sheet<double> totals);
   void (*store_floats)(Sheet<float> sums, float factor, const StoreArgs& store);
   void (*finish)(const FinishArgs& args);
+  // sums += factor * row, while the next call's sums are fetched.
+  void (*add_multiple)(float* sums, float factor, const float* row, int64_t count,
+                       const float* upcoming);
 };
 
 struct KernelSet {

@@ -5,7 +5,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "drivers/float.h"
-#include "drivers/rotated.h"
 #include "format/any_weight.h"
 #include "ops/registration.h"
 #include "ops/scheme_options.h"
@@ -47,15 +46,10 @@ StackedWeight open_stacked(Packed packed, const SchemeOptions& options) {
           open_sparse(packed),
           integers(sparse_linear, {.x = {}, .activations = Activations::kRow, .epilogue = {}}));
     case PackedKind::kRotated:
-    case PackedKind::kInt4:
-      return stacked(open_rotated(packed),
-                     [](auto& cpu, const RotatedWeight& part, auto& x, auto& epilogue) {
-                       const RotatedProduct product{&part, epilogue};
-                       rotated_linear(cpu, x, {&product, 1});
-                     });
+    case PackedKind::kInt4: return stacked(open_rotated(packed));
     case PackedKind::kFloat:
       return stacked(open_panels(packed, kind),
-                     [](auto& cpu, const PanelWeight& part, auto& x, auto& epilogue) {
+                     [](auto& cpu, const PanelWeight& part, const Input& x, auto& epilogue) {
                        float_linear(cpu, part, x, 1, epilogue);
                      });
     case PackedKind::kFp16: {
@@ -63,17 +57,17 @@ StackedWeight open_stacked(Packed packed, const SchemeOptions& options) {
       Fp16Options sums = parse_fp16(options.accumulate.value_or("fp16"), options.chunk);
       sums.bias_first = options.bias_first;
       sums.clamp = weight.fields.clamp != 0;
-      return stacked(weight, [sums](auto& cpu, const PanelWeight& part, auto& x, auto& epilogue) {
-        fp16_linear(cpu, part, x, sums, epilogue);
-      });
+      return stacked(weight, [sums](auto& cpu, const PanelWeight& part, const Input& x,
+                                    auto& epilogue) { fp16_linear(cpu, part, x, sums, epilogue); });
     }
     case PackedKind::kTensorCore: {
       const PanelWeight weight = open_panels(packed, kind);
       const TensorCore core = parse_core(options.gpu, weight.fields.inputs,
                                          options.accumulate.value_or("fp32"), options.promote);
-      return stacked(weight, [core](auto& cpu, const PanelWeight& part, auto& x, auto& epilogue) {
-        tensor_core_linear(cpu, core, part, {.x = x, .epilogue = epilogue});
-      });
+      return stacked(weight,
+                     [core](auto& cpu, const PanelWeight& part, const Input& x, auto& epilogue) {
+                       tensor_core_linear(cpu, core, part, {.x = x, .epilogue = epilogue});
+                     });
     }
   }
   fail("packed holds a weight of kind ", name_of(kind));
@@ -106,6 +100,7 @@ Tensor experts_linear_op(const Tensor& x, const Tensor& packed, const OptionalTe
             "x has shape ", x.sizes(), " and experts ", experts.sizes(),
             ", expected a row for each token or for each slot");
     if (shares) {
+      require(!gate, "shares and gate were both given, expected at most one");
       require(shares->sizes() == experts.sizes(), "shares has shape ", shares->sizes(),
               ", but experts has ", experts.sizes());
     }

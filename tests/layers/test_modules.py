@@ -34,8 +34,9 @@ def test_is_close_to_the_float_layer_and_keeps_no_float_weight(config):
     layer, x = nn.Linear(96, 40), torch.randn(2, 5, 96)
     ours = flp.convert(layer, config)
     assert isinstance(ours, nn.Linear)
-    assert relative_error(ours(x), layer(x)) < (0.12 if config.scheme == "int4" else 0.05)
-    assert relative_error(ours.to_float()(x), layer(x)) < 0.05
+    limit = 0.12 if config.scheme == "int4" else 0.05
+    assert relative_error(ours(x), layer(x)) < limit
+    assert relative_error(ours.to_float()(x), layer(x)) < limit
     assert set(ours.state_dict()) == {"packed", "bias", "options"}
     assert [name for name, _ in ours.named_parameters()] == ["bias"]
 

@@ -187,8 +187,8 @@ void run_rotary(const Cpu& cpu, Packed packed, const Operands& operands) {
   write_floats(heads.data(), width, {0, rows}, {0, width}, operands.y);
 }
 
-// Each token has three slots, of which some name no expert. y gets their weighted sum as often as
-// it has room for it.
+// Each token has three slots, of which some name no expert. y gets their weighted sum, or the
+// middle one's gated result, as often as it has room for it.
 template <typename Open>
 Run run_experts(Open open, bool gated) {
   return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
@@ -201,39 +201,34 @@ Run run_experts(Open open, bool gated) {
     std::vector<int64_t> experts(3 * tokens);
     for (int64_t slot = 0; slot < 3 * tokens; ++slot) experts[slot] = slot * slot / 3 % (count + 1);
     constexpr float kShares[] = {0.5F, -0.25F, 3};
-    std::vector<float> sums(tokens * width + 1);
-    experts_linear(cpu, weight,
-                   {operands.x,
-                    count,
-                    3,
-                    experts,
-                    operands.bias,
-                    halves ? std::optional(Function::kSilu) : std::nullopt,
-                    {kShares, Dtype::kFloat32, tokens, 3, 0, 1},
-                    {sums.data(), Dtype::kFloat32, width}});
+    std::vector<float> results((3 * tokens + 1) * width);
+    ExpertsCall call{operands.x,    count, 3,  experts,
+                     operands.bias, {},    {}, {results.data(), Dtype::kFloat32, width}};
+    if (halves) {
+      call.gate = Function::kSilu;
+    } else {
+      call.shares = {kShares, Dtype::kFloat32, tokens, 3, 0, 1};
+    }
+    experts_linear(cpu, weight, call);
     for (const Range columns : Pieces{{0, weight.outputs}, std::max<int64_t>(width, 1)}) {
-      write_floats(sums.data(), width, {0, tokens}, columns, operands.y);
+      write_floats(results.data() + (halves ? width : 0), (halves ? 3 : 1) * width, {0, tokens},
+                   columns, operands.y);
     }
   };
 }
 
-StackedWeight int4_experts(Packed packed) {
-  return stacked(open_rotated(packed),
-                 [](auto& cpu, const RotatedWeight& part, auto& x, auto& epilogue) {
-                   const RotatedProduct product{&part, epilogue};
-                   rotated_linear(cpu, x, {&product, 1});
-                 });
-}
+StackedWeight int4_experts(Packed packed) { return stacked(open_rotated(packed)); }
 
 StackedWeight int8_experts(Packed packed) {
-  return stacked(open_int8(packed), [](auto& cpu, const Int8Weight& part, auto& x, auto& epilogue) {
-    int8_linear(cpu, part, {.x = x, .epilogue = epilogue});
-  });
+  return stacked(open_int8(packed),
+                 [](auto& cpu, const Int8Weight& part, const Input& x, auto& epilogue) {
+                   int8_linear(cpu, part, {.x = x, .epilogue = epilogue});
+                 });
 }
 
 StackedWeight sparse_experts(Packed packed) {
   return stacked(
-      open_sparse(packed), [](auto& cpu, const SparseWeight& part, auto& x, auto& epilogue) {
+      open_sparse(packed), [](auto& cpu, const SparseWeight& part, const Input& x, auto& epilogue) {
         sparse_linear(cpu, part, {.x = x, .activations = Activations::kRow, .epilogue = epilogue});
       });
 }

@@ -58,7 +58,7 @@ def test_an_expert_is_a_range_of_the_layers_outputs(
     experts = laid_out(torch.randint(count + 1, (tokens, slots), dtype=torch.int32), layout)
     bias = torch.randn(count * outputs) if has_bias else None
     shares = laid_out(torch.rand(tokens, slots), layout) if has_shares else None
-    arguments = (config, x, packed, bias, experts, count, shares, gate)
+    arguments = (config, x, packed, bias, experts, count, shares, None if has_shares else gate)
     assert_same_bits(run(*arguments), from_the_whole_layer(*arguments))
 
 
@@ -99,4 +99,5 @@ def test_bad_input_names_its_cause():
     assert "a row for each token or for each slot" in error(x=x[:1])
     assert "last dimension of 8" in error(x=x[:, :7])
     assert "shares has shape [2, 8]" in error(shares=x)
+    assert "at most one" in error(shares=x[:, :1], gate="silu")
     assert "a gate cannot halve" in error(gate="silu")

@@ -55,6 +55,7 @@ def test_the_optimize_example_runs(tmp_path):
     for part in (tiny_llama(vocab_size=len(tokenizer)), tokenizer):
         part.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
     assert "2 of 2 blocks fused" in run_blocks("docs/optimize.md", tmp_path, ["python"])
+    assert '"int4"' in (tmp_path / "smol-int4" / "config.json").read_text()
 
 
 def test_the_operator_example_runs(tmp_path):

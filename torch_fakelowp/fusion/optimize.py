@@ -25,8 +25,8 @@ def _decide_on_four_bits(model: nn.Module, exclude: Patterns, batches: list[Batc
         return decision
     if not batches and (reason := why_no_text(model)):
         warnings.warn(
-            f"optimize rounds to 4 bits without calibration, since {reason}. That about doubles "
-            "the error; pass a few thousand tokens or rows as calibration=[batch, ...]",
+            f"optimize rounds to 4 bits without calibration, since {reason}. That costs "
+            "accuracy; pass a few thousand tokens or rows as calibration=[batch, ...]",
             stacklevel=5,
         )
         return decision

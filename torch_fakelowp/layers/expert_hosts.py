@@ -94,7 +94,7 @@ class StandardExperts(ExpertsHost):
         count = self.down_proj.num_experts
         results = self.down_proj(hidden, experts).flatten(0, 1)
         results = self._apply_post_expert_norm(results, experts.flatten().clamp(max=count - 1))
-        return add_shares(results.unflatten(0, experts.shape), shares, experts != count)
+        return add_shares(results.unflatten(0, experts.shape), shares, experts, count)
 
 
 class Llama4Experts(ExpertsHost):

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from .packed import PackedModule
 
 
-def add_shares(results: Tensor, shares: Tensor, is_used: Tensor) -> Tensor:
-    """In the operator's order."""
+def add_shares(results: Tensor, shares: Tensor, experts: Tensor, count: int) -> Tensor:
+    """In the operator's order, which is by expert."""
     dtype = torch.promote_types(results.dtype, torch.float32)
-    terms = results.to(dtype) * shares.to(dtype).where(is_used, 0)[..., None]
+    terms = (results.to(dtype) * shares.to(dtype)[..., None]).where(experts[..., None] != count, 0)
+    terms = terms.take_along_dim(experts.argsort(dim=1, stable=True)[..., None], 1)
     return sum(terms.unbind(1), terms.new_zeros(terms.shape[::2])).to(results.dtype)
 
 
@@ -41,9 +42,7 @@ class ExpertsLinear(nn.Module):
         for expert in experts[experts != self.num_experts].unique().tolist():
             own = experts == expert
             results[own] = F.linear(rows[own], self.weight[expert], biases[expert]).to(x.dtype)
-        return (
-            results if shares is None else add_shares(results, shares, experts != self.num_experts)
-        )
+        return results if shares is None else add_shares(results, shares, experts, self.num_experts)
 
 
 class PackedExperts(PackedModule):
@@ -53,7 +52,7 @@ class PackedExperts(PackedModule):
 
     def forward(self, x: Tensor, experts: Tensor, shares: Tensor | None = None) -> Tensor:
         if shares is not None and self.needs_gradient(x, shares):
-            return add_shares(self.run(x, experts), shares, experts != self.num_experts)
+            return add_shares(self.run(x, experts), shares, experts, self.num_experts)
         return self.run(x, experts, shares)
 
     def needs_gradient(self, *inputs: Tensor) -> bool:

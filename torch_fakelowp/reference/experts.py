@@ -22,7 +22,6 @@ def experts_linear(
     if shares is None:
         return np.where(is_used[..., None], chosen, np.float32(0))
     sums = np.zeros((len(chosen), chosen.shape[2]), np.float32)
-    for slot in range(chosen.shape[1]):
-        added = sums + as_float32(shares)[:, slot, None] * chosen[:, slot]
-        sums = np.where(is_used[:, slot, None], added, sums)
+    for token, slot in np.argwhere(is_used)[np.argsort(experts[is_used], kind="stable")]:
+        sums[token] += as_float32(shares)[token, slot] * chosen[token, slot]
     return sums

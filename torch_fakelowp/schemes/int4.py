@@ -15,7 +15,7 @@ from .rotation import lasting_factors
 class Int4Config(Config):
     """Rotated weights, each one of 16 values, with one scale per output. Inputs get 8 bits.
 
-    Give `convert` some ``calibration`` with it, which removes about half of the error.
+    Give `convert` some ``calibration`` with it, which lowers the error a good deal.
     """
 
     scheme = "int4"

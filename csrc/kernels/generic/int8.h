@@ -68,12 +68,12 @@ template <int kRows, int kPanels>
 class Lookahead {
  public:
   FLP_INLINE Lookahead(const Int8Args& args, int64_t row, TileShape full)
-      : is_shared_(kRows == full.rows && args.sums.rows >= kSharers * kRows),
+      : is_shared_(args.sums.rows > (kSharers - 1) * full.rows),
         is_alone_(row == 0 && (args.upcoming != 0 || helps_alone())),
         distance_(args.upcoming != 0 ? args.upcoming
                                      : kPanels * args.bands * kBandQuads * kQuadBytes) {
     if (is_shared_) {
-      distance_ += row / kRows % kSharers * kShare * kQuadBytes;
+      distance_ += row / full.rows % kSharers * kShare * kQuadBytes;
     } else if (args.upcoming == 0 && prefers_near_prefetch()) {
       distance_ = kJustAhead;
     } else if (args.upcoming == 0 && kPanels == 1) {

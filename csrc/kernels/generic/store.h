@@ -85,6 +85,15 @@ inline void store_floats(Sheet<float> sums, float factor, const StoreArgs& store
   }
 }
 
+inline void add_float_multiple(float* sums, float factor, const float* row, int64_t count,
+                               const float* upcoming) {
+  for (int64_t n = 0; n < count; n += kLanes) {
+    prefetch<Into::kL2>(upcoming, 4 * n);
+    store_first(sums + n, load_first(sums + n, count - n) + factor * load_first(row + n, count - n),
+                count - n);
+  }
+}
+
 // One vector of each of these rows, of which `count` lanes exist.
 template <Function kFunction, int kRows>
 FLP_INLINE void finish_vectors(const FinishArgs& args, int64_t row, int64_t n, int64_t count) {

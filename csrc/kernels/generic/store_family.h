@@ -16,6 +16,7 @@ inline StoreKernels store_kernels() {
       .add_to_wide = add_to_wide,
       .store_floats = store_floats,
       .finish = finish,
+      .add_multiple = add_float_multiple,
   };
 }
 
