@@ -23,15 +23,18 @@ struct Job {
   Range places;  // in the sorted order
 };
 
+bool reuses_rows(const Cpu& cpu, const ExpertsCall& call) {
+  const bool threads_share_jobs = call.shares.rows > 0 && cpu.threads.count > 1;
+  return threads_share_jobs || std::ssize(call.experts) > call.x.rows;
+}
+
 class Mixture {
  public:
   Mixture(const Cpu& cpu, const StackedWeight& weight, const ExpertsCall& call)
       : cpu_(cpu),
         weight_(weight),
         call_(call),
-        product_(weight.product_with(cpu, call.x,
-                                     std::ssize(call.experts) > call.x.rows ||
-                                         (call.shares.rows > 0 && cpu.threads.count > 1))),
+        product_(weight.product_with(cpu, call.x, reuses_rows(cpu, call))),
         slots_(call.experts.size()),
         x_rows_(slots_.size()) {
     std::iota(slots_.begin(), slots_.end(), 0);

@@ -181,9 +181,9 @@ void int8_linear(const Cpu& cpu, const Int8Weight& weight, const IntegerCall& ca
                   .column_cost = kPanelWidth * depth / 32,
                   .most_slab_rows = slab_rows_for(weight, call, tuning.tile),
                   .part_columns = kSheetPanels};
-  const auto task = [&](Share& share) {
-    Int8Task task(cpu.kernels, weight, call, share.slab_rows());
-    while (const std::optional<Part> part = share.next()) task.run(part->rows, part->columns);
+  const auto task = [&](PartQueue& parts) {
+    Int8Task task(cpu.kernels, weight, call, parts.slab_rows());
+    while (const std::optional<Part> part = parts.next()) task.run(part->rows, part->columns);
   };
   run_tasks(cpu.threads, work, std::cref(task));
 }

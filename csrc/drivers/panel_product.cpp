@@ -127,8 +127,8 @@ void run_panel_tasks(const Threads& threads, const Input& x, const PanelSource& 
                   .most_slab_rows = round_down(kSlabRows, tuning.tile.rows),
                   // Each part copies its rows of x again.
                   .part_columns = kSlabColumns / 2};
-  run_tasks(threads, work, [&task](Share& share) {
-    while (const std::optional<Part> part = share.next()) task(part->rows, part->columns);
+  run_tasks(threads, work, [&task](PartQueue& parts) {
+    while (const std::optional<Part> part = parts.next()) task(part->rows, part->columns);
   });
 }
 

@@ -133,18 +133,18 @@ struct Weights {
 };
 
 void run_task(const KernelSet& kernels, const Input& input, QuantizedRows::Prologue prologue,
-              std::span<const RotatedProduct> products, Share& share) {
+              std::span<const RotatedProduct> products, PartQueue& parts) {
   const Weights all(products);
   const IntegerCall call{.x = input, .activations = Activations::kRow, .epilogue = {}};
   const bool is_wide = !sums_fit_32_bits(call, all.row_norm);
   const bool splits = !is_wide && kernels.integer.split_rows != nullptr &&
-                      !(all.are_int4 && share.slab_rows() == 1);
+                      !(all.are_int4 && parts.slab_rows() == 1);
   Scratch scratch;
   QuantizedRows x(
       kernels.integer, call,
-      {.capacity = share.slab_rows(), .min_stride = splits ? SplitRow{all.depth}.bytes() : 0},
+      {.capacity = parts.slab_rows(), .min_stride = splits ? SplitRow{all.depth}.bytes() : 0},
       scratch);
-  while (const std::optional<Part> part = share.next()) {
+  while (const std::optional<Part> part = parts.next()) {
     const auto [slab, panels] = *part;
     for (const RotatedProduct& product : products) {
       prologue.factors = product.weight->factors.bytes;
@@ -185,8 +185,8 @@ void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProdu
       .column_cost = width * depth / cpu.weights_per_cycle,
       .most_slab_rows = round_down(most_rows, tuning.tile.rows),
       .part_columns = tuning.tile.panels_for(x.rows) * (x.rows == 1 ? streamed_tiles : 1)};
-  const auto task = [&](Share& share) {
-    run_task(cpu.kernels, x, {norm, nullptr, prepared}, products, share);
+  const auto task = [&](PartQueue& parts) {
+    run_task(cpu.kernels, x, {norm, nullptr, prepared}, products, parts);
   };
   run_tasks(cpu.threads, work, std::cref(task));
 }

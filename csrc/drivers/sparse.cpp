@@ -94,9 +94,9 @@ void sparse_linear(const Cpu& cpu, const SparseWeight& weight, const IntegerCall
                   .column_cost = depth / 6,
                   .most_slab_rows = bundle_rows,
                   .part_columns = kWindowWidth};
-  const auto task = [&](Share& share) {
-    SparseTask task(cpu.kernels, weight, call, share.slab_rows());
-    while (const std::optional<Part> part = share.next()) task.run(part->rows, part->columns);
+  const auto task = [&](PartQueue& parts) {
+    SparseTask task(cpu.kernels, weight, call, parts.slab_rows());
+    while (const std::optional<Part> part = parts.next()) task.run(part->rows, part->columns);
   };
   run_tasks(cpu.threads, work, std::cref(task));
 }

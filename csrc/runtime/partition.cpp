@@ -61,7 +61,7 @@ Grid choose_grid(const Threads& threads, const Work& work) {
 
 }  // namespace
 
-std::optional<Part> Share::next() {
+std::optional<Part> PartQueue::next() {
   for (; cells_done_ < std::ssize(cells_); ++cells_done_) {
     Cell& cell = cells_[(own_ + cells_done_) % std::ssize(cells_)];
     if (const std::optional<Part> part = take_from(cell, cells_done_ == 0)) {
@@ -72,7 +72,7 @@ std::optional<Part> Share::next() {
   return std::nullopt;
 }
 
-std::optional<Part> Share::take_from(Cell& cell, bool is_own) {
+std::optional<Part> PartQueue::take_from(Cell& cell, bool is_own) {
   const auto [rows, columns] = cell.whole;
   const int64_t slab_steps = ceil_div(columns.size(), work_.part_columns);
   const int64_t steps = ceil_div(rows.size(), slab_rows_) * slab_steps;
@@ -100,12 +100,13 @@ std::optional<Part> Share::take_from(Cell& cell, bool is_own) {
   return std::nullopt;
 }
 
-void run_tasks(const Threads& threads, const Work& work, const std::function<void(Share&)>& task) {
+void run_tasks(const Threads& threads, const Work& work,
+               const std::function<void(PartQueue&)>& task) {
   if (work.rows == 0 || work.columns == 0) return;
   const auto [row_parts, column_parts] = choose_grid(threads, work);
   const int64_t tasks = row_parts * column_parts;
-  Share::Cell only;
-  const auto several = tasks > 1 ? std::make_unique<Share::Cell[]>(tasks) : nullptr;
+  PartQueue::Cell only;
+  const auto several = tasks > 1 ? std::make_unique<PartQueue::Cell[]>(tasks) : nullptr;
   const std::span cells(tasks > 1 ? several.get() : &only, tasks);
   for (int64_t index = 0; index < tasks; ++index) {
     cells[index].whole = {
@@ -117,8 +118,8 @@ void run_tasks(const Threads& threads, const Work& work, const std::function<voi
       std::min(tallest, even_pieces({0, tallest}, work.most_slab_rows, work.row_multiple).step);
   const auto run = [&](int64_t index) {
     const IeeeArithmetic ieee;
-    Share share(work, cells, index, slab_rows, kLeastPartInForks * threads.fork_cycles);
-    task(share);
+    PartQueue parts(work, cells, index, slab_rows, kLeastPartInForks * threads.fork_cycles);
+    task(parts);
   };
   if (tasks == 1) return run(0);
   threads.parallel_for(tasks, std::cref(run));
@@ -126,8 +127,8 @@ void run_tasks(const Threads& threads, const Work& work, const std::function<voi
 
 void run_ranges(const Threads& threads, int64_t count, int64_t multiple, double cycles_each,
                 const std::function<void(Range)>& task) {
-  run_tasks(threads, {count, 1, multiple, 1, cycles_each, 0, 0}, [&task](Share& share) {
-    while (const std::optional<Part> part = share.next()) task(part->rows);
+  run_tasks(threads, {count, 1, multiple, 1, cycles_each, 0, 0}, [&task](PartQueue& parts) {
+    while (const std::optional<Part> part = parts.next()) task(part->rows);
   });
 }
 

@@ -56,7 +56,7 @@ struct Part {
 };
 
 // The parts that one thread gets. Those of one slab follow each other.
-class Share {
+class PartQueue {
  public:
   // One task of the grid. Its steps are `part_columns` wide, and are counted on from slab to slab.
   struct alignas(64) Cell {
@@ -64,8 +64,8 @@ class Share {
     std::atomic<int64_t> steps_taken = 0;
   };
 
-  Share(const Work& work, std::span<Cell> cells, int64_t own, int64_t slab_rows,
-        double least_cycles)
+  PartQueue(const Work& work, std::span<Cell> cells, int64_t own, int64_t slab_rows,
+            double least_cycles)
       : work_(work), cells_(cells), own_(own), slab_rows_(slab_rows), least_cycles_(least_cycles) {}
 
   // No part has more rows.
@@ -85,7 +85,8 @@ class Share {
 };
 
 // Runs `task` once on each thread that is worth waking, under IEEE arithmetic.
-void run_tasks(const Threads& threads, const Work& work, const std::function<void(Share&)>& task);
+void run_tasks(const Threads& threads, const Work& work,
+               const std::function<void(PartQueue&)>& task);
 
 // Runs `task` on ranges of `count` independent items, which are cut only at multiples of
 // `multiple`.

@@ -98,7 +98,7 @@ def test_a_token_gets_the_same_bits_alone_with_a_hook_and_with_a_gradient():
     assert_same_bits(output_of(experts, x[5:6], chosen[5:6], shares[5:6]), y[5:6])
     assert_same_bits(experts(x.clone().requires_grad_(), chosen, shares), y)
     seen = []
-    experts.gate_up_proj.register_forward_hook(lambda _, __, result: seen.append(result.shape))
+    experts.gate_up.register_forward_hook(lambda _, __, result: seen.append(result.shape))
     assert_same_bits(output_of(experts, x, chosen, shares), y)
     assert seen == [(60, 2, 80)]
 
@@ -111,7 +111,7 @@ def test_gradients_reach_the_router_and_the_biases():
     ours, theirs = packed.model.layers[0].mlp, model.model.layers[0].mlp
     torch.testing.assert_close(ours.router.weight.grad, theirs.router.weight.grad)
     torch.testing.assert_close(
-        ours.experts.down_proj.bias.grad, theirs.experts.down_proj_bias.grad.flatten()
+        ours.experts.down.bias.grad, theirs.experts.down_proj_bias.grad.flatten()
     )
 
 
@@ -141,7 +141,7 @@ def test_experts_are_left_unless_they_are_asked_for():
 
 def test_one_of_two_layers_can_be_left(tmp_path):
     model = mixture("GptOss")
-    half = flp.convert(model, flp.FloatConfig(), kinds="all", exclude="*.experts.down_proj")
+    half = flp.convert(model, flp.FloatConfig(), kinds="all", exclude="*.experts.down")
     assert relative_error(output_of(half, X), output_of(model, X)) < 1e-5
     half.save_pretrained(tmp_path)
     assert_same_bits(output_of(model.from_pretrained(tmp_path), X), output_of(half, X))
@@ -162,7 +162,7 @@ def test_a_bad_weight_changes_nothing():
     model = mixture()
     experts_of(model).down_proj.data[1, 2, 3] = torch.nan
     before = repr(model), list(model.state_dict())
-    assert "experts.down_proj" in error_of(flp.optimize, model, inplace=True)
+    assert "experts.down" in error_of(flp.optimize, model, inplace=True)
     assert (repr(model), list(model.state_dict())) == before
 
 
@@ -188,3 +188,29 @@ def test_tracing_compiling_and_exporting_keep_the_routing_dynamic():
             torch.export.export(experts, first).module(),
         ):
             assert_same_bits(form(*second), experts(*second))
+
+
+def test_lora_leaves_packed_experts_and_adapted_experts_are_left():
+    peft = pytest.importorskip("peft")
+    targets = peft.LoraConfig(target_modules=["q_proj", "up_proj", "down_proj"])
+    assert (
+        output_of(peft.get_peft_model(flp.optimize(mixture("GptOss")), targets), X).isfinite().all()
+    )
+    options = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    adapted = peft.get_peft_model(
+        mixture(), peft.LoraConfig(**options, init_lora_weights=False)
+    ).eval()
+    with pytest.warns(UserWarning, match="merge it first|weight bytes in float"):
+        packed = flp.convert(adapted, flp.FloatConfig(), kinds="all")
+    assert relative_error(output_of(packed, X), output_of(adapted, X)) < 1e-5
+
+
+def test_calibration_ignores_padding_that_reaches_the_experts():
+    model, mask = mixture(), (torch.arange(7) < 4).expand(2, -1).long()
+    states = [
+        flp.optimize(
+            model, bits=4, calibration=[{"input_ids": ids, "attention_mask": mask}]
+        ).state_dict()
+        for ids in (X, X.where(mask > 0, 7))
+    ]
+    torch.testing.assert_close(*states)

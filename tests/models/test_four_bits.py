@@ -9,7 +9,10 @@ from helpers import assert_same_bits, error_of, ops, relative_error, run_python
 from torch import nn
 
 import torch_fakelowp as flp
-from torch_fakelowp.conversion.calibration import statistics
+from torch_fakelowp.conversion.calibration import stages, statistics
+from torch_fakelowp.conversion.calibration.batches import Batch
+from torch_fakelowp.conversion.calibration.padding import without_padding
+from torch_fakelowp.fusion.sampling import sample_text
 
 INT4 = flp.Int4Config()
 MIXING = torch.randn(12, 96, generator=torch.Generator().manual_seed(0))
@@ -108,7 +111,7 @@ def test_padding_is_ignored():
 def test_bad_calibration_changes_nothing():
     model = Stack()
     before = copy.deepcopy(model.state_dict())
-    assert "only layers under Int4Config" in error_of(flp.convert, model, calibration=[rows(4)])
+    assert "only int4 layers" in error_of(flp.convert, model, calibration=[rows(4)])
     for batches, cause in [
         ([], "is empty"),
         (rows(4), "one Tensor"),
@@ -215,3 +218,48 @@ def test_a_model_that_cannot_generate_asks_for_calibration(family):
     small = flp.optimize(model, bits=4, calibration=[inputs_for(family, 32)])
     assert fused_calls(lambda: output_of(small, x)) == 2
     assert relative_error(output_of(small, x), output_of(model, x)) < 0.25
+
+
+class TwoStreams(nn.Linear):
+    def forward(self, x, residual):
+        return super().forward(x), x + residual
+
+
+class SideBySide(nn.ModuleList):
+    def forward(self, x):
+        residual = x.flip(0)
+        for block in self:
+            x, residual = block(x, residual)
+        return x + residual
+
+
+def test_blocks_that_pass_on_a_second_stream_are_no_chain():
+    model = SideBySide(TwoStreams(96, 96) for _ in range(3))
+    chains = stages.chains_of(model, stages.stages_of(["0", "1", "2"]), [Batch((rows(4),), {})])
+    assert len(chains) == 3
+
+
+def test_the_encoders_mask_hides_none_of_the_decoders_tokens():
+    x, arguments = torch.randn(2, 5, 8), {"attention_mask": torch.eye(2, 5).long()}
+    assert len(without_padding("encoder.block.0.q", x, arguments, True)) == 2
+    assert without_padding("decoder.block.0.q", x, arguments, True) is x
+    assert len(without_padding("decoder.layers.0.fc1", x.flatten(0, 1), arguments, False)) == 2
+
+
+def test_autocast_nested_tensors_and_unused_calibration():
+    layer, x = nn.Linear(96, 64), rows(50)
+    expected = flp.convert(layer, INT4, calibration=[x]).packed
+    nested = torch.nested.nested_tensor([x[:20], x[20:]], layout=torch.jagged)
+    assert torch.equal(flp.convert(layer, INT4, calibration=[nested]).packed, expected)
+    model = Stack()
+    with torch.autocast("cpu"):
+        converted = calibrated(model, [x])
+    torch.testing.assert_close(packed_weights(converted), packed_weights(calibrated(model, [x])))
+    assert "only int4 layers" in error_of(flp.optimize, nn.Linear(96, 4), bits=4, calibration=[x])
+
+
+def test_a_wrapped_model_samples_whole_texts():
+    peft, model = pytest.importorskip("peft"), tiny("llama")
+    model.generation_config.max_new_tokens = 3
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    assert sample_text(wrapped)[0].kwargs["input_ids"].shape == (16, 64)

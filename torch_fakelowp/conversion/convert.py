@@ -10,7 +10,7 @@ from ..layers.linear import layer_type_for
 from ..schemes import Config, Int8Config
 from .calibration.batches import read_batches
 from .calibration.observing import observable_copy
-from .calibration.rounding import layers_to_calibrate, round_with_calibration
+from .calibration.rounding import check_calibration_is_used, round_with_calibration
 from .decision import Decision, act_on
 from .finding import Survey
 from .kinds import EVERY_KIND
@@ -82,9 +82,9 @@ def convert(
         selection = Selection(survey, config, include, exclude, overrides, wanted)
         decision = _decide(survey, selection, wanted)
         if batches:
-            if not layers_to_calibrate(decision):
-                raise ValueError("calibration was given, but only layers under Int4Config use it")
-            round_with_calibration(decision, observable_copy(model, {"linear", *wanted}), batches)
+            check_calibration_is_used(decision)
+            observed = observable_copy(model, {"linear", *wanted})
+            decision.advice = round_with_calibration(decision, observed, batches)
         return decision
 
     return act_on("convert", decide, inplace)

@@ -36,6 +36,7 @@ class Decision:
     blocked: dict[FoundLayer, str] = field(default_factory=dict)  # those left against the wish
     roles: Roles = field(default_factory=dict)
     packed: PackedWeights = field(default_factory=dict)  # the weights that are packed already
+    advice: str | None = None  # a warning, as words that can follow the verb
 
     def settle_layers(self, choose: Callable[[FoundLayer], Choice]) -> None:
         for found in (found for found in self.survey.layers if not found.packed):
@@ -55,6 +56,8 @@ def _report(verb: str, decision: Decision) -> None:
         done = sum(found.packed is not None for found in decision.survey.layers)
         already = f"; {done} are converted already" if done else ""
         raise ValueError(f"{verb} found no layer to convert{already}" + _listed(decision.reasons))
+    if decision.advice:
+        warnings.warn(f"{verb} {decision.advice}", stacklevel=_USERS_FRAME)
     if decision.blocked:
         message = f"{verb} left {len(decision.blocked)} layer(s) in float; summary() lists all"
         warnings.warn(message + _listed(decision.blocked), stacklevel=_USERS_FRAME)

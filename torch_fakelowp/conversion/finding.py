@@ -11,6 +11,7 @@ from ..layers.expert_hosts import ExpertsHost
 from ..layers.experts import ExpertsLinear
 from ..layers.packed import LayerParts, PackedModule
 from .kinds import HOST_KINDS, LAYER_KINDS, HostKind, LayerKind
+from .kinds.experts import EXPERTS
 from .references import held_by_hooks, held_objects
 
 # Set on a layer that was left or given an unusual config, or on the host that still hides it.
@@ -27,6 +28,12 @@ class FoundHost:
     kind: HostKind
     names: list[str]
     hidden_layers: dict[str, nn.Module]
+
+    def obstacle(self) -> str | None:
+        """Why its hidden layers cannot be converted."""
+        if self.kind.name == EXPERTS and self.names[0].rpartition(".")[2] == "base_layer":
+            return "an adapter changes its experts' float weights on each call; merge it first"
+        return self.kind.obstacle(self.module)
 
 
 @dataclass(eq=False)
@@ -66,7 +73,7 @@ class FoundLayer:
 
     def obstacle(self) -> str | None:
         """Why replacing the layer would change its meaning, if it would."""
-        if self.hidden_in and (reason := self.hidden_in.kind.obstacle(self.hidden_in.module)):
+        if self.hidden_in and (reason := self.hidden_in.obstacle()):
             return reason
         reason = self.kind.obstacle(self.layer)
         return reason and f"it {reason}"

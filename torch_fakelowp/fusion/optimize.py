@@ -7,7 +7,11 @@ from typing import Any
 from torch import nn
 
 from ..conversion.calibration.batches import Batch, read_batches
-from ..conversion.calibration.rounding import layers_to_calibrate, round_with_calibration
+from ..conversion.calibration.rounding import (
+    check_calibration_is_used,
+    layers_to_calibrate,
+    round_with_calibration,
+)
 from ..conversion.decision import Decision, act_on
 from ..conversion.selection import Patterns
 from .choices import decide
@@ -21,20 +25,21 @@ def check_bits(bits: object) -> None:
 
 def _decide_on_four_bits(model: nn.Module, exclude: Patterns, batches: list[Batch]) -> Decision:
     decision = decide(model, exclude, bits=4)
+    if batches:
+        check_calibration_is_used(decision)
     if not layers_to_calibrate(decision) or any(p.is_meta for p in model.parameters()):
         return decision
     if not batches and (reason := why_no_text(model)):
-        warnings.warn(
-            f"optimize rounds to 4 bits without calibration, since {reason}. That costs "
-            "accuracy; pass a few thousand tokens or rows as calibration=[batch, ...]",
-            stacklevel=5,
+        decision.advice = (
+            f"rounded to 4 bits without calibration, since {reason}. That costs accuracy; pass a "
+            "few thousand tokens or rows as calibration=[batch, ...]"
         )
         return decision
     # The 8-bit model is faster than the float one, and gives the same statistics on every CPU.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the 4-bit model will give the same ones
         observed = act_on("optimize", lambda: decide(model, exclude), inplace=False).eval()
-    round_with_calibration(decision, observed, batches or sample_text(observed))
+    decision.advice = round_with_calibration(decision, observed, batches or sample_text(observed))
     return decision
 
 

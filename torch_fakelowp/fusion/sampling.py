@@ -29,6 +29,7 @@ def _draw(scores: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def sample_text(model: Any) -> list[Batch]:
     """From random first tokens and a fixed seed. ``model`` is a private copy."""
     generator = torch.Generator("cpu").manual_seed(0)
@@ -42,9 +43,10 @@ def sample_text(model: Any) -> list[Batch]:
         return torch.full_like(scores, -torch.inf).scatter_(-1, _draw(scores, generator), 0)
 
     # With no token that ends a text, and none of the penalties that the model came with.
-    model.generation_config = type(model.generation_config)(
-        max_new_tokens=length - 1, do_sample=False
-    )
+    plain = type(model.generation_config)(max_new_tokens=length - 1, do_sample=False)
+    for module in model.modules():  # a wrapper, such as peft's, leaves generating to an inner one
+        if "generation_config" in vars(module):
+            module.generation_config = plain
     try:
         with progress(None, "Sampling", "token", length - 1) as bar, torch.random.fork_rng([]):
             text = model.generate(

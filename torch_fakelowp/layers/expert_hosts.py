@@ -26,7 +26,7 @@ class ExpertsHost(nn.Module):
 
     @staticmethod
     def _layout(module: Any) -> dict[str, Stored]:
-        """By the name that the layer gets."""
+        """By the layer's name. peft would take one that ends in "_proj" for a linear layer."""
         raise NotImplementedError
 
     @staticmethod
@@ -57,17 +57,23 @@ def _runs_only_its_forward(module: Any) -> bool:
 class StandardExperts(ExpertsHost):
     """The interface of ``use_experts_implementation``, which nearly all mixtures have."""
 
+    # Some models look for these two while they load, to see whether they need initial values.
+    gate_up_proj = property(lambda self: self.gate_up)
+    down_proj = property(lambda self: self.down)
+
     @staticmethod
     def _layout(module: Any) -> dict[str, Stored]:
         names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
         return {
-            n: Stored(n, module.is_transposed, f"{n}_bias" if module.has_bias else None)
+            n.removesuffix("_proj"): Stored(
+                n, module.is_transposed, f"{n}_bias" if module.has_bias else None
+            )
             for n in names
         }
 
     def _gate_for_operator(self: Any, x: Tensor) -> str | None:
         """The function's name, if the operator can apply the gate itself."""
-        layer, function = self.gate_up_proj, self._modules.get("act_fn")
+        layer, function = self.gate_up, self._modules.get("act_fn")
         is_plain = (
             getattr(self._apply_gate, "__name__", "") == "_default_apply_gate"
             and hasattr(function, "_function")  # one of our exact ones
@@ -79,10 +85,10 @@ class StandardExperts(ExpertsHost):
 
     def _hidden(self: Any, x: Tensor, experts: Tensor) -> Tensor:
         if not self.has_gate:
-            return self.act_fn(self.up_proj(x, experts))
+            return self.act_fn(self.up(x, experts))
         if gate := self._gate_for_operator(x):
-            return self.gate_up_proj.run(x, experts, None, gate)
-        hidden = self._apply_gate(self.gate_up_proj(x, experts).flatten(0, 1))
+            return self.gate_up.run(x, experts, None, gate)
+        hidden = self._apply_gate(self.gate_up(x, experts).flatten(0, 1))
         return hidden.unflatten(0, experts.shape)
 
     def forward(self: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -90,9 +96,9 @@ class StandardExperts(ExpertsHost):
         experts, shares = sorted((*args, *kwargs.values()), key=Tensor.is_floating_point)
         hidden = self._hidden(hidden_states, experts)
         if not getattr(self, "has_post_expert_norm", False):
-            return self.down_proj(hidden, experts, shares)
-        count = self.down_proj.num_experts
-        results = self.down_proj(hidden, experts).flatten(0, 1)
+            return self.down(hidden, experts, shares)
+        count = self.down.num_experts
+        results = self.down(hidden, experts).flatten(0, 1)
         results = self._apply_post_expert_norm(results, experts.flatten().clamp(max=count - 1))
         return add_shares(results.unflatten(0, experts.shape), shares, experts, count)
 
@@ -102,14 +108,14 @@ class Llama4Experts(ExpertsHost):
 
     @staticmethod
     def _layout(module: Any) -> dict[str, Stored]:
-        return {name: Stored(name, is_transposed=True) for name in ("gate_up_proj", "down_proj")}
+        return {name: Stored(f"{name}_proj", is_transposed=True) for name in ("gate_up", "down")}
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
         x, count = hidden_states.reshape(-1, self.hidden_size), self.num_experts
         owners = torch.arange(count, device=x.device).repeat_interleave(x.shape[0] // count)
         experts = owners.where(x.any(-1), count)[:, None]
-        gate, up = self.gate_up_proj(x, experts).chunk(2, -1)
-        return self.down_proj(up * self.act_fn(gate), experts)[:, 0]
+        gate, up = self.gate_up(x, experts).chunk(2, -1)
+        return self.down(up * self.act_fn(gate), experts)[:, 0]
 
 
 class DbrxExperts(ExpertsHost):
@@ -150,12 +156,10 @@ class InklingSharedExperts(ExpertsHost):
 
     @staticmethod
     def _layout(module: Any) -> dict[str, Stored]:
-        return {name: Stored(name) for name in ("gate_proj", "up_proj", "down_proj")}
+        return {name: Stored(f"{name}_proj") for name in ("gate", "up", "down")}
 
     def forward(self: Any, hidden_states: Tensor, gammas: Tensor) -> Tensor:
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         experts = torch.arange(self.n_shared_experts, device=x.device).expand(x.shape[0], -1)
-        hidden = self.act_fn(self.gate_proj(x, experts)) * self.up_proj(x, experts)
-        return self.down_proj(hidden, experts, gammas.reshape(experts.shape)).view(
-            hidden_states.shape
-        )
+        hidden = self.act_fn(self.gate(x, experts)) * self.up(x, experts)
+        return self.down(hidden, experts, gammas.reshape(experts.shape)).view(hidden_states.shape)

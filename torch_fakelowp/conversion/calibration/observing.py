@@ -17,7 +17,7 @@ def observable_copy(model: nn.Module, kinds: Container[str] = ("linear",)) -> nn
     survey = Survey(model, kinds)
     packed = [found.packed.packed for found in survey.layers if found.packed]
     copied = copy_model(survey, {id(w): borrow(w) for w in (*model.parameters(), *packed)})
-    hosts = [h for h in survey.hosts if not (h.hidden_layers and h.kind.obstacle(h.module))]
+    hosts = [h for h in survey.hosts if not (h.hidden_layers and h.obstacle())]
     return carry_out(Plan(survey, {}, {}, also_open=hosts), copied, {}).eval()
 
 

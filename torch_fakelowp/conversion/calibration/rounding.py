@@ -1,7 +1,5 @@
 """Packs the weights whose scheme can round better if it knows their inputs."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +22,11 @@ def layers_to_calibrate(decision: Decision) -> list[FoundLayer]:
     ]
 
 
+def check_calibration_is_used(decision: Decision) -> None:
+    if not layers_to_calibrate(decision):
+        raise ValueError("calibration was given, but only int4 layers other than tables use it")
+
+
 def _trusted_moments(inputs: Inputs) -> Tensor:
     """With few rows for their width, most of what they show is chance. So the moments are drawn
     towards those of independent inputs of the median size."""
@@ -35,9 +38,15 @@ def _trusted_moments(inputs: Inputs) -> Tensor:
 
 
 @torch.no_grad()
-def round_with_calibration(decision: Decision, observed: nn.Module, batches: list[Batch]) -> None:
-    """Adds to ``decision.packed``. ``observed`` is a private copy of the model, and gets each
-    rounded layer, so that the later ones meet the inputs that they will really have."""
+@torch.autocast("cpu", enabled=False)
+def round_with_calibration(
+    decision: Decision, observed: nn.Module, batches: list[Batch]
+) -> str | None:
+    """Adds to ``decision.packed``, and returns what is worth a warning.
+
+    ``observed`` is a private copy of the model. It gets each rounded layer, so that the later ones
+    meet the inputs that they will really have.
+    """
     by_name = {found.name: (found.layer, swap) for found, swap in decision.swaps.items()}
     packed, unseen = decision.packed, []
     stages = statistics_by_stage(observed, layers_to_calibrate(decision), batches, "Calibrating")
@@ -51,9 +60,9 @@ def round_with_calibration(decision: Decision, observed: nn.Module, batches: lis
                 group = [by_name[name] for name in swap.group or [found.name]]
                 pack_group(group, packed, _trusted_moments(statistics[found.name]))
             replace_module(observed, swap.names, build_layer(found.layer, swap, packed), False)
-    if unseen:
-        warnings.warn(
-            f"calibration gave {len(unseen)} layer(s) no input, or only zeros, so they are rounded "
-            f"without it; the first is {printable(unseen[0]) or 'the model'}",
-            stacklevel=6,
-        )
+    if not unseen:
+        return None
+    return (
+        f"rounded {len(unseen)} layer(s) without calibration, which gave them no input, or only "
+        f"zeros; the first is {printable(unseen[0]) or 'the model'}"
+    )

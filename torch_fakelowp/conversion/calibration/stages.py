@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .batches import Batch
 from .observing import first_input
@@ -67,18 +68,25 @@ def _links(model: nn.Module, names: list[str], batch: Batch) -> set[tuple[str, s
     calls: Counter[str] = Counter()
     repeatable: set[str] = set()
     latest: dict[str, Tensor] = {}
+    results = WeakIdKeyDictionary()
 
     def before(name: str, args: Any, kwargs: Any) -> None:
         calls[name] += 1
-        x = first_input(args, kwargs)
-        if isinstance(x, Tensor) and all(
-            isinstance(v, _PLAIN) for v in tree_leaves((args, kwargs))
+        x, leaves = first_input(args, kwargs), tree_leaves((args, kwargs))
+        # Only the first input is carried from stage to stage, so another would go stale.
+        has_second = any(isinstance(v, Tensor) and v in results for v in leaves[1:])
+        if (
+            isinstance(x, Tensor)
+            and not (x.is_nested or has_second)
+            and all(isinstance(v, _PLAIN) for v in leaves)
         ):
             repeatable.add(name)
             links.update((last, name) for last, y in latest.items() if torch.equal(x, y))
 
     def after(name: str, _module: nn.Module, _args: Any, result: Any) -> None:
         latest.clear()
+        for tensor in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+            results[tensor] = None
         if (
             isinstance(y := main_output(result), Tensor)
             and not y.is_nested

@@ -1,7 +1,8 @@
 """Gathers the second moments of layers' inputs, for one stage of a model at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...native.library import ops
 from ..finding import FoundLayer
 from .batches import Batch
 from .observing import first_input
+from .padding import without_padding
 from .stages import (
     Stage,
     chains_of,
@@ -37,44 +39,45 @@ Statistics = dict[str, Inputs]
 
 
 class _Gatherer:
-    def __init__(self, observed: nn.Module, layers: list[FoundLayer]) -> None:
-        self._observed, self._kinds = observed, {found.name: found.kind for found in layers}
+    """Adds up the statistics of one stage."""
+
+    def __init__(self, observed: nn.Module, layers: Mapping[str, FoundLayer]) -> None:
+        self._observed, self._layers = observed, layers
+        self._is_encoder_decoder = getattr(
+            getattr(observed, "config", None), "is_encoder_decoder", False
+        )
+        self._statistics: Statistics = {}
+        self._latest: tuple[Tensor, Inputs | None, Inputs] | None = None
+
+    def _extended(self, before: Inputs | None, rows: Tensor) -> Inputs:
+        """Layers that read the same input, such as queries and keys, get the same object."""
+        if self._latest and self._latest[1] is before and torch.equal(self._latest[0], rows):
+            return self._latest[2]
+        moments, count = (before.moments, before.rows) if before else (None, 0)
+        after = Inputs(ops.float_matmul(rows.t(), rows, moments), count + len(rows))
+        self._latest = rows, before, after
+        return after
+
+    def _add(self, batch: Batch, name: str, args: Any, kwargs: Any) -> None:
+        x = without_padding(name, first_input(args, kwargs), batch.kwargs, self._is_encoder_decoder)
+        rows = self._layers[name].kind.input_rows(self._observed.get_submodule(name), x)
+        if rows is not None:
+            floats = rows.to(torch.float32, copy=True)
+            self._statistics[name] = self._extended(self._statistics.get(name), floats)
 
     def over(
-        self, stage: Stage, module: nn.Module, calls: Iterable[tuple[Batch, Batch]]
+        self, stage: Stage, module: nn.Module, calls: list[Batch], batches: list[Batch]
     ) -> Statistics:
-        """Runs ``module`` on each call, which comes with the user's batch that led to it."""
-        statistics: Statistics = {}
-        # The last layer's input and its statistics before and after, which its siblings can share.
-        latest: list[Any] = [None, None, None]
-
-        def add(name: str, args: Any, kwargs: Any) -> None:
-            x, before = first_input(args, kwargs), statistics.get(name)
-            rows = self._rows(name, x, batch.kwargs.get("attention_mask"))
-            if rows is None:
-                return
-            if latest[0] is None or latest[1] is not before or not torch.equal(latest[0], rows):
-                moments = ops.float_matmul(rows.t(), rows, before and before.moments)
-                latest[:] = (
-                    rows,
-                    before,
-                    Inputs(moments, len(rows) + (before.rows if before else 0)),
-                )
-            statistics[name] = latest[2]
-
-        with watching_calls(self._observed, list(stage.layers), add, first=False):
-            for call, batch in calls:  # noqa: B007  (`add` reads it)
+        """Runs ``module`` on each call. ``batches`` are those of the user's that led to them."""
+        for call, batch in zip(calls, batches, strict=True):
+            with watching_calls(
+                self._observed, list(stage.layers), partial(self._add, batch), first=False
+            ):
                 call.run(module)
-        for name, inputs in statistics.items():
+        for name, inputs in self._statistics.items():
             if not inputs.moments.isfinite().all():
                 raise ValueError(f"calibration gives layer {name!r} inputs that are not finite")
-        return {name: inputs for name, inputs in statistics.items() if inputs.moments.any()}
-
-    def _rows(self, name: str, x: Tensor, real: Any) -> Tensor | None:
-        if isinstance(real, Tensor) and real.shape == x.shape[:-1] and not real.is_floating_point():
-            x = x[real.bool()]  # padding says nothing about the data
-        rows = self._kinds[name].input_rows(self._observed.get_submodule(name), x)
-        return None if rows is None else rows.to(torch.float32, copy=True)
+        return {name: inputs for name, inputs in self._statistics.items() if inputs.moments.any()}
 
 
 def _merged(chains: list[list[Stage]]) -> list[list[Stage]]:
@@ -91,19 +94,20 @@ def _merged(chains: list[list[Stage]]) -> list[list[Stage]]:
 
 
 def _follow(
-    observed: nn.Module, gatherer: _Gatherer, chain: list[Stage], batches: list[Batch]
+    observed: nn.Module, layers: Mapping[str, FoundLayer], chain: list[Stage], batches: list[Batch]
 ) -> Iterator[tuple[Stage, Statistics]]:
     if len(chain) == 1:
-        yield chain[0], gatherer.over(chain[0], observed, zip(batches, batches, strict=True))
+        yield chain[0], _Gatherer(observed, layers).over(chain[0], observed, batches, batches)
         return
     recorded = [record_calls(observed, chain, batch) for batch in batches]
     calls = [each.pop(chain[0].name) for each in recorded]
-    for stage, following in zip(chain, [*chain[1:], None], strict=True):
-        pairs = zip(calls, batches, strict=True)
-        yield stage, gatherer.over(stage, observed.get_submodule(stage.name), pairs)
-        for index, each in enumerate(recorded if following else ()):
-            result = calls[index].run(observed.get_submodule(stage.name))
-            calls[index] = with_input(each.pop(following.name), main_output(result))  # type: ignore[union-attr]
+    for previous, stage in zip([None, *chain], chain, strict=False):
+        if previous is not None:
+            for index, each in enumerate(recorded):
+                result = calls[index].run(observed.get_submodule(previous.name))
+                calls[index] = with_input(each.pop(stage.name), main_output(result))
+        module = observed.get_submodule(stage.name)
+        yield stage, _Gatherer(observed, layers).over(stage, module, calls, batches)
 
 
 def statistics_by_stage(
@@ -114,13 +118,13 @@ def statistics_by_stage(
     ``observed`` is a private copy of the model. Whatever the caller changes in it between two
     stages shows in the statistics of the later ones.
     """
-    for module in observed.modules():
+    for module in observed.modules():  # a block that grows a cache cannot be run twice
         if getattr(vars(module).get("config"), "use_cache", None) is True:
             module.config.use_cache = False  # type: ignore[union-attr]
-    by_name, gatherer = {found.name: found for found in layers}, _Gatherer(observed, layers)
+    by_name = {found.name: found for found in layers}
     chains = chains_of(observed, stages_of(list(by_name)), batches)
     chains = chains if len(chains) <= MOST_PASSES else _merged(chains)
-    steps = (step for chain in chains for step in _follow(observed, gatherer, chain, batches))
+    steps = (step for chain in chains for step in _follow(observed, by_name, chain, batches))
     for stage, statistics in progress(steps, description, "stage", sum(map(len, chains))):
         yield [by_name[name] for name in stage.layers], statistics
         statistics.clear()  # the caller still holds it while the next stage is gathered

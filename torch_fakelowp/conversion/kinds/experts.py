@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...layers import expert_hosts
-from ...layers.expert_hosts import ExpertsHost, by_expert
+from ...layers.expert_hosts import ExpertsHost, Stored, by_expert
 from ...layers.experts import ExpertsLinear, PackedExperts
 from ...layers.packed import LayerParts, PackedModule
 from ...layers.subclasses import joined_class
@@ -41,6 +41,15 @@ def _place_of(host: nn.Module, path: str) -> tuple[nn.Module, str]:
     return host.get_submodule(owner), name
 
 
+def _view_as_layer(host: nn.Module, stored: Stored, count: int | None) -> nn.Module:
+    whole, bias = getattr(*_place_of(host, stored.weight)), None
+    weight = nn.Parameter(by_expert(whole.detach(), stored, count), whole.requires_grad)
+    if stored.bias:
+        rows = getattr(*_place_of(host, stored.bias))
+        bias = nn.Parameter(rows.detach().flatten(), rows.requires_grad)
+    return ExpertsLinear(weight, bias).train(host.training)
+
+
 def routers_in(module: nn.Module) -> list[nn.Module]:
     """The children that choose among the experts beside them."""
     children = module._modules
@@ -67,20 +76,8 @@ class ExpertsHostKind(HostKind):
         if host_type is None or isinstance(host, ExpertsHost):
             return {}
 
-        def view(path: str, change: Any) -> nn.Parameter:
-            whole = getattr(*_place_of(host, path))
-            return nn.Parameter(change(whole.detach()), whole.requires_grad)
-
-        return {
-            name: ExpertsLinear(
-                view(
-                    stored.weight,
-                    lambda w, stored=stored: by_expert(w, stored, host_type._count(host)),
-                ),
-                view(stored.bias, Tensor.flatten) if stored.bias else None,
-            ).train(host.training)
-            for name, stored in host_type._layout(host).items()
-        }
+        layout, count = host_type._layout(host), host_type._count(host)
+        return {name: _view_as_layer(host, stored, count) for name, stored in layout.items()}
 
     def obstacle(self, host: nn.Module) -> str | None:
         own_forward = [name for name in added_members(host, _is_stock) if name == "forward"]
@@ -107,10 +104,12 @@ class ExpertsHostKind(HostKind):
     def close(self, host: Any) -> nn.Module:
         if not isinstance(host, ExpertsHost):
             return host
-        for name, stored in host._layout(host).items():
+        layout, count = host._layout(host), host._count(host)
+        host.__class__ = host._original_type  # type: ignore[assignment]
+        for name, stored in layout.items():
             layer: Any = host._modules.pop(name)
             weight = layer.weight.detach().mT if stored.is_transposed else layer.weight.detach()
-            weight = weight if host._count(host) is None else weight.flatten(0, 1)
+            weight = weight if count is None else weight.flatten(0, 1)
             setattr(
                 *_place_of(host, stored.weight),
                 nn.Parameter(weight.contiguous(), layer.weight.requires_grad),
@@ -118,7 +117,6 @@ class ExpertsHostKind(HostKind):
             if stored.bias:
                 bias = layer.bias.detach().view(layer.num_experts, -1)
                 setattr(*_place_of(host, stored.bias), nn.Parameter(bias, layer.bias.requires_grad))
-        host.__class__ = host._original_type  # type: ignore[assignment]
         return host
 
 
