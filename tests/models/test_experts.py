@@ -214,3 +214,14 @@ def test_calibration_ignores_padding_that_reaches_the_experts():
         for ids in (X, X.where(mask > 0, 7))
     ]
     torch.testing.assert_close(*states)
+
+
+def test_experts_without_a_gate():
+    from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
+
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 40, "n_routed_experts": 4}
+    experts, inputs = NemotronHExperts(transformers.NemotronHConfig(**sizes)), routing()
+    for weight in experts.parameters():
+        weight.data.normal_()
+    packed = flp.convert(experts, flp.FloatConfig(), kinds="all")
+    assert relative_error(output_of(packed, *inputs), output_of(experts, *inputs)) < 1e-5
