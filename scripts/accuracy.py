@@ -25,7 +25,6 @@ BERT = "google-bert/bert-base-uncased"
 LANGUAGE_MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 VERSIONS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "optimize": flp.optimize,
-    "int4": partial(flp.convert, config=flp.Int4Config()),
     "rotated": partial(flp.convert, config=flp.Int8Config(rotate=True)),
     "group (default)": flp.convert,
     "row": partial(flp.convert, config=flp.Int8Config(activations="row")),
@@ -63,13 +62,7 @@ def main() -> None:
             logits = make(model)(tokens).logits
             rows[name].append(f"{kl_divergence(expected, logits):.4f}")
 
-    header = [
-        "version",
-        "MiniLM cosine, mean / min",
-        "BERT error",
-        "distilgpt2 KL",
-        "SmolLM2-135M KL",
-    ]
+    header = ["int8", "MiniLM cosine, mean / min", "BERT error", "distilgpt2 KL", "SmolLM2-135M KL"]
     print(format_table([header, *rows.values()], "<>>>>"))
 
 

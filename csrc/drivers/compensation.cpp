@@ -182,7 +182,7 @@ QuantizedWeight quantize_compensated(const Cpu& cpu, const Input& weight,
   factor(cpu, lower, depth);
   const double wider = widening(lower, depth);
   QuantizedWeight quantized(weight.rows, depth);
-  run_ranges(cpu.threads, weight.rows, 1, static_cast<double>(depth * (64 + depth / 32)),
+  run_ranges(cpu.threads, weight.rows, 1, static_cast<double>(depth * (2048 + depth)) / 32,
              [&](Range rows) {
                for (const Range slab : even_pieces(rows, kSlabRows, 1)) {
                  round_slab({cpu.kernels, {}}, weight, factors, lower, wider, slab, quantized);

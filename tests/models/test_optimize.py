@@ -325,3 +325,10 @@ def test_a_patch_convolution_behaves_as_torchs():
         output_of(fast, x[:, :2])
     traced = torch.jit.trace(fast, x)
     assert "not implemented" in error_of(traced(x.requires_grad_()).sum().backward)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_a_norm_without_a_weight_checks_its_width(norm):
+    fast = flp.optimize(norm(8, elementwise_affine=False))
+    with pytest.raises(AssertionError, match="another width"):
+        fast(torch.ones(2, 9))
