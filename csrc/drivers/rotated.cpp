@@ -59,7 +59,7 @@ class Operands {
 
 void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedProduct& product,
               Part part, bool is_split) {
-  const auto& [weight, epilogue] = product;
+  const RotatedWeight* weight = product.weight;
   const auto [rows, outputs] = part;
   const ProductKernel<ScaledArgs>& tiles = kernels.integer.multiply_rotated;
   const bool expands = weight->is_int4 && (rows.size() > 1 || is_split);
@@ -69,7 +69,7 @@ void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedPro
       outputs.size(), expands ? tile_width : round_up(kSheetResults / rows.size(), tile_width));
   const Operands operands(kernels.integer, x, *weight, expands ? width : 0);
   Scratch scratch;
-  StoreStage stage(kernels.store, epilogue, rows.size(), width, scratch);
+  StoreStage stage(kernels.store, product.epilogue, rows.size(), width, scratch);
   for (const Range columns : Pieces{outputs, width}) {
     Int8Args args = operands.for_columns(columns);
     args.sums = {.rows = rows.size(), .columns = columns.size()};
