@@ -165,3 +165,8 @@ def tiny_bert(class_name):
         vocab_size=len(words), num_hidden_layers=1, num_attention_heads=2, **sizes
     )
     return getattr(transformers, class_name)(config).eval(), tokenizer
+
+
+def linear_of(config, packed, bias=None):
+    """A scheme's linear operator, as the references for other kinds take it."""
+    return lambda rows: config.multiply(torch.from_numpy(rows.copy()), packed, bias).numpy()

@@ -64,18 +64,23 @@ struct Input {
            (row * row_stride + column * column_stride) * size_of(dtype);
   }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
-  // These three take an Input whose rows are not picked.
+  // The rest take an Input whose rows are not picked.
   Input pick(std::span<const int64_t> numbers) const {
     return {data, dtype, std::ssize(numbers), columns, row_stride, column_stride, numbers.data()};
   }
-  Input part(Range some_rows) const {
-    return {
-        address(some_rows.begin, 0), dtype, some_rows.size(), columns, row_stride, column_stride};
+  Input part(Range some_rows) const { return part(some_rows, {0, columns}); }
+  Input part(Range some_rows, Range some_columns) const {
+    return {address(some_rows.begin, some_columns.begin),
+            dtype,
+            some_rows.size(),
+            some_columns.size(),
+            row_stride,
+            column_stride};
   }
   Input transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
 };
 
-// Contiguous, row after row.
+// Rows lie `columns` apart. A product may fill only the first of those.
 struct Output {
   void* data = nullptr;
   Dtype dtype = Dtype::kFloat32;

@@ -21,7 +21,8 @@ void quantize_results(const float* results, int64_t count, Quantization quantiza
 
 bool has_second_pass(const Epilogue& epilogue) {
   return epilogue.function != Function::kIdentity || epilogue.gate.present() ||
-         epilogue.residual.present();
+         epilogue.residual.present() || epilogue.addend.present() ||
+         epilogue.affine.scales != nullptr;
 }
 
 Sheet<const float> sheet_of(const Input& operand, Range rows, Range columns) {
@@ -31,6 +32,16 @@ Sheet<const float> sheet_of(const Input& operand, Range rows, Range columns) {
 }
 
 }  // namespace
+
+Epilogue Epilogue::part(Range rows, Range columns) const {
+  Epilogue rest = *this;
+  for (Input* operand : {&rest.bias, &rest.gate, &rest.residual, &rest.addend}) {
+    if (operand->present()) *operand = operand->part(rows, columns);
+  }
+  rest.affine = affine.from(columns.begin);
+  rest.y.data = y.address(rows.begin, columns.begin);
+  return rest;
+}
 
 StoreStage::StoreStage(const StoreKernels& kernels, const Epilogue& epilogue, int64_t most_rows,
                        int64_t most_columns, Scratch& scratch)
@@ -65,7 +76,9 @@ void StoreStage::finish(Range rows, Range columns) const {
                   .y = staging_,
                   .y_stride = stride_,
                   .gate = sheet_of(epilogue_.gate, rows, columns),
-                  .residual = sheet_of(epilogue_.residual, rows, columns)};
+                  .residual = sheet_of(epilogue_.residual, rows, columns),
+                  .addend = sheet_of(epilogue_.addend, rows, columns),
+                  .affine = epilogue_.affine.from(columns.begin)};
   if (y.dtype == Dtype::kFloat32) {
     args.y = static_cast<float*>(y.address(rows.begin, columns.begin));
     args.y_stride = y.columns;

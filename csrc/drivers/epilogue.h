@@ -16,7 +16,8 @@ struct Quantization {
   int32_t zero_point = 0;
 };
 
-// y = function(product + bias_factor * bias) * gate + residual in float32, and then in y's type.
+// y = function(affine(product + bias_factor * bias) + addend) * gate + residual in float32, and
+// then in y's type.
 struct Epilogue {
   Input bias = {};        // one row, or the output's shape
   float bias_factor = 1;  // 0 ignores the bias, even a NaN
@@ -25,6 +26,11 @@ struct Epilogue {
   Quantization y_quantization = {};  // for a uint8 y
   Input gate = {};                   // float32 rows; it may be y itself
   Input residual = {};               // likewise
+  Input addend = {};                 // likewise
+  Affine affine = {};
+
+  // For a product that gives just this part of y.
+  Epilogue part(Range rows, Range columns) const;
 };
 
 // Carries out an epilogue, one sheet of the output at a time. A store kernel gives product + bias

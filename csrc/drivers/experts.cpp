@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 #include <numeric>
 #include <vector>
 
 #include "base/float_environment.h"
-#include "drivers/rotated.h"
+#include "drivers/rotated_tokens.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
 
@@ -30,13 +29,13 @@ bool reuses_rows(const Cpu& cpu, const ExpertsCall& call) {
 
 class Mixture {
  public:
-  Mixture(const Cpu& cpu, const StackedWeight& weight, const ExpertsCall& call)
+  Mixture(const Cpu& cpu, const AnyProduct& weight, const ExpertsCall& call)
       : cpu_(cpu),
         weight_(weight),
         call_(call),
-        product_(weight.product_with(cpu, call.x, reuses_rows(cpu, call))),
         slots_(call.experts.size()),
         x_rows_(slots_.size()) {
+    if (weight.rotated && reuses_rows(cpu, call)) tokens_.emplace(cpu, call.x, *weight.rotated);
     std::iota(slots_.begin(), slots_.end(), 0);
     const auto expert_of = [&call](int64_t slot) { return call.experts[slot]; };
     std::ranges::stable_sort(slots_, {}, expert_of);
@@ -104,13 +103,17 @@ class Mixture {
   Sheet<float> multiply(const Cpu& cpu, const Job& job, Range columns, Scratch& scratch) const {
     const int64_t rows = job.places.size();
     const int64_t first = job.expert * each() + columns.begin;
-    const Range outputs{round_down(first, weight_.cut),
-                        std::min(round_up(first + columns.size(), weight_.cut), weight_.outputs)};
-    const Input bias =
-        call_.bias.present() ? call_.bias.transposed().part(outputs).transposed() : Input{};
+    const Range outputs = weight_.widened({first, first + columns.size()});
     auto* results = scratch.take<float>(rows * outputs.size());
-    product_(cpu, std::span(x_rows_).subspan(job.places.begin, rows), outputs,
-             {.bias = bias, .y = {results, Dtype::kFloat32, outputs.size()}});
+    const Epilogue epilogue{
+        .bias = call_.bias.present() ? call_.bias.part({0, 1}, outputs) : Input{},
+        .y = {results, Dtype::kFloat32, outputs.size()}};
+    const std::span picked = std::span(x_rows_).subspan(job.places.begin, rows);
+    if (tokens_) {
+      tokens_->multiply(cpu, picked, outputs, epilogue);
+    } else {
+      weight_.run(cpu, call_.x.pick(picked), outputs, epilogue);
+    }
     return {results + (first - outputs.begin), rows, columns.size(), outputs.size()};
   }
 
@@ -128,9 +131,9 @@ class Mixture {
   }
 
   const Cpu& cpu_;
-  const StackedWeight& weight_;
+  const AnyProduct& weight_;
   const ExpertsCall& call_;
-  ExpertProduct product_;
+  std::optional<RotatedTokens> tokens_;
   // Sorted by expert: each slot's number, and its row of x.
   std::vector<int64_t> slots_;
   std::vector<int64_t> x_rows_;
@@ -140,21 +143,7 @@ class Mixture {
 
 }  // namespace
 
-StackedWeight stacked(const RotatedWeight& weight) {
-  const auto product_with = [weight](const Cpu& all, const Input& x, bool is_reused) {
-    const auto prepared =
-        is_reused ? std::make_shared<PreparedRows>(all, x, weight.factors.bytes) : nullptr;
-    return [=](const Cpu& cpu, std::span<const int64_t> rows, Range outputs,
-               const Epilogue& epilogue) {
-      const RotatedWeight part = weight.part(outputs);
-      const RotatedProduct product{&part, epilogue};
-      rotated_linear(cpu, x.pick(rows), {&product, 1}, nullptr, prepared.get());
-    };
-  };
-  return {weight.outputs, weight.inputs, RotatedWeight::cut(), product_with};
-}
-
-void experts_linear(const Cpu& cpu, const StackedWeight& weight, const ExpertsCall& call) {
+void experts_linear(const Cpu& cpu, const AnyProduct& weight, const ExpertsCall& call) {
   if (call.y.columns == 0) return;
   const IeeeArithmetic ieee;
   const Mixture mixture(cpu, weight, call);

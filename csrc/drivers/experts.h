@@ -10,43 +10,13 @@
 // A row's result never depends on the other rows of its job.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <span>
 
 #include "base/matrix.h"
-#include "drivers/cpu.h"
-#include "drivers/epilogue.h"
-#include "format/rotated.h"
+#include "drivers/any_product.h"
 
 namespace fakelowp {
-
-// Multiplies some rows of x by a range of the weight's outputs.
-using ExpertProduct =
-    std::function<void(const Cpu&, std::span<const int64_t> rows, Range outputs, const Epilogue&)>;
-
-struct StackedWeight {
-  int64_t outputs;  // of all experts together
-  int64_t inputs;
-  int64_t cut;  // ranges of outputs start and end at multiples of this, or at the last one
-  // `is_reused` says whether several experts or threads take each row.
-  std::function<ExpertProduct(const Cpu&, const Input& x, bool is_reused)> product_with;
-};
-
-// `multiply(cpu, part of the weight, x, epilogue)` runs the scheme's driver.
-template <typename Weight, typename Multiply>
-StackedWeight stacked(const Weight& weight, Multiply multiply) {
-  const auto product_with = [=](const Cpu& /*cpu*/, const Input& x, bool /*is_reused*/) {
-    return [=](const Cpu& cpu, std::span<const int64_t> rows, Range outputs,
-               const Epilogue& epilogue) {
-      multiply(cpu, weight.part(outputs), x.pick(rows), epilogue);
-    };
-  };
-  return {weight.outputs, weight.inputs, weight.cut(), product_with};
-}
-
-// The experts share their factors, so a token is rotated and quantized once for all of them.
-StackedWeight stacked(const RotatedWeight& weight);
 
 struct ExpertsCall {
   Input x;        // a row for each token, or for each slot
@@ -63,6 +33,6 @@ struct ExpertsCall {
   Output y;
 };
 
-void experts_linear(const Cpu& cpu, const StackedWeight& weight, const ExpertsCall& call);
+void experts_linear(const Cpu& cpu, const AnyProduct& weight, const ExpertsCall& call);
 
 }  // namespace fakelowp

@@ -1,71 +1,15 @@
 #include "drivers/quantized_rows.h"
 
-#include <cmath>
 #include <cstring>
-#include <utility>
 
-#include "base/narrow_float.h"
-#include "runtime/partition.h"
+#include "drivers/row_scale.h"
 
 namespace fakelowp {
-namespace {
-
-// Leaves room for a band's rounding, so that level * step + offset stays inside int16.
-constexpr float kGroupPeak = 32000;
-constexpr float kInt16Peak = INT16_MAX;
-
-struct RowScale {
-  RowQuantizer quantizer;
-  float scale;
-  float magnitude;
-};
-
-// The power of two at or below a row's largest magnitude, and its inverse. Both are normal numbers.
-struct Magnitude {
-  float value;
-  float inverse;
-};
-
-Magnitude magnitude_of(RowExtent extent) {
-  const float largest = std::max(-extent.low, extent.high);
-  const uint32_t exponent = std::clamp(bits_of(largest) >> 23 & 0xFF, 1U, 253U);
-  return {float_of(exponent << 23), float_of((254 - exponent) << 23)};
-}
-
-RowScale scale_for(RowExtent extent, Activations activations) {
-  const float largest = std::max(-extent.low, extent.high);
-  if (largest == 0) return {{1, 0, 0}, 0, 1};
-  const auto [magnitude, normalizer] = magnitude_of(extent);
-  if (activations == Activations::kRow) {
-    const float span = extent.high * normalizer - extent.low * normalizer;
-    const float gain = UINT8_MAX / span;
-    const auto zero_point = static_cast<int32_t>(round_to_integer(-extent.low * normalizer * gain));
-    return {{normalizer, gain, zero_point}, span / UINT8_MAX, magnitude};
-  }
-  const float peak = activations == Activations::kGroup ? kGroupPeak : kInt16Peak;
-  return {{normalizer, peak / (largest * normalizer), 0}, largest * normalizer / peak, magnitude};
-}
-
-}  // namespace
 
 RowForm row_form(const IntegerCall& call) {
   if (call.activations == Activations::kGroup) return RowForm::kBands;
   if (call.activations == Activations::kInt16) return RowForm::kWords;
   return call.spill > 0 ? RowForm::kPairs : RowForm::kBytes;
-}
-
-PreparedRows::PreparedRows(const Cpu& cpu, const Input& x, const uint8_t* factors)
-    : depth(round_up(x.columns, kBandDepth)), bytes(new uint8_t[x.rows * depth]), rows(x.rows) {
-  const IntegerCall call{.x = x, .activations = Activations::kRow, .epilogue = {}};
-  run_ranges(cpu.threads, x.rows, 1, static_cast<double>(2 * depth), [&](Range part) {
-    Scratch scratch;
-    QuantizedRows one(cpu.kernels.integer, call, {.capacity = 1}, scratch);
-    for (int64_t row = part.begin; row < part.end; ++row) {
-      one.load({row, row + 1}, {nullptr, factors, nullptr});
-      std::copy_n(one.slice(0, 0), depth, bytes.get() + row * depth);
-      rows[row] = {*one.shifts(), *one.scales(), *one.magnitudes()};
-    }
-  });
 }
 
 QuantizedRows::QuantizedRows(const IntegerKernels& kernels, const IntegerCall& call, Shape shape,
@@ -100,10 +44,12 @@ bool QuantizedRows::load(Range rows, Prologue prologue) {
   }
   loaded_ = rows;
   loaded_factors_ = prologue.factors;
+  if (prologue.ready != nullptr) {
+    prologue.ready->copy(rows, {bytes(rows.size()), shifts_, scales_, magnitudes_});
+    return true;
+  }
   for (int64_t index = 0; index < rows.size(); ++index) {
-    if (prologue.prepared != nullptr) {
-      copy_prepared(*prologue.prepared, call_.x.picked_rows[rows.begin + index], index);
-    } else if (call_.activations == Activations::kQuantized) {
+    if (call_.activations == Activations::kQuantized) {
       copy_row(rows.begin + index, index);
     } else {
       quantize_row(rows.begin + index, index, prologue);
@@ -154,11 +100,8 @@ void QuantizedRows::quantize_row(int64_t row, int64_t index, Prologue prologue) 
         kernels_.rotate_row({x, count, unrotated.inverse, prologue.factors, staging_, upcoming});
     x = staging_;
   }
-  RowScale scale = extent.is_finite() ? scale_for(extent, call_.activations) : RowScale{{}, 0, NAN};
-  if (prologue.factors != nullptr) {
-    // The rotated row was near 1 already, so its own magnitude can join the scale.
-    scale.scale *= std::exchange(scale.magnitude, unrotated.value);
-  }
+  const RowScale scale = prologue.factors != nullptr ? rotated_scale_for(extent, unrotated)
+                                                     : scale_for(extent, call_.activations);
   scales_[index] = scale.scale;
   magnitudes_[index] = scale.magnitude;
   shifts_[index] = is_8_bit(form_) ? kernels_.bytes.flip - scale.quantizer.zero_point : 0;
@@ -188,13 +131,6 @@ void QuantizedRows::copy_row(int64_t row, int64_t index) {
   scales_[index] = call_.x_quantization.scale;
   magnitudes_[index] = 1;
   shifts_[index] = flip - call_.x_quantization.zero_point;
-}
-
-void QuantizedRows::copy_prepared(const PreparedRows& prepared, int64_t row, int64_t index) {
-  std::copy_n(prepared.bytes.get() + row * prepared.depth, prepared.depth, data_ + index * stride_);
-  shifts_[index] = prepared.rows[row].shift;
-  scales_[index] = prepared.rows[row].scale;
-  magnitudes_[index] = prepared.rows[row].magnitude;
 }
 
 // Turns a row of kBytes into kPairs.

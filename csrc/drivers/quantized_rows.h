@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <vector>
 
 #include "drivers/integer_call.h"
 #include "drivers/pointwise.h"
@@ -25,18 +23,20 @@ RowForm row_form(const IntegerCall& call);
 // Whether the values are 8 bits wide, and so have a zero point.
 constexpr bool is_8_bit(RowForm form) { return form == RowForm::kBytes || form == RowForm::kPairs; }
 
-// Rows of kBytes that were rotated and quantized ahead, since several products will pick from them.
-struct PreparedRows {
-  PreparedRows(const Cpu& cpu, const Input& x, const uint8_t* factors);
+// Rows of kBytes, each with what it stands for: x = (value + shift) * scale * magnitude.
+struct ByteRows {
+  Sheet<uint8_t> values;
+  int32_t* shifts;
+  float* scales;
+  float* magnitudes;
+};
 
-  struct Row {
-    int32_t shift;
-    float scale;
-    float magnitude;
-  };
-  int64_t depth;
-  std::unique_ptr<uint8_t[]> bytes;
-  std::vector<Row> rows;
+// Rows that were rotated and quantized ahead, because their values meet several products: a token
+// goes to several experts, and a pixel lies in several patches.
+class ReadyRows {
+ public:
+  virtual ~ReadyRows() = default;
+  virtual void copy(Range rows, const ByteRows& target) const = 0;
 };
 
 class QuantizedRows {
@@ -56,8 +56,8 @@ class QuantizedRows {
   // What is done to a float row before it is quantized.
   struct Prologue {
     const Norm* norm;
-    const uint8_t* factors;        // to rotate it with
-    const PreparedRows* prepared;  // if not null, it has the rows that x picks, and they are copied
+    const uint8_t* factors;  // to rotate it with
+    const ReadyRows* ready;  // if not null, x gives only their shape
   };
 
   // Returns false if it holds those rows already, rotated with the same factors.
@@ -83,7 +83,6 @@ class QuantizedRows {
   const float* float_row(int64_t row);
   void quantize_row(int64_t row, int64_t index, Prologue prologue);
   void copy_row(int64_t row, int64_t index);
-  void copy_prepared(const PreparedRows& prepared, int64_t row, int64_t index);
   void spread_pairs(int64_t index);
   void sum_row(int64_t index);
 

@@ -162,10 +162,8 @@ void run_task(const KernelSet& kernels, const Input& input, QuantizedRows::Prolo
   }
 }
 
-}  // namespace
-
-void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
-                    const Norm* norm, const PreparedRows* prepared) {
+void run_products(const Cpu& cpu, const Input& x, QuantizedRows::Prologue prologue,
+                  std::span<const RotatedProduct> products) {
   const Weights all(products);
   if (x.rows == 0 || all.outputs == 0) return;
   const Tuning tuning = cpu.kernels.integer.multiply_rotated.tuning;
@@ -181,14 +179,26 @@ void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProdu
       .row_multiple = tuning.tile.rows,
       .column_multiple = 1,
       .element_cost = width * (depth / tuning.products_per_cycle + 0.5),
-      .row_cost = depth * 1.5,
+      .row_cost = depth * (prologue.ready != nullptr ? 0.1 : 1.5),
       .column_cost = width * depth / cpu.weights_per_cycle,
       .most_slab_rows = round_down(most_rows, tuning.tile.rows),
       .part_columns = tuning.tile.panels_for(x.rows) * (x.rows == 1 ? streamed_tiles : 1)};
-  const auto task = [&](PartQueue& parts) {
-    run_task(cpu.kernels, x, {norm, nullptr, prepared}, products, parts);
-  };
+  const auto task = [&](PartQueue& parts) { run_task(cpu.kernels, x, prologue, products, parts); };
   run_tasks(cpu.threads, work, std::cref(task));
+}
+
+}  // namespace
+
+void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
+                    const Norm* norm) {
+  for (const RotatedProduct& product : products) product.weight->check_has_one_tap();
+  run_products(cpu, x, {norm, nullptr, nullptr}, products);
+}
+
+void rotated_linear(const Cpu& cpu, const ReadyRows& x, int64_t rows, const RotatedWeight& weight,
+                    const Epilogue& epilogue) {
+  const RotatedProduct product{&weight, epilogue};
+  run_products(cpu, {.rows = rows, .columns = weight.depth}, {nullptr, nullptr, &x}, {&product, 1});
 }
 
 }  // namespace fakelowp

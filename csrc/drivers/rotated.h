@@ -18,6 +18,10 @@ struct RotatedProduct {
 // Multiplies x, or its norm, by each weight. Weights with the same factors share one rotation and
 // quantization of it. A product may take an earlier one of the same shape as its gate.
 void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
-                    const Norm* norm = nullptr, const PreparedRows* prepared = nullptr);
+                    const Norm* norm = nullptr);
+
+// For `rows` that are rotated and quantized already.
+void rotated_linear(const Cpu& cpu, const ReadyRows& x, int64_t rows, const RotatedWeight& weight,
+                    const Epilogue& epilogue);
 
 }  // namespace fakelowp

@@ -8,6 +8,7 @@
 #include "format/panels.h"
 #include "format/rotated.h"
 #include "format/sparse.h"
+#include "format/table.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
 
@@ -28,6 +29,7 @@ auto with_weight(Packed packed, const Visit& visit) {
     case PackedKind::kFp16:
     case PackedKind::kFloat:
     case PackedKind::kTensorCore: return visit(open_panels(packed, kind));
+    case PackedKind::kTable: return visit(open_table(packed));
   }
   fail("packed holds a weight of kind ", name_of(kind));
 }

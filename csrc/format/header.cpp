@@ -24,6 +24,11 @@ uint64_t checksum_of(Packed packed) {
   return state;
 }
 
+// Nothing is multiplied by a table, so only the header limits its rows.
+int64_t most_outputs(PackedKind kind) {
+  return kind == PackedKind::kTable ? INT32_MAX : kMaxFeatures;
+}
+
 }  // namespace
 
 const char* name_of(PackedKind kind) {
@@ -35,6 +40,7 @@ const char* name_of(PackedKind kind) {
     case PackedKind::kTensorCore: return "tensor_core";
     case PackedKind::kRotated: return "rotated_int8";
     case PackedKind::kInt4: return "int4";
+    case PackedKind::kTable: return "table";
   }
   fail("packed holds an unknown kind of weight (", static_cast<uint32_t>(kind),
        "): it is damaged, or from a newer torch_fakelowp");
@@ -51,8 +57,10 @@ uint8_t* Sections::take_bytes(int64_t bytes, std::initializer_list<int64_t> coun
 }
 
 Header make_header(PackedKind kind, int64_t outputs, int64_t inputs) {
-  require(outputs <= kMaxFeatures && inputs <= kMaxFeatures, "weight has ", outputs,
-          " outputs and ", inputs, " inputs; the limit for each is ", kMaxFeatures);
+  require(outputs <= most_outputs(kind) && inputs <= kMaxFeatures, "weight has ", outputs,
+          " outputs and ", inputs, " inputs; the limit for ",
+          inputs > kMaxFeatures ? "inputs" : "outputs", " is ",
+          inputs > kMaxFeatures ? kMaxFeatures : most_outputs(kind));
   return {kMagic,
           0,
           kFormatVersion,
@@ -70,7 +78,8 @@ Header read_header(Packed packed) {
   require(header.version <= kFormatVersion, "packed has format version ", header.version,
           ", newer than this build's version ", kFormatVersion, "; upgrade torch_fakelowp");
   check_field(header.version > 0, "version");
-  check_field(header.outputs <= kMaxFeatures && header.inputs <= kMaxFeatures, "shape");
+  check_field(header.outputs <= most_outputs(header.kind) && header.inputs <= kMaxFeatures,
+              "shape");
   require(packed.rows == header.outputs + 1, "packed has ", packed.rows,
           " rows, but a weight with ", header.outputs, " outputs has ", header.outputs + 1,
           "; was it cut or reshaped?");

@@ -31,7 +31,8 @@ enum class PackedKind : uint32_t {
   kFloat = 4,
   kTensorCore = 5,
   kRotated = 6,
-  kInt4 = 7
+  kInt4 = 7,
+  kTable = 8,
 };
 
 const char* name_of(PackedKind kind);

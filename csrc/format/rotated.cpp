@@ -36,11 +36,13 @@ RotatedWeight::RotatedWeight(const Header& header, Packed packed)
       is_int4(header.kind == PackedKind::kInt4),
       outputs(header.outputs),
       inputs(header.inputs),
-      depth(round_up(inputs, kShortestRun)) {
+      taps(int64_t{fields.further_taps} + 1),
+      depth(taps * round_up(inputs / taps, kShortestRun)) {
+  check_field(taps == 1 || (inputs > 0 && inputs % taps == 0 && depth <= kMaxFeatures), "taps");
   check_field(fields.reserved == RotatedFields{}.reserved, "reserved bytes");
   Sections sections(packed);
   tables = OutputTables(sections, outputs, false);
-  factors = sections.take<float>({depth});
+  factors = sections.take<float>({tap_depth()});
   values = sections.take<int8_t>({panels(), panel_bytes()});
   size = sections.size();
 }
@@ -53,7 +55,12 @@ RotatedWeight RotatedWeight::part(Range some) const {
   return view;
 }
 
+void RotatedWeight::check_has_one_tap() const {
+  require(taps == 1, "packed has ", taps, " taps, so only a convolution can use it");
+}
+
 Properties RotatedWeight::describe() const {
+  if (taps > 1) return {{"taps", taps}};
   if (is_int4) return {};  // a blocking counts whole bytes
   return {{"blocking", std::vector<int64_t>{std::max(depth, kBandDepth), kPanelWidth, kQuad}}};
 }
@@ -66,7 +73,10 @@ void RotatedWeight::unpack_row(int64_t output, float* row) const {
   } else {
     take_row(panel(output / kPanelWidth), output % kPanelWidth, integers);
   }
-  unrotate(integers, tables.scales[output], factors.bytes, inputs, row);
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    unrotate(integers.subspan(tap * tap_depth(), tap_depth()), tables.scales[output], factors.bytes,
+             inputs / taps, row + tap * (inputs / taps));
+  }
 }
 
 void RotatedWeight::unpack(float* weight) const {
@@ -86,12 +96,14 @@ void pack_rotated(const Threads& threads, PackedKind kind, int64_t inputs,
                   std::span<const float> factors, const QuantizedWeight& integers,
                   const Allocator& allocator) {
   Header header = make_header(kind, integers.outputs, inputs);
-  write(header.fields.data(),
-        RotatedFields{
-            integers.largest_row_norm(threads), largest_octet_square(threads, integers), {}});
+  const int64_t taps = factors.empty() ? 1 : integers.inputs / std::ssize(factors);
+  write(header.fields.data(), RotatedFields{integers.largest_row_norm(threads),
+                                            largest_octet_square(threads, integers),
+                                            static_cast<uint32_t>(taps - 1),
+                                            {}});
   pack_weight<RotatedWeight>(allocator, header, [&](const RotatedWeight& target) {
     target.tables.store_scales(integers);
-    for (int64_t k = 0; k < target.depth; ++k) target.factors.set(k, factors[k]);
+    for (int64_t k = 0; k < target.tap_depth(); ++k) target.factors.set(k, factors[k]);
     const auto cycles = static_cast<double>(target.depth);
     run_ranges(threads, target.outputs, kPanelWidth, cycles, [&](Range outputs) {
       for (int64_t output = outputs.begin; output < outputs.end; ++output) {

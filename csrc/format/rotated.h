@@ -5,6 +5,10 @@
 //
 //     line 0, high halves | 0.4 0.5 0.6 0.7 | 1.4 1.5 1.6 1.7 | ... | 15.4 15.5 15.6 15.7 |
 //             low halves  | 0.0 0.1 0.2 0.3 | 1.0 1.1 1.2 1.3 | ... | 15.0 15.1 15.2 15.3 |
+//
+// A convolution's row may be several *taps*, one for each pixel of a patch. Each tap is then padded
+// and rotated by itself, all with the same factors, so that a pixel is rotated once for all the
+// patches that it lies in.
 #pragma once
 
 #include "base/matrix.h"
@@ -17,7 +21,8 @@ namespace fakelowp {
 struct RotatedFields {
   uint32_t largest_row_norm;
   uint32_t largest_octet_square;
-  std::array<uint8_t, 24> reserved;  // zeros; a reader refuses anything else
+  uint32_t further_taps;             // after the first
+  std::array<uint8_t, 20> reserved;  // zeros; a reader refuses anything else
 };
 
 struct RotatedWeight {
@@ -31,6 +36,9 @@ struct RotatedWeight {
   RotatedWeight part(Range some) const;
   static int64_t cut() { return kPanelWidth; }
 
+  int64_t tap_depth() const { return depth / taps; }
+  void check_has_one_tap() const;
+
   Properties describe() const;
   void unpack_row(int64_t output, float* row) const;
   void unpack(float* weight) const;
@@ -39,7 +47,8 @@ struct RotatedWeight {
   bool is_int4;
   int64_t outputs;
   int64_t inputs;
-  int64_t depth;  // `inputs`, padded to whole runs
+  int64_t taps;
+  int64_t depth;  // `inputs`, with each tap padded to whole runs
   OutputTables tables;
   UnalignedArray<float> factors;
   UnalignedArray<int8_t> values;
@@ -51,6 +60,7 @@ RotatedWeight open_rotated(Packed packed, PackedKind kind);
 RotatedWeight open_rotated(Packed packed);
 
 // `integers` are the padded rows of a weight with this many inputs, rotated with `factors`.
+// If they are longer than those, they are several taps.
 void pack_rotated(const Threads& threads, PackedKind kind, int64_t inputs,
                   std::span<const float> factors, const QuantizedWeight& integers,
                   const Allocator& allocator);

@@ -38,6 +38,7 @@ struct RotationArgs {
   const uint8_t* factors;
   float* rotated;
   const void* upcoming;  // the next row, which is fetched while this one keeps the core busy
+  int64_t rows = 1;      // of `count` each, one after another, which share the factors
 };
 
 // Few processors multiply uint8 by int8 exactly, so a set's byte kernels take x ^ flip and compute

@@ -9,7 +9,9 @@
 #include <string_view>
 
 #include "base/matrix.h"
+#include "kernels/bag_arguments.h"
 #include "kernels/floating_arguments.h"
+#include "kernels/image_arguments.h"
 #include "kernels/integer_arguments.h"
 #include "kernels/row_arguments.h"
 #include "kernels/sheet.h"
@@ -80,6 +82,11 @@ struct FloatingKernels {
   void (*weigh)(Sheet<float> scores, float* inverse_sums);
   // Stores each row times its factor. Returns whether it met a NaN.
   bool (*scale_rows)(Sheet<const float> sums, const float* factors, float* const* targets);
+
+  // For convolutions, and embedding bags.
+  void (*transpose)(Sheet<const float> source, float* target, int64_t target_stride);
+  void (*multiply_depthwise)(const DepthwiseArgs& args);
+  void (*pool_rows)(const BagArgs& args);
 
   const ProductKernel<PanelArgs>& multiply_floats(Dtype storage) const {
     if (storage == Dtype::kFloat16) return multiply_float16;

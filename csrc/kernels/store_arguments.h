@@ -8,7 +8,7 @@
 namespace fakelowp {
 
 // What is applied to each result, after the bias.
-enum class Function : uint8_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kTanh };
+enum class Function : uint8_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid };
 
 // How every scheme ends: y = product + bias. Rows of y have room for whole panels.
 struct StoreArgs {
@@ -18,8 +18,18 @@ struct StoreArgs {
   int64_t y_stride;
 };
 
-// y = function(results) * gate + residual, for just the columns that `results` has. y may be the
-// same memory as any of them.
+// A batch norm, as value * scale + shift with two roundings. Each has an entry for each column.
+struct Affine {
+  const float* scales = nullptr;  // null for none
+  const float* shifts = nullptr;
+
+  Affine from(int64_t column) const {
+    return scales == nullptr ? Affine{} : Affine{scales + column, shifts + column};
+  }
+};
+
+// y = function(affine(results) + addend) * gate + residual, for just the columns that `results`
+// has. y may be the same memory as any of them.
 struct FinishArgs {
   Sheet<float> results;
   Function function;
@@ -27,6 +37,8 @@ struct FinishArgs {
   int64_t y_stride;
   Sheet<const float> gate = {};      // null data for none
   Sheet<const float> residual = {};  // likewise
+  Sheet<const float> addend = {};    // likewise
+  Affine affine = {};
 };
 
 // sums += shifts[m] * weight_sums[n] - negative_sums[n] - row_sums[m] * zero_points[n]

@@ -4,7 +4,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "drivers/float.h"
 #include "format/any_weight.h"
 #include "ops/registration.h"
 #include "ops/scheme_options.h"
@@ -16,62 +15,6 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-// Each scheme reads those that its own linear operator has.
-struct SchemeOptions {
-  std::string_view activations;
-  std::optional<std::string_view> accumulate;
-  int64_t spill;
-  int64_t chunk;
-  bool bias_first;
-  std::string_view gpu;
-  int64_t promote;
-};
-
-StackedWeight open_stacked(Packed packed, const SchemeOptions& options) {
-  const PackedKind kind = read_header(packed).kind;
-  const auto integers = [](auto driver, IntegerCall call) {
-    return [=](const Cpu& cpu, const auto& part, const Input& x, const Epilogue& epilogue) {
-      driver(cpu, part, {x, call.activations, {}, call.spill, epilogue});
-    };
-  };
-  switch (kind) {
-    case PackedKind::kInt8:
-      return stacked(
-          open_int8(packed),
-          integers(int8_linear, parse_int8(options.activations,
-                                           options.accumulate.value_or("int32"), options.spill)));
-    case PackedKind::kSparse:
-      return stacked(
-          open_sparse(packed),
-          integers(sparse_linear, {.x = {}, .activations = Activations::kRow, .epilogue = {}}));
-    case PackedKind::kRotated:
-    case PackedKind::kInt4: return stacked(open_rotated(packed));
-    case PackedKind::kFloat:
-      return stacked(open_panels(packed, kind),
-                     [](auto& cpu, const PanelWeight& part, const Input& x, auto& epilogue) {
-                       float_linear(cpu, part, x, 1, epilogue);
-                     });
-    case PackedKind::kFp16: {
-      const PanelWeight weight = open_panels(packed, kind);
-      Fp16Options sums = parse_fp16(options.accumulate.value_or("fp16"), options.chunk);
-      sums.bias_first = options.bias_first;
-      sums.clamp = weight.fields.clamp != 0;
-      return stacked(weight, [sums](auto& cpu, const PanelWeight& part, const Input& x,
-                                    auto& epilogue) { fp16_linear(cpu, part, x, sums, epilogue); });
-    }
-    case PackedKind::kTensorCore: {
-      const PanelWeight weight = open_panels(packed, kind);
-      const TensorCore core = parse_core(options.gpu, weight.fields.inputs,
-                                         options.accumulate.value_or("fp32"), options.promote);
-      return stacked(weight,
-                     [core](auto& cpu, const PanelWeight& part, const Input& x, auto& epilogue) {
-                       tensor_core_linear(cpu, core, part, {.x = x, .epilogue = epilogue});
-                     });
-    }
-  }
-  fail("packed holds a weight of kind ", name_of(kind));
-}
 
 // As contiguous int64.
 Tensor checked_experts(const Tensor& experts, int64_t count, int64_t outputs) {
@@ -92,7 +35,7 @@ Tensor experts_linear_op(const Tensor& x, const Tensor& packed, const OptionalTe
                          std::optional<std::string_view> accumulate, int64_t spill, int64_t chunk,
                          bool bias_first, std::string_view gpu, int64_t promote) {
   return named("experts_linear", [&] {
-    const StackedWeight weight = open_stacked(
+    const AnyProduct weight = open_product(
         view_packed(packed), {activations, accumulate, spill, chunk, bias_first, gpu, promote});
     const Tensor numbers = checked_experts(experts, count, weight.outputs);
     require((x.dim() == 2 || x.dim() == 3) &&
@@ -208,9 +151,7 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   constexpr const char* kSchema =
       "experts_linear(Tensor x, Tensor packed, Tensor? bias, Tensor experts, int count, "
-      "Tensor? shares=None, str? gate=None, *, str activations='group', str? accumulate=None, "
-      "int spill=256, int chunk=128, bool bias_first=False, str gpu='H100', int promote=0) -> "
-      "Tensor";
+      "Tensor? shares=None, str? gate=None, *, " FLP_SCHEME_OPTIONS ") -> Tensor";
   declare(library, kSchema, cpp_function<experts_linear_op>());
   implement_for(library, kSchema, c10::DispatchKey::Autograd,
                 torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());

@@ -37,7 +37,8 @@ inline Function function_named(std::string_view name) {
                            {"gelu", kGelu},
                            {"gelu_tanh", kGeluTanh},
                            {"silu", kSilu},
-                           {"tanh", kTanh}});
+                           {"tanh", kTanh},
+                           {"sigmoid", kSigmoid}});
 }
 
 // Rounds to nearest and keeps subnormals, whatever the caller has set.

@@ -57,6 +57,7 @@ Tensor plain_function(c10::ArrayRef<c10::IValue> arguments) {
     case Function::kGeluTanh: return at::gelu(x, "tanh");
     case Function::kSilu: return at::silu(x);
     case Function::kTanh: return x.tanh();
+    case Function::kSigmoid: return x.sigmoid();
   }
   return x;
 }

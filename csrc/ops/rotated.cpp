@@ -44,13 +44,25 @@ std::vector<float> checked_factors(const Tensor& factors, int64_t inputs) {
   return values;
 }
 
-Tensor rotated_int8_pack(const Tensor& weight, const OptionalTensor& given) {
+// A row for each tap of each output.
+Tensor rows_of_taps(const Tensor& weight, int64_t taps) {
+  if (taps == 1) return weight;
+  const int64_t inputs = weight.size(1);
+  require(taps > 0 && inputs > 0 && inputs % taps == 0, "taps is ", taps,
+          ", expected a positive divisor of the weight's ", inputs, " inputs");
+  make_header(PackedKind::kRotated, weight.size(0), taps * round_up(inputs / taps, kShortestRun));
+  const ForkSafeAten fork_safe;
+  return weight.reshape({weight.size(0) * taps, inputs / taps});
+}
+
+Tensor rotated_int8_pack(const Tensor& weight, const OptionalTensor& given, int64_t taps) {
   return named("rotated_int8_pack", [&] {
     const Threads threads = torch_threads();
     const Input values = checked_weight(weight);
-    const auto factors =
-        given ? checked_factors(*given, values.columns) : factors_for(threads, values);
-    const QuantizedWeight integers = quantize_rotated(threads, values, factors);
+    const Tensor by_tap = rows_of_taps(weight, taps);
+    const auto factors = given ? checked_factors(*given, by_tap.size(1))
+                               : factors_for(threads, view_matrix(by_tap, values.dtype));
+    const QuantizedWeight integers = quantize_rotated(threads, values, factors, taps);
     return pack_into_tensor([&](const Allocator& allocator) {
       pack_rotated(threads, PackedKind::kRotated, values.columns, factors, integers, allocator);
     });
@@ -94,7 +106,7 @@ Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<rotated_int8_factors>(library, "rotated_int8_factors(Tensor weight) -> Tensor");
   define_pack<rotated_int8_pack>(
-      library, "rotated_int8_pack(Tensor weight, Tensor? factors=None) -> Tensor");
+      library, "rotated_int8_pack(Tensor weight, Tensor? factors=None, int taps=1) -> Tensor");
   define_linear<linear<PackedKind::kRotated>>(library,
                                               "rotated_int8_linear(Tensor x, Tensor packed, "
                                               "Tensor? bias=None, *, bool relu=False) -> Tensor");

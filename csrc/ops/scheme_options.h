@@ -1,11 +1,10 @@
 // Reads the options of each scheme, for all the operators that take them.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
-#include "drivers/fp16.h"
-#include "drivers/integer_call.h"
-#include "drivers/tensor_core.h"
+#include "drivers/any_product.h"
 #include "ops/options.h"
 
 namespace fakelowp::ops {
@@ -40,5 +39,23 @@ inline TensorCore parse_core(std::string_view gpu, InputFormat inputs, std::stri
   const bool half_sums = choose<bool>("accumulate", accumulate, {{"fp32", false}, {"fp16", true}});
   return find_tensor_core(gpu, inputs, half_sums, promote);
 }
+
+// The last arguments of an operator that takes a packed weight of any kind.
+#define FLP_SCHEME_OPTIONS                                                        \
+  "str activations='group', str? accumulate=None, int spill=256, int chunk=128, " \
+  "bool bias_first=False, str gpu='H100', int promote=0"
+
+// Each scheme reads those that its own linear operator has.
+struct SchemeOptions {
+  std::string_view activations;
+  std::optional<std::string_view> accumulate;
+  int64_t spill;
+  int64_t chunk;
+  bool bias_first;
+  std::string_view gpu;
+  int64_t promote;
+};
+
+AnyProduct open_product(Packed packed, const SchemeOptions& options);
 
 }  // namespace fakelowp::ops

@@ -162,6 +162,10 @@ void autocast_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
 void add_autograd_and_autocast(torch::Library& library, const char* schema) {
   implement_for(library, schema, c10::DispatchKey::Autograd,
                 torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
+  add_autocast(library, schema);
+}
+
+void add_autocast(torch::Library& library, const char* schema) {
   implement_for(library, schema, c10::DispatchKey::AutocastCPU,
                 torch::CppFunction::makeFromBoxedFunction<autocast_kernel>());
 }

@@ -7,6 +7,7 @@
 namespace fakelowp::ops {
 
 void add_autograd_and_autocast(torch::Library& library, const char* schema);
+void add_autocast(torch::Library& library, const char* schema);
 void notice_trainable_weights(torch::Library& library, const char* schema);
 
 // Like `define`, for a schema of the form (x, packed, bias, ...).

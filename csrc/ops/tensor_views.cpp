@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include "base/error.h"
+#include "base/float_environment.h"
 #include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
@@ -22,20 +23,19 @@ std::optional<Dtype> dtype_of(at::ScalarType type) {
   }
 }
 
-// The one stride that walks all dimensions but the last, if there is one.
-std::optional<int64_t> common_row_stride(const Tensor& x) {
-  int64_t row_stride = 0;
-  int64_t rows = 1;
-  for (int64_t dim = x.dim() - 2; dim >= 0; --dim) {
-    if (x.size(dim) == 1) continue;
-    if (rows == 1) row_stride = x.stride(dim);
-    if (x.stride(dim) != row_stride * rows) return std::nullopt;
-    rows *= x.size(dim);
-  }
-  return row_stride;
-}
-
 }  // namespace
+
+std::optional<int64_t> common_stride(const Tensor& x, Range dims) {
+  int64_t stride = 0;
+  int64_t count = 1;
+  for (int64_t dim = dims.end - 1; dim >= dims.begin; --dim) {
+    if (x.size(dim) == 1) continue;
+    if (count == 1) stride = x.stride(dim);
+    if (x.stride(dim) != stride * count) return std::nullopt;
+    count *= x.size(dim);
+  }
+  return stride;
+}
 
 std::string dtype_name(const Tensor& tensor) {
   return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
@@ -57,6 +57,30 @@ Tensor as_int64(const Tensor& indices, const char* name) {
   }
   const ForkSafeAten fork_safe;
   return indices.to(at::kLong).contiguous();
+}
+
+Tensor checked_rows(const char* op, const Tensor& indices, int64_t rows) {
+  Tensor numbers = as_int64(indices, "indices");
+  const std::span all(numbers.const_data_ptr<int64_t>(), numbers.numel());
+  uint64_t signs = 0;  // without a branch, so that it vectorizes
+  for (const uint64_t index : all) signs |= index | (rows - 1 - index);
+  for (size_t i = 0; i < all.size() && signs >> 63 != 0; ++i) {
+    TORCH_CHECK_INDEX(all[i] >= 0 && all[i] < rows, "fakelowp::", op, ": index ", all[i],
+                      " is out of range for a table of ", rows, " rows");
+  }
+  return numbers;
+}
+
+Tensor as_float32(const Tensor& tensor, const char* name) {
+  const Dtype dtype = floating_dtype(tensor, name);
+  const ForkSafeAten fork_safe;
+  Tensor dense = tensor.contiguous();
+  if (dtype == Dtype::kFloat32) return dense;
+  const IeeeArithmetic ieee;
+  Tensor floats = empty(dense.sizes(), at::kFloat);
+  read_floats({dense.const_data_ptr(), dtype, 1, dense.numel()}, {0, 1}, {0, dense.numel()},
+              floats.mutable_data_ptr<float>(), 0);
+  return floats;
 }
 
 Packed view_packed(const Tensor& packed) {
@@ -122,7 +146,7 @@ LinearTensors::LinearTensors(const Tensor& input, Dtype dtype, int64_t inputs, i
   y = view_output(result, outputs);
 
   const int64_t rows = c10::multiply_integers(shape.begin(), shape.end() - 1);
-  if (const std::optional<int64_t> row_stride = common_row_stride(input)) {
+  if (const std::optional<int64_t> row_stride = common_stride(input, {0, input.dim() - 1})) {
     x = {input.const_data_ptr(), dtype, rows, inputs, *row_stride, input.stride(-1)};
   } else {
     const ForkSafeAten fork_safe;

@@ -16,11 +16,17 @@ namespace fakelowp::ops {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
+// The one stride that walks all of these dimensions, if there is one.
+std::optional<int64_t> common_stride(const Tensor& x, Range dims);
 std::string dtype_name(const Tensor& tensor);
 Dtype floating_dtype(const Tensor& tensor, const char* name);
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype);
 // A contiguous form of int64 or int32 indices.
 Tensor as_int64(const Tensor& indices, const char* name);
+// Likewise, once each is known to be one of a table's `rows`. Otherwise it raises an IndexError.
+Tensor checked_rows(const char* op, const Tensor& indices, int64_t rows);
+// A contiguous form of a floating-point tensor.
+Tensor as_float32(const Tensor& tensor, const char* name);
 Packed view_packed(const Tensor& packed);
 // Of a two-dimensional tensor.
 Input view_matrix(const Tensor& tensor, Dtype dtype);

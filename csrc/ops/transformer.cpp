@@ -28,12 +28,8 @@ Tensor embedding(const Tensor& indices, const Tensor& packed, int64_t features,
     const WeightShape table = shape_of(view_packed(packed));
     require(features == table.columns, "features is ", features, ", but the table has ",
             table.columns);
-    const Tensor numbers = as_int64(indices, "indices");
+    const Tensor numbers = checked_rows("embedding", indices, table.rows);
     const std::span rows(numbers.const_data_ptr<int64_t>(), numbers.numel());
-    for (const int64_t row : rows) {
-      TORCH_CHECK_INDEX(row >= 0 && row < table.rows, "fakelowp::embedding: index ", row,
-                        " is out of range for a table of ", table.rows, " rows");
-    }
     Tensor y = empty_rows(indices, features, dtype);
     floating_dtype(y, "dtype");
     unpack_rows(torch_threads(), view_packed(packed), rows, view_output(y, features));

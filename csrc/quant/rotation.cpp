@@ -174,7 +174,8 @@ void rotate(std::span<double> row) {
 // In doubles, so that no weight is too large or too small to rotate.
 void for_each_rotated_row(const Threads& threads, const Input& weight,
                           std::span<const float> factors,
-                          const std::function<void(int64_t, std::span<const double>)>& visit) {
+                          const std::function<void(int64_t, std::span<const double>)>& visit,
+                          int64_t taps) {
   const IeeeArithmetic ieee;
   const int64_t depth = std::ssize(factors);
   std::vector<double> inverses(depth);
@@ -187,21 +188,26 @@ void for_each_rotated_row(const Threads& threads, const Input& weight,
     require(largest_magnitude_bits(row.data(), weight.columns) < bits_of(INFINITY),
             "weight holds NaN or inf, which integers cannot represent");
     Scratch scratch;
-    const std::span rotated(scratch.take<double>(depth), depth);
-    for (int64_t k = 0; k < weight.columns; ++k) rotated[k] = row[k] * inverses[k];
-    std::fill(rotated.begin() + weight.columns, rotated.end(), 0);
-    rotate(rotated);
+    const std::span rotated(scratch.take<double>(taps * depth), taps * depth);
+    const int64_t inputs = weight.columns / taps;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const std::span part = rotated.subspan(tap * depth, depth);
+      for (int64_t k = 0; k < inputs; ++k) part[k] = row[tap * inputs + k] * inverses[k];
+      std::fill(part.begin() + inputs, part.end(), 0);
+      rotate(part);
+    }
     visit(output, rotated);
   });
 }
 
 QuantizedWeight quantize_rotated(const Threads& threads, const Input& weight,
-                                 std::span<const float> factors) {
-  QuantizedWeight quantized(weight.rows, std::ssize(factors));
-  for_each_rotated_row(threads, weight, factors, [&](int64_t output, std::span<const double> row) {
+                                 std::span<const float> factors, int64_t taps) {
+  QuantizedWeight quantized(weight.rows, taps * std::ssize(factors));
+  const auto quantize_row = [&](int64_t output, std::span<const double> row) {
     quantized.scales[output] = scale_of(row);
     round_row(row, quantized.scales[output], quantized.row(output));
-  });
+  };
+  for_each_rotated_row(threads, weight, factors, quantize_row, taps);
   return quantized;
 }
 

@@ -36,14 +36,16 @@ std::vector<float> factors_for(const Threads& threads, const Input& weight);
 // Multiplies a padded row by H.
 void rotate(std::span<double> row);
 
-// Calls `visit(output, row)` with each padded row of w', on any thread.
+// Calls `visit(output, row)` with each padded row of w', on any thread. If a row is several
+// `taps`, each is padded and rotated by itself, and the factors are those of one.
 void for_each_rotated_row(const Threads& threads, const Input& weight,
                           std::span<const float> factors,
-                          const std::function<void(int64_t, std::span<const double>)>& visit);
+                          const std::function<void(int64_t, std::span<const double>)>& visit,
+                          int64_t taps = 1);
 
 // To int8. The rows of the result are padded.
 QuantizedWeight quantize_rotated(const Threads& threads, const Input& weight,
-                                 std::span<const float> factors);
+                                 std::span<const float> factors, int64_t taps = 1);
 
 // The largest sum of squares of any octet.
 uint32_t largest_octet_square(const Threads& threads, const QuantizedWeight& weight);

@@ -86,6 +86,7 @@ def opcheck_cases():
     int8, sparse = ops.int8_pack(w), ops.sparse_pack(w)
     square, heads = ops.rotated_int8_pack(torch.randn(32, 32)), torch.randn(1, 2, 5, 16)
     block = (X[None], [square] * 4, [], None, None, 1e-5, True, True)
+    images, window = torch.randn(2, 8, 5, 4, requires_grad=True), ([2, 2], [2, 1], [1, 0], [1, 1])
     return {
         "rotated_int8_factors": ((w,), {}),
         "embedding": ((torch.tensor([[3, 0]]), int8, 32, torch.float16), {}),
@@ -117,6 +118,16 @@ def opcheck_cases():
         "int4_pack": ((w, None, X.t() @ X), {}),
         "int4_linear": ((x, ops.int4_pack(w), bias), {"relu": True}),
         "experts_linear": ((x, int8, bias, torch.randint(5, (5, 2)), 4), {}),
+        "conv": ((images, int8, bias, *window), {}),
+        "conv_block": ((images.detach(), ops.float_pack(w), None, *window), {"function": "relu"}),
+        "batch_norm": ((images, X[0, :8], X[4, :8]), {}),
+        "average_pixels": ((images,), {}),
+        "table_pack": ((w, "int4"), {}),
+        "embedding_bag": (
+            (torch.randint(16, (5, 32)), ops.table_pack(w), 32, torch.float32),
+            {"per_sample_weights": x},
+        ),
+        "recurrence": ((X[None], square, None, "rnn_tanh", X), {}),
         "sparse_pack": ((w,), {"block": [8, 1]}),
         "fp16_pack": ((w,), {"clamp": False}),
         "float_pack": ((w,), {"dtype": torch.bfloat16}),

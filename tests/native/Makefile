@@ -1,7 +1,8 @@
 # Builds the torch-free core with the tester or the fuzzer. scripts/test_isas.sh picks the flags.
 # Usage: make -f tests/native/Makefile OUT=folder CXX=compiler FLAGS=flags folder/tester
 
-CORE := $(filter-out csrc/ops/%,$(wildcard csrc/kernels/*/*.cpp csrc/*/*.cpp)) tests/native/schemes.cpp
+CORE := $(filter-out csrc/ops/%,$(wildcard csrc/kernels/*/*.cpp csrc/*/*.cpp))
+CORE += tests/native/schemes.cpp tests/native/layer_kinds.cpp
 OBJECTS := $(CORE:%.cpp=$(OUT)/%.o)
 COMMON := -std=c++20 -ffp-contract=off -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -pthread -Icsrc $(FLAGS)
 

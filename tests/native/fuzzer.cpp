@@ -10,6 +10,7 @@
 #include "format/panels.h"
 #include "format/rotated.h"
 #include "format/sparse.h"
+#include "format/table.h"
 #include "schemes.h"
 
 namespace fakelowp::testing {
@@ -20,6 +21,7 @@ constexpr int64_t kMostElements = 1 << 17;
 
 int64_t size_for(const Header& header) {
   if (header.kind == PackedKind::kInt8) return Int8Weight(header, {}).size;
+  if (header.kind == PackedKind::kTable) return Table(header, {}).size;
   if (header.kind == PackedKind::kRotated || header.kind == PackedKind::kInt4)
     return RotatedWeight(header, {}).size;
   return header.kind == PackedKind::kSparse ? SparseWeight(header, {}).size
@@ -55,7 +57,7 @@ void fuzz(FuzzedDataProvider& input) {
   const auto header = read<Header>(bytes.data());
   const int64_t k = header.inputs;
   const int64_t n = header.outputs;
-  if (k <= kMaxFeatures && n <= kMaxFeatures) {
+  if (k <= kMaxFeatures && (n <= kMaxFeatures || header.kind == PackedKind::kTable)) {
     if ((k + 1) * (n + rows + 1) > kMostElements) return;
     if (refit) {
       const int64_t size = size_for(header);

@@ -6,7 +6,6 @@
 #include "base/float_environment.h"
 #include "drivers/attention.h"
 #include "drivers/compensation.h"
-#include "drivers/experts.h"
 #include "drivers/float.h"
 #include "drivers/fp16.h"
 #include "drivers/integer_call.h"
@@ -14,14 +13,12 @@
 #include "drivers/rotated.h"
 #include "drivers/tensor_core.h"
 #include "format/any_weight.h"
+#include "layer_kinds.h"
 #include "quant/int4.h"
 #include "quant/rotation.h"
 
 namespace fakelowp::testing {
 namespace {
-
-using Pack = decltype(Scheme::pack);
-using Run = decltype(Scheme::run);
 
 // `pack(threads, weight, allocator)` gets a float weight.
 template <typename PackInput>
@@ -100,8 +97,10 @@ Run run_int8(Activations activations, int64_t spill = 0) {
 Pack rotated(float scale = 1, PackedKind kind = PackedKind::kRotated) {
   const auto pack = [=](const Threads& threads, const Input& weight, const Allocator& to) {
     const std::vector<float> factors = factors_for(threads, weight);
-    const auto quantize = kind == PackedKind::kInt4 ? quantize_int4 : quantize_rotated;
-    pack_rotated(threads, kind, weight.columns, factors, quantize(threads, weight, factors), to);
+    const QuantizedWeight integers = kind == PackedKind::kInt4
+                                         ? quantize_int4(threads, weight, factors)
+                                         : quantize_rotated(threads, weight, factors);
+    pack_rotated(threads, kind, weight.columns, factors, integers, to);
   };
   return from_floats(pack, scale);
 }
@@ -187,50 +186,37 @@ void run_rotary(const Cpu& cpu, Packed packed, const Operands& operands) {
   write_floats(heads.data(), width, {0, rows}, {0, width}, operands.y);
 }
 
-// Each token has three slots, of which some name no expert. y gets their weighted sum, or the
-// middle one's gated result, as often as it has room for it.
-template <typename Open>
-Run run_experts(Open open, bool gated) {
-  return [=](const Cpu& cpu, Packed packed, const Operands& operands) {
-    const StackedWeight weight = open(packed);
-    const int64_t tokens = operands.x.rows;
-    int64_t count = 5;
-    while (weight.outputs % count != 0) --count;
-    const bool halves = gated && weight.outputs / count % 2 == 0;
-    const int64_t width = weight.outputs / count / (halves ? 2 : 1);
-    std::vector<int64_t> experts(3 * tokens);
-    for (int64_t slot = 0; slot < 3 * tokens; ++slot) experts[slot] = slot * slot / 3 % (count + 1);
-    constexpr float kShares[] = {0.5F, -0.25F, 3};
-    std::vector<float> results((3 * tokens + 1) * width);
-    ExpertsCall call{operands.x,    count, 3,  experts,
-                     operands.bias, {},    {}, {results.data(), Dtype::kFloat32, width}};
-    if (halves) {
-      call.gate = Function::kSilu;
-    } else {
-      call.shares = {kShares, Dtype::kFloat32, tokens, 3, 0, 1};
-    }
-    experts_linear(cpu, weight, call);
-    for (const Range columns : Pieces{{0, weight.outputs}, std::max<int64_t>(width, 1)}) {
-      write_floats(results.data() + (halves ? width : 0), (halves ? 3 : 1) * width, {0, tokens},
-                   columns, operands.y);
-    }
+AnyProduct any_rotated(Packed packed) { return rotated_product(open_rotated(packed)); }
+AnyProduct any_int8(Packed packed) {
+  return int8_product(open_int8(packed), Activations::kGroup, 0);
+}
+AnyProduct any_sparse(Packed packed) { return sparse_product(open_sparse(packed)); }
+AnyProduct any_float(Packed packed) {
+  return float_product(open_panels(packed, PackedKind::kFloat));
+}
+
+void pack_by_taps(const Threads& threads, const Input& weight, const Allocator& to) {
+  const int64_t taps = taps_for(weight.columns);
+  const int64_t channels = weight.columns / taps;
+  const std::vector<float> factors =
+      factors_for(threads, weight.part({0, weight.rows}, {0, channels}));
+  pack_rotated(threads, PackedKind::kRotated, weight.columns, factors,
+               quantize_rotated(threads, weight, factors, taps), to);
+}
+
+Pack table(RowStorage storage) {
+  return from_floats([=](const Threads& threads, const Input& weight, const Allocator& to) {
+    pack_table(threads, weight, storage, to);
+  });
+}
+
+// The weight of a cell's hidden state has a shape of its own.
+Pack for_cell(Cell cell, const Pack& pack) {
+  return [=](const Threads& threads, int64_t /*outputs*/, int64_t inputs, Random& random,
+             const Allocator& to) {
+    const int64_t units = inputs % 24 + 1;
+    pack(threads, gates_of(cell) * units, units, random, to);
   };
-}
-
-StackedWeight int4_experts(Packed packed) { return stacked(open_rotated(packed)); }
-
-StackedWeight int8_experts(Packed packed) {
-  return stacked(open_int8(packed),
-                 [](auto& cpu, const Int8Weight& part, const Input& x, auto& epilogue) {
-                   int8_linear(cpu, part, {.x = x, .epilogue = epilogue});
-                 });
-}
-
-StackedWeight sparse_experts(Packed packed) {
-  return stacked(
-      open_sparse(packed), [](auto& cpu, const SparseWeight& part, const Input& x, auto& epilogue) {
-        sparse_linear(cpu, part, {.x = x, .activations = Activations::kRow, .epilogue = epilogue});
-      });
 }
 
 Run run_sparse(Activations activations = Activations::kRow) {
@@ -315,9 +301,17 @@ std::vector<Scheme> make_schemes() {
       {"rotated, tiny weights", rotated(1e-38F), run_rotated, kFloat64, kFloat64},
       {"int4", rotated(1, PackedKind::kInt4), run_rotated},
       {"int4, compensated", from_floats(pack_compensated), run_rotated, kBFloat16, kBFloat16},
-      {"int4 experts", rotated(0.1F, PackedKind::kInt4), run_experts(int4_experts, true)},
-      {"int8 experts", int8({.outlier_bits = 6}, true), run_experts(int8_experts, false)},
-      {"sparse experts", sparse({3, 2}, true), run_experts(sparse_experts, false)},
+      {"int4 experts", rotated(0.1F, PackedKind::kInt4), run_experts(any_rotated, true)},
+      {"int8 experts", int8({.outlier_bits = 6}, true), run_experts(any_int8, false)},
+      {"sparse experts", sparse({3, 2}, true), run_experts(any_sparse, false)},
+      {"conv, rotated", from_floats(pack_by_taps), run_convolution(any_rotated, true)},
+      {"conv, float", floats(kFloat16), run_convolution(any_float, false), kBFloat16},
+      {"conv, depthwise", floats(kFloat32), run_depthwise},
+      {"bags, int8", table(RowStorage::kInt8), run_bags(Pooling::kSum)},
+      {"bags, int4", table(RowStorage::kInt4), run_bags(Pooling::kMean)},
+      {"bags, bfloat16", table(RowStorage::kBFloat16), run_bags(Pooling::kMax)},
+      {"lstm", for_cell(Cell::kLstm, rotated()), run_cell(any_rotated, Cell::kLstm)},
+      {"gru", for_cell(Cell::kGru, quantized), run_cell(any_int8, Cell::kGru)},
       {"layer norm, gelu", rotated(0.1F), run_gated(Function::kGelu, true)},
       {"rms norm, silu", rotated(0.1F), run_gated(Function::kSilu, false), kBFloat16, kBFloat16},
       {"tanh", rotated(0.01F), run_gated(Function::kTanh, true)},

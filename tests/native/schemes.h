@@ -37,12 +37,15 @@ struct Operands {
   Output y;
 };
 
+// Packs a random weight of `groups * outputs` rows of `inputs`.
+using Pack =
+    std::function<void(const Threads&, int64_t outputs, int64_t inputs, Random&, const Allocator&)>;
+using Run = std::function<void(const Cpu&, Packed, const Operands&)>;
+
 struct Scheme {
   std::string name;
-  // Packs a random weight of `groups * outputs` rows of `inputs`.
-  std::function<void(const Threads&, int64_t outputs, int64_t inputs, Random&, const Allocator&)>
-      pack;
-  std::function<void(const Cpu&, Packed, const Operands&)> run;
+  Pack pack;
+  Run run;
   Dtype x_dtype = Dtype::kFloat32;
   Dtype y_dtype = Dtype::kFloat32;
   bool overflows = false;  // on purpose; for any other scheme, most results must be finite

@@ -47,7 +47,7 @@ class _Comparison:
         self._originals = reference, converted
         self._kinds = {
             "linear",
-            *(found.kind.name for found in Survey(converted).layers if found.packed),
+            *(found.kind_name for found in Survey(converted).layers if found.packed),
         }
         self._reference, self._converted = (
             observable_copy(m, self._kinds) for m in self._originals

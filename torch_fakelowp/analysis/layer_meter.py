@@ -1,5 +1,6 @@
 """Measures one converted layer against its float form."""
 
+import copy
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -31,7 +32,7 @@ class LayerMeter:
         self._positions = positions
         self._position: int | None = None
         self._own, self._accumulated = Distance(), Distance()
-        self._channel_peaks = torch.zeros(layer.in_features)
+        self._channel_peaks = torch.zeros(())
         self._largest = 0.0
         self._calls = self._met = self._outputs = self._infinities = 0
         self._saturated: int | None = None
@@ -55,8 +56,11 @@ class LayerMeter:
         self._channel_peaks = self._channel_peaks.maximum(peaks)
         self._largest = max(self._largest, peaks.max().item(), expected.abs().max().item())
         self._infinities += int(y.isinf().sum())
-        if (saturated := self.layer.config.count_saturated(rows, self.layer.packed)) is not None:
-            self._saturated = (self._saturated or 0) + saturated
+        if (exact := self.layer.config.without_saturation()) is not None:
+            unsaturated = copy.copy(self.layer)
+            unsaturated._buffers, unsaturated.config = dict(self.layer._buffers), exact
+            changed = dense(y) - dense(_main_tensor(unsaturated.forward(*args, **kwargs)))
+            self._saturated = (self._saturated or 0) + int(changed.nan_to_num().count_nonzero())
 
     def report(self) -> LayerReport:
         known = partial(
@@ -65,7 +69,7 @@ class LayerMeter:
         if not self._outputs:
             return known()
         peaks, is_fp16 = self._channel_peaks, self.layer.config.has_fp16_range
-        live = peaks[peaks != 0]  # a ReLU can switch off most channels
+        live = peaks.flatten()[peaks.flatten() != 0]  # a ReLU can switch off most channels
         return known(
             relative_error=self._own.relative_error,
             accumulated_error=self._accumulated.relative_error if self._met else None,

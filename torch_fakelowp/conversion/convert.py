@@ -68,8 +68,8 @@ def convert(
         overrides: a config for each pattern, or ``None`` to leave it. The last match wins.
         inplace: change ``model`` itself, freeing each float weight on the way. Otherwise the
             result shares no tensor with it.
-        kinds: ``"all"``, or some of ``"linear"``, ``"embedding"``, ``"experts"`` and
-            ``"attention"``.
+        kinds: ``"all"``, or some of ``"linear"``, ``"embedding"``, ``"conv"``,
+            ``"recurrent"``, ``"experts"`` and ``"attention"``.
         calibration: batches of real inputs, as for `prune`, with which `Int4Config` rounds better.
     """
     for chosen in (config, *(c for c in (overrides or {}).values() if c is not None)):

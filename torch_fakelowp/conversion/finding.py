@@ -7,10 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..layers.expert_hosts import ExpertsHost
-from ..layers.experts import ExpertsLinear
 from ..layers.packed import LayerParts, PackedModule
-from .kinds import HOST_KINDS, LAYER_KINDS, HostKind, LayerKind
+from .kinds import HOST_KINDS, LAYER_KINDS, RECURRENT, HostKind, LayerKind
 from .kinds.experts import EXPERTS
 from .references import held_by_hooks, held_objects
 
@@ -51,6 +49,12 @@ class FoundLayer:
         return self.names[0]
 
     @property
+    def kind_name(self) -> str:
+        """As ``kinds`` has it. The linear layers inside an LSTM are "recurrent"."""
+        is_recurrent = any(host.kind.name == RECURRENT for host in self.hosts)
+        return RECURRENT if is_recurrent else self.kind.name
+
+    @property
     def packed(self) -> PackedModule | None:
         """The layer, if it is converted."""
         return self.layer if isinstance(self.layer, PackedModule) else None
@@ -68,8 +72,7 @@ class FoundLayer:
 
     def sides(self) -> tuple[int, int]:
         """The outputs and inputs of a float layer's weight."""
-        shape = self.stored_weight().shape
-        return shape[:-1].numel(), shape[-1]
+        return self.kind.sides(self.layer)
 
     def obstacle(self) -> str | None:
         """Why replacing the layer would change its meaning, if it would."""
@@ -112,7 +115,7 @@ class Survey:
         self, module: nn.Module, name: str, hosts: list[FoundHost], hidden_in: FoundHost | None
     ) -> None:
         if module not in self.modules:
-            self._classify(module, self.modules.setdefault(module, []))
+            self._classify(module, self.modules.setdefault(module, []), hosts)
         self.modules[module].append(name)
         if found := self._layers.get(module):
             found.hosts += hosts
@@ -126,15 +129,13 @@ class Survey:
                     child, join(name, child_name), inside, host if child_name in hidden else None
                 )
 
-    def _classify(self, module: nn.Module, names: list[str]) -> None:
+    def _classify(self, module: nn.Module, names: list[str], hosts: list[FoundHost]) -> None:
         if kind := next((kind for kind in LAYER_KINDS if kind.matches(module)), None):
-            if self._is_wanted(kind.name, module) or isinstance(
-                module, (PackedModule, ExpertsLinear)
-            ):
+            is_hosted = any(host.kind.name == kind.name != "linear" for host in hosts)
+            if is_hosted or isinstance(module, PackedModule) or self._is_wanted(kind.name, module):
                 self._layers[module] = FoundLayer(module, kind, names)
         elif host := next((kind for kind in HOST_KINDS if kind.matches(module)), None):
-            is_open = isinstance(module, ExpertsHost)
-            if host.name == "linear" or is_open or self._is_wanted(host.name, module):
+            if host.name == "linear" or host.is_open(module) or self._is_wanted(host.name, module):
                 self._hosts[module] = FoundHost(module, host, names, host.hidden_layers(module))
 
     def _is_wanted(self, kind: str, module: nn.Module) -> bool:

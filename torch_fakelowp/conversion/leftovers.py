@@ -8,7 +8,11 @@ from torch.nn.parameter import is_lazy
 
 from .copying import memory_key
 from .finding import FoundLayer, Survey
+from .kinds import HostKind, LayerKind
+from .kinds.conv import ConvKind
+from .kinds.embedding import BagKind, EmbeddingKind
 from .kinds.experts import ExpertsHostKind
+from .kinds.recurrent import RecurrentKind
 from .selection import ADAPTER, HEAD, OTHER_KIND, ROUTER, SMALL_TABLE, Selection
 from .summary import format_share, other_weights
 
@@ -16,20 +20,22 @@ _LEFT_BY_RULE: dict[str | None, str] = {
     HEAD: "the output head, which naming it in include or overrides would convert",
     SMALL_TABLE: 'small tables, which convert would take with kinds="all"',
 }
+_BY_KIND: list[tuple[LayerKind | HostKind, str]] = [
+    (EmbeddingKind(), "embedding tables"),
+    (BagKind(), "embedding bags"),
+    (ConvKind(), "convolutions"),
+    (RecurrentKind(), "recurrent layers"),
+    (ExpertsHostKind(), "experts"),
+]
 _NO_OPTION = ", which convert has no option for"
 
 
 def _family_of(module: nn.Module, weight: Tensor) -> str:
-    if isinstance(module, nn.Embedding):
-        return 'embedding tables, which kinds="all" or optimize would convert'
-    if isinstance(module, nn.EmbeddingBag):
-        return "embedding bags" + _NO_OPTION + "; a cast to bfloat16 would halve them"
-    if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
-        return "recurrent layers" + _NO_OPTION + "; torch's quantize_dynamic takes LSTM and GRU"
+    for kind, words in _BY_KIND:
+        if kind.matches(module):
+            return f'{words}, which kinds="all" or optimize would convert'
     if isinstance(module, nn.modules.conv._ConvNd):
-        return "convolutions" + _NO_OPTION
-    if ExpertsHostKind().matches(module):
-        return 'experts, which kinds="all" or optimize would convert'
+        return "transposed convolutions" + _NO_OPTION
     if weight.dim() == 3 and "expert" in type(module).__name__.lower():
         return (
             "experts of an unknown class"
@@ -55,7 +61,9 @@ def mostly_float_message(
             is_meant = reason in (None, ADAPTER, OTHER_KIND, ROUTER) or any(
                 map(selection.is_left_out, found.names)
             )
-            why = _LEFT_BY_RULE.get(reason, f"{found.kind.name} layers that cannot be replaced")
+            why = _LEFT_BY_RULE.get(
+                reason, f"{found.kind_name} layers that cannot be replaced or would not gain"
+            )
             # The float weight of a replaced layer may live on elsewhere, and then counts there too.
             key = (found in replaced, memory_key(weight))
             sizes[key] = None if is_meant else why, weight.nbytes

@@ -40,7 +40,7 @@ class Swap:
         owner = (
             found.name
             if weight is None
-            else (memory_key(weight), is_transposed_linear(found.layer))
+            else (memory_key(weight), is_transposed_linear(found.layer), found.kind.by_row)
         )
         return cls(found.names, found.kind, config, (owner, config), epilogue)
 
@@ -85,7 +85,9 @@ def held_names(survey: Survey, replaced: Mapping[nn.Module, str]) -> set[str]:
     for attribute, held in survey.held:
         owner = held.__self__ if isinstance(held, MethodType) else None
         # A method of these works on the packed layer too, through its `.weight`.
-        is_served = isinstance(owner, (nn.Linear, nn.Embedding))
+        is_served = isinstance(
+            owner, (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
+        )
         if isinstance(owner, nn.Module) and owner in replaced and not is_served:
             raise ValueError(
                 f"the attribute {attribute!r} holds a method of {replaced[owner]!r}, which "

@@ -7,7 +7,6 @@ from torch import nn
 
 from ..display.progress import progress
 from ..layers.packed import PackedModule
-from ..schemes import PlainWeight
 from .copying import copy_model, memory_key
 from .finding import REASON, FoundLayer, Survey
 from .roles import take_back_roles
@@ -19,7 +18,7 @@ def _float_weight(layer: PackedModule) -> nn.Parameter:
     tied = None if layer._loads_transposed else layer.tied_parameter()
     if isinstance(tied, nn.Parameter) and (
         tied.is_meta
-        or torch.equal(layer.config.repack(PlainWeight(tied.detach()), layer.packed), layer.packed)
+        or torch.equal(layer.config.repack(layer.plain(tied), layer.packed), layer.packed)
     ):
         return tied
     values = layer.unpacked_weight()

@@ -147,7 +147,7 @@ class Selection:
         choice = self.choose_for(
             found.hidden_in.module if found.hidden_in else found.layer, found.names
         )
-        config, kind = choice.config, found.kind.name
+        config, kind = choice.config, found.kind_name
         if config is None:
             return choice
         if self.is_head(found) and "embedding" in self._kinds and "embedding" in config.kinds:

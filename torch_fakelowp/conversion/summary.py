@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.ao.nn.quantized import dynamic as quantized
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -15,6 +14,8 @@ from ..layers.stand_ins import StandIn
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey, join
+from .kinds.embedding import is_quantized_table
+from .kinds.recurrent import is_quantized_recurrent
 from .roles import roles_of
 
 
@@ -118,7 +119,8 @@ def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
     reason = found.recorded_reason or found.obstacle() or "not converted"
     is_unset = any(map(is_lazy, found.layer.parameters()))
     weight = torch.empty(0, 0) if is_unset else found.stored_weight()
-    sizes = (weight.nbytes, weight.shape[-1], weight.shape[:-1].numel())
+    outputs, inputs = (0, 0) if is_unset else found.sides()
+    sizes = (weight.nbytes, inputs, outputs)
     return LayerSummary(found.name, False, reason, *sizes, None), weight
 
 
@@ -129,9 +131,9 @@ def _own_weights(module: Any) -> dict[str, Tensor]:
     for name, buffer in module.named_buffers(recurse=False):
         if buffer.is_floating_point() and name not in transient:
             weights[name] = buffer
-    if isinstance(module, (quantized.LSTM, quantized.GRU, quantized.modules.rnn.RNNCellBase)):
+    if is_quantized_recurrent(module):
         weights |= module.get_weight()
-    elif isinstance(module, torch.ao.nn.quantized.Embedding):
+    elif is_quantized_table(module):
         weights["weight"] = module.weight()
     return weights
 
@@ -159,7 +161,10 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
         and weight.dim() >= 2
         and module not in inside
         and not (module in layers and name.partition("_")[0] == "weight")
-        and not (module in hiding and (module, weight.untyped_storage()) in hidden)
+        and not (
+            module in hiding
+            and (weight.is_quantized or (module, weight.untyped_storage()) in hidden)
+        )
     ]
 
 

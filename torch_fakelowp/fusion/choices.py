@@ -1,29 +1,34 @@
 """What `optimize` does with each module. It follows from the architecture alone."""
 
 import math
+from typing import Any
 
 from torch import nn
 
 from ..conversion.decision import Decision
 from ..conversion.finding import FoundLayer, Survey, join
 from ..conversion.kinds import EVERY_KIND
-from ..conversion.kinds.embedding import members_beyond_embedding
+from ..conversion.kinds.conv import CONV
+from ..conversion.kinds.embedding import is_quantized_table, members_beyond_embedding
 from ..conversion.planning import Swap
 from ..conversion.roles import FINDERS, choose_roles
 from ..conversion.selection import ROUTER, SMALL_TABLE, Choice, Patterns, Selection, vocabulary_ends
 from ..layers.stand_ins import StandIn
 from ..schemes import FloatConfig, Int4Config, Int8Config
 from .block import FUSED
+from .conv_choices import choose_for_convolution
 from .encoder_layer import FusedEncoderLayer
 from .exact import EXACT, find_for_torch
 from .exact_transformers import find_for_transformers
 from .families import TORCH_ENCODER, Family, family_of
+from .image_block import find_image_block
 from .inspection import foreign_code
 from .sensitive import sensitive_layers
 from .transformers_block import FusedTransformersBlock
 
 # Rotation pads the inputs to a multiple of this, and a few outputs take no time to speak of.
 _LEAST_SIDE = 32
+_LEAST_BAG_WIDTH = 4
 _LEAST_TABLE_ROWS = 4096
 _SMALL_LAYER = f"a side is under {_LEAST_SIDE}, so int8 would gain nothing"
 _ROUTER = "a router, where a small error would choose other experts"
@@ -44,7 +49,11 @@ def _find_fused(module: nn.Module) -> type[StandIn] | str | None:
     if family := family_of(type(module)):
         return FusedEncoderLayer if family is TORCH_ENCODER else FusedTransformersBlock
     is_subclass = _inherited_family(module) is not None
-    return f"it is a {type(module).__name__}, whose code is unknown" if is_subclass else None
+    return (
+        f"it is a {type(module).__name__}, whose code is unknown"
+        if is_subclass
+        else find_image_block(module)
+    )
 
 
 # Blocks come last, since they need the stand-ins inside them.
@@ -64,10 +73,16 @@ class _Chooser:
                 ]
                 self._in_blocks.update(join(names[0], name) for name in family.layers())
 
-    def _why_table_is_left(self, table: nn.Embedding) -> str | None:
+    def _why_table_is_left(self, table: Any) -> str | None:
+        if is_quantized_table(table):
+            return None  # it could not be saved otherwise
         if table in self._vocabularies:
             return SMALL_TABLE if table.embedding_dim < _LEAST_SIDE else None
-        if table.embedding_dim < _LEAST_SIDE or table.num_embeddings < _LEAST_TABLE_ROWS:
+        # A bag's table is not rotated, so it gains from any width.
+        is_narrow = table.embedding_dim < (
+            _LEAST_BAG_WIDTH if isinstance(table, nn.EmbeddingBag) else _LEAST_SIDE
+        )
+        if is_narrow or table.num_embeddings < _LEAST_TABLE_ROWS:
             return SMALL_TABLE
         # Such a table of positions often slices its weight, which would unpack all of it.
         return _OWN_LOOKUP if members_beyond_embedding(table) else None
@@ -76,9 +91,11 @@ class _Chooser:
         choice = self._selection.choose(found)
         if choice.reason == ROUTER:
             return Choice(FloatConfig(), _ROUTER)
+        if choice.config is not None and found.kind.name == CONV:
+            return choose_for_convolution(found)
         if choice.config is None or found.obstacle() or found.name in self._in_blocks:
             return choice
-        if isinstance(found.layer, nn.Embedding):
+        if found.kind.name == "embedding":
             reason = self._why_table_is_left(found.layer)
             return Choice(None, reason) if reason else choice
         is_small = min(found.sides()) < _LEAST_SIDE
@@ -86,14 +103,21 @@ class _Chooser:
 
 
 def _narrow_to_four_bits(decision: Decision) -> None:
-    swaps = {found: swap for found, swap in decision.swaps.items() if swap.config.rotates}
+    swaps = {
+        found: swap
+        for found, swap in decision.swaps.items()
+        if swap.config.rotates and found.kind.name != CONV
+    }
     tables = {
         swap.weight_key
         for found, swap in swaps.items()
-        if found.kind.name == "embedding" or decision.selection.is_head(found)
+        if (found.kind.name == "embedding" and not found.kind.by_row)
+        or decision.selection.is_head(found)
     }
     sizes = {
-        f.name: math.prod(f.sides()) for f, swap in swaps.items() if swap.weight_key not in tables
+        f.name: math.prod(f.sides())
+        for f, swap in swaps.items()
+        if swap.weight_key not in tables and not f.kind.by_row
     }
     sensitive = sensitive_layers(sizes)
     for found, swap in swaps.items():

@@ -1,16 +1,17 @@
-"""Stand-ins for torch's norms, functions and patch convolution, whose last bits vary by CPU."""
+"""Stand-ins for torch's norms, functions and global average, whose last bits vary by CPU."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..layers.nested import is_nested, map_rows
 from ..layers.stand_ins import StandIn
 
 EXACT = "exact"
-_MOST_IMAGE_CHANNELS = 4
 
 
 class NormOperands(NamedTuple):
@@ -35,9 +36,12 @@ class ExactFunction(StandIn):
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._apply_function(input)
+
+    def _apply_function(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this form)
             if is_nested(input):
-                return map_rows(self.forward, input)
+                return map_rows(self._apply_function, input)
         return torch.ops.fakelowp.apply_function(input, self._function())
 
 
@@ -88,6 +92,13 @@ class ExactSiLU(ExactFunction, nn.SiLU):
     def _function(self) -> str:
         return "silu"
 
+    def forward(self, input: Tensor) -> Tensor:
+        if self.inplace:  # the gradient needs the input, which is about to be lost
+            return input.copy_(
+                self._apply_function(input.clone() if input.requires_grad else input)
+            )
+        return self._apply_function(input)
+
 
 class ExactTanh(ExactFunction, nn.Tanh):
     _original_type = nn.Tanh
@@ -96,36 +107,47 @@ class ExactTanh(ExactFunction, nn.Tanh):
         return "tanh"
 
 
-class ExactPatchConv2d(StandIn, nn.Conv2d):
-    """A vision transformer's first layer. Its patches do not overlap, so it is one product."""
+class ExactBatchNorm(StandIn):
+    """With stored statistics. A batch's own are torch's to compute."""
 
     _role = EXACT
-    _original_type = nn.Conv2d
+    # TorchScript has no `super`, and knows a method by its function's name.
+    _torch_forward = FunctionType(
+        _BatchNorm.forward.__code__, _BatchNorm.forward.__globals__, "_torch_forward"
+    )
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        mean, variance = self.running_mean, self.running_var
+        if self.training or mean is None or variance is None:
+            return self._torch_forward(input)
+        self._check_input_dim(input)
+        return torch.ops.fakelowp.batch_norm(
+            input, mean, variance, self.weight, self.bias, float(self.eps)
+        )
+
+
+class ExactBatchNorm1d(ExactBatchNorm, nn.BatchNorm1d):
+    _original_type = nn.BatchNorm1d
+
+
+class ExactBatchNorm2d(ExactBatchNorm, nn.BatchNorm2d):
+    _original_type = nn.BatchNorm2d
+
+
+class ExactBatchNorm3d(ExactBatchNorm, nn.BatchNorm3d):
+    _original_type = nn.BatchNorm3d
+
+
+class ExactGlobalAverage(StandIn, nn.AdaptiveAvgPool2d):
+    _role = EXACT
+    _original_type = nn.AdaptiveAvgPool2d
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if torch.is_autocast_enabled("cpu"):
-                return self._conv_forward(input, self.weight, self.bias)
-        if torch.jit.is_tracing() or not torch.is_grad_enabled():
-            return self._multiply(input, self.weight, self.bias)
-        # Our operator has no gradient, so torch's convolution lends its own.
-        plain = self._conv_forward(input, self.weight, self.bias)
-        return self._multiply(input, self.weight, self.bias).detach() + (plain - plain.detach())
-
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        torch._assert(x.size(-3) == self.in_channels, "the image has the wrong number of channels")
-        height, width = self.kernel_size
-        # (..., rows of patches, columns of patches, channel, height, width)
-        patches = x.unfold(-2, height, height).unfold(-2, width, width).movedim(-5, -3)
-        rows = patches.flatten(-3).flatten(0, -2)
-        y = torch.ops.fakelowp.float_matmul(rows, weight.flatten(1).t(), bias)
-        return y.unflatten(0, patches.shape[:-3]).movedim(-1, -3).contiguous()
+        return torch.ops.fakelowp.average_pixels(input)
 
 
-def _cuts_image_into_patches(conv: Any) -> bool:
-    is_plain = (conv.padding, conv.dilation, conv.groups) == ((0, 0), (1, 1), 1)
-    is_first = conv.in_channels <= _MOST_IMAGE_CHANNELS
-    return is_plain and is_first and conv.kernel_size == conv.stride != (1, 1)
+def _has_statistics(norm: Any) -> bool:
+    return norm.running_mean is not None
 
 
 def _has_one_axis(norm: Any) -> bool:
@@ -137,9 +159,12 @@ _STAND_INS: dict[type[StandIn], Callable[[Any], bool]] = {
     ExactLayerNorm: _has_one_axis,
     ExactRMSNorm: _has_one_axis,
     ExactGELU: lambda _: True,
-    ExactSiLU: lambda silu: not silu.inplace,
+    ExactSiLU: lambda _: True,
     ExactTanh: lambda _: True,
-    ExactPatchConv2d: _cuts_image_into_patches,
+    ExactBatchNorm1d: _has_statistics,
+    ExactBatchNorm2d: _has_statistics,
+    ExactBatchNorm3d: _has_statistics,
+    ExactGlobalAverage: lambda pool: pool.output_size in (1, (1, 1)),
 }
 
 

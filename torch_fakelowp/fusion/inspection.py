@@ -5,13 +5,12 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from ..conversion.kinds.adapters import adapters_in
 from ..conversion.references import is_own_forward
 from ..layers.exact_attention import ATTENTION
+from ..layers.watching import GLOBAL_HOOKS
 
-GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
 # transformers wraps some methods with the help of `kernels`.
 _MAKERS = ("torch", "transformers", "kernels", "torch_fakelowp")
 

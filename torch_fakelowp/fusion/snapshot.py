@@ -4,6 +4,7 @@ Inspecting a block takes longer than running it on one token. So it is inspected
 call only checks that the same objects are still in the same places.
 """
 
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -12,7 +13,8 @@ from torch import nn
 
 from ..layers.exact_attention import ExactAttention
 from ..layers.stand_ins import original_type
-from .inspection import GLOBAL_HOOKS, drops_out
+from ..layers.watching import GLOBAL_HOOKS
+from .inspection import drops_out
 
 # The plain attributes that fusing reads. A packed layer's options show as a new buffer.
 _SETTINGS = frozenset(
@@ -24,8 +26,11 @@ _SETTINGS = frozenset(
 _forward_of = attrgetter("forward")
 
 
-def _settings_of(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    names = _SETTINGS.intersection(vars(module)) | ({"training"} if drops_out(module) else set())
+def _transformer_settings(module: nn.Module) -> Iterable[str]:
+    return _SETTINGS.intersection(vars(module)) | ({"training"} if drops_out(module) else set())
+
+
+def _entries_of(module: nn.Module, names: Iterable[str]) -> list[tuple[dict[str, Any], str]]:
     switches = module._switches() if isinstance(module, ExactAttention) else []
     return [(vars(module), name) for name in names] + switches
 
@@ -33,12 +38,16 @@ def _settings_of(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
 class Snapshot:
     """Holds neither the block nor its attributes, so that the block can hold it without a cycle."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(
+        self,
+        block: nn.Module,
+        settings_of: Callable[[nn.Module], Iterable[str]] = _transformer_settings,
+    ) -> None:
         modules = list(block.modules())
         self._inner = modules[1:]
         self._classes = list({original_type(block), *map(type, self._inner)})
-        self._own_settings = ["training", *_SETTINGS.intersection(vars(block))]
-        settings = [setting for module in self._inner for setting in _settings_of(module)]
+        self._own_settings = ["training", *settings_of(block)]
+        settings = [entry for m in self._inner for entry in _entries_of(m, settings_of(m))]
         self._owners, self._names = [owner for owner, _ in settings], [name for _, name in settings]
         registries: list[Any] = [
             r for m in modules for r in (m._modules, m._parameters, m._buffers)

@@ -13,6 +13,7 @@ from ..conversion.finding import Survey, join
 from ..conversion.roles import roles_of
 from ..layers.attention import MultiheadAttention
 from ..layers.expert_hosts import ExpertsHost
+from ..layers.recurrent import RecurrentHost
 from ..layers.weight import PackedWeight
 from .config import METHOD, QuantizationConfig
 
@@ -46,15 +47,15 @@ def _check_that_a_shape_differs(survey: Survey) -> None:
     for module in (host.module for host in survey.hosts):
         if isinstance(module, MultiheadAttention):
             under_new_keys |= {module.q_proj, module.k_proj, module.v_proj}
-        elif isinstance(module, ExpertsHost):
-            under_new_keys |= set(module.children())
+        elif isinstance(module, (ExpertsHost, RecurrentHost)):
+            under_new_keys |= set(module.modules())
     if under_new_keys and all(
         found.layer in under_new_keys for found in survey.layers if found.packed
     ):
         raise ValueError(
-            "only experts or the input projections of attention are converted, so a program "
-            "without torch_fakelowp would load random ones and no error; convert out_proj too, "
-            "or any other layer"
+            "only experts, recurrent layers or the input projections of attention are converted, "
+            "so a program without torch_fakelowp would load random ones and no error; convert "
+            "out_proj too, or any other layer"
         )
 
 

@@ -1,20 +1,16 @@
-"""A drop-in ``nn.Embedding`` whose table is packed as a linear layer's weight would be."""
+"""Drop-in ``nn.Embedding`` and ``nn.EmbeddingBag``."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..schemes import PlainWeight
 from .packed import PackedModule
 
 
-class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]  # `weight` is a property
-    """Unpacks only the rows that it is asked for. A tied head shares the table."""
-
+class PackedTable(PackedModule):
     __jit_unused_properties__ = ["epilogue", "num_embeddings", "embedding_dim"]  # noqa: RUF012
-
-    def forward(self, input: Tensor) -> Tensor:
-        return torch.ops.fakelowp.embedding(
-            input, self.packed, self.in_features, self._weight_dtype
-        )
 
     @property
     def num_embeddings(self) -> int:
@@ -26,10 +22,10 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]  # 
             raise ValueError(f"the table has {self.out_features} rows; assign its weight first")
 
     @property
-    def embedding_dim(self) -> int:  # type: ignore[override]
+    def embedding_dim(self) -> int:
         return self.in_features
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self: Any) -> None:
         """Initializes the table as a new ``nn.Embedding``'s would be."""
         if not self.packed.is_meta:
             fresh = nn.Embedding(
@@ -40,3 +36,45 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]  # 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.out_features}, {self.in_features}{padding}, config={self.config}"
+
+
+class PackedEmbedding(PackedTable, nn.Embedding):  # type: ignore[override]  # `weight` is a property
+    """Its table is packed as a linear layer's weight would be, so that a tied head shares it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.fakelowp.embedding(
+            input, self.packed, self.in_features, self._weight_dtype
+        )
+
+
+class PackedEmbeddingBag(PackedTable, nn.EmbeddingBag):  # type: ignore[override]
+    """Its table is stored by row."""
+
+    by_row = True
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        has_end = self.include_last_offset
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this form)
+            if input.is_nested:  # jagged, with a bag for each row
+                input, offsets, has_end = input.values(), input.offsets(), True  # type: ignore[attr-defined]
+                if per_sample_weights is not None:
+                    per_sample_weights = per_sample_weights.values()
+        return torch.ops.fakelowp.embedding_bag(
+            input,
+            self.packed,
+            self.in_features,
+            self._weight_dtype,
+            offsets,
+            self.mode,
+            per_sample_weights,
+            has_end,
+            self.padding_idx,
+        )
+
+    def plain(self, weight: Tensor) -> PlainWeight:
+        return PlainWeight(weight.detach(), by_row=True)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .experts import PackedExperts, add_shares
+from .watching import runs_only_its_forward
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,6 @@ def by_expert(weight: Tensor, stored: Stored, count: int | None) -> Tensor:
     return weight.transpose(-2, -1) if stored.is_transposed else weight
 
 
-def _runs_only_its_forward(module: Any) -> bool:
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
 class StandardExperts(ExpertsHost):
     """The interface of ``use_experts_implementation``, which nearly all mixtures have."""
 
@@ -78,8 +75,8 @@ class StandardExperts(ExpertsHost):
             getattr(self._apply_gate, "__name__", "") == "_default_apply_gate"
             and hasattr(function, "_function")  # one of our exact ones
             and isinstance(layer, PackedExperts)
-            and _runs_only_its_forward(function)
-            and _runs_only_its_forward(layer)
+            and runs_only_its_forward(function)
+            and runs_only_its_forward(layer)
         )
         return function._function() if is_plain and not layer.needs_gradient(x) else None
 

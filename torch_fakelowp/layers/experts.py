@@ -71,7 +71,7 @@ class PackedExperts(PackedModule):
             x, self.packed, self.bias, experts, self.num_experts, shares, gate, **options
         )
 
-    def _as_matrix(self, weight: Tensor) -> Tensor:
+    def _as_own_weight(self, weight: Tensor) -> Tensor:
         return (
             weight.flatten(0, 1)
             if weight.dim() == 3 and len(weight) == self.num_experts

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .traced_weight import is_tracing, traced_weight
 from .weight import PackedWeight
-from .weight_products import Multiply
+from .weight_products import Convolve, Multiply
 from .weight_sources import WeightSource
 
 # By the layer's id. A source keeps its layer alive, and not the reverse, so that dropping a model
@@ -31,8 +31,7 @@ def _is_mostly_lost(before: Tensor, wanted: Tensor, after: Tensor) -> bool:
 
 class LayerSource(WeightSource):
     def __init__(self, layer: Any) -> None:
-        shape = (layer.out_features, layer.in_features)
-        super().__init__(shape, layer._weight_dtype, layer.packed.device)
+        super().__init__(tuple(layer.weight_shape()), layer._weight_dtype, layer.packed.device)
         self.layer = layer
         self.whole: weakref.ref[Tensor] | None = None
 
@@ -89,8 +88,11 @@ class LayerSource(WeightSource):
         successor.whole = whole
         return successor
 
-    def multiplier(self) -> Multiply:
-        return self._multiply
+    def multiplier(self) -> Multiply | None:
+        return self._multiply if len(self.shape) == 2 and not self.layer.by_row else None
+
+    def convolver(self) -> Convolve | None:
+        return self.layer.convolve if len(self.shape) > 2 else None
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self.warn_of_orientation()

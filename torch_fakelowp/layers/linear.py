@@ -105,7 +105,7 @@ class Fp16Linear(PackedLinear):
     config_type = Fp16Config
 
     def _call_options(self) -> dict[str, Any]:
-        return self.config.operator_options()
+        return super()._call_options() | self.config.operator_options()
 
     def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         return torch.ops.fakelowp.fp16_linear(
@@ -126,7 +126,7 @@ class Int8Linear(PackedLinear):
 
     def _call_options(self) -> dict[str, Any]:
         config: Any = self.config
-        return {
+        return super()._call_options() | {
             "activations": config.effective_activations,
             "accumulate": config.accumulate,
             "spill": config.spill,
@@ -180,7 +180,7 @@ class TensorCoreLinear(PackedLinear):
     config_type = TensorCoreConfig
 
     def _call_options(self) -> dict[str, Any]:
-        return self.config.operator_options()
+        return super()._call_options() | self.config.operator_options()
 
     def _call_operator(self, x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         return torch.ops.fakelowp.tensor_core_linear(

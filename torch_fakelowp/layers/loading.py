@@ -60,8 +60,9 @@ def _packing_of(header: Description) -> dict[str, object]:
     return {name: getattr(header, name) for name in names if getattr(header, name) is not None}
 
 
-def _packing_under(config: Config) -> dict[str, object]:
-    return _packing_of(describe(config.pack(PlainWeight(torch.zeros(0, 0, device="cpu")))))
+def _packing_under(config: Config, by_row: bool = False) -> dict[str, object]:
+    nothing = PlainWeight(torch.zeros(0, 0, device="cpu"), by_row=by_row)
+    return _packing_of(describe(config.pack(nothing)))
 
 
 def pack_alike(first: Config, second: Config) -> bool:
@@ -69,9 +70,9 @@ def pack_alike(first: Config, second: Config) -> bool:
     return _packing_under(first) == _packing_under(second)
 
 
-def check_packed(packed: Tensor, shape: tuple[int, int], config: Config) -> None:
+def check_packed(packed: Tensor, shape: tuple[int, int], config: Config, by_row: bool) -> None:
     header = describe(packed, verify=True)
-    found, expected = _packing_of(header), _packing_under(config)
+    found, expected = _packing_of(header), _packing_under(config, by_row)
     if found != expected:
         raise ValueError(f"the checkpoint is packed as {found}, but this layer as {expected}")
     check_shape("weight", (header.out_features, header.in_features), shape)

@@ -63,6 +63,7 @@ class PackedModule(nn.Module):
 
     # The configs that the class serves. If it serves just one scheme, that has a default.
     config_type: ClassVar[type[Config]] = Config
+    by_row: ClassVar[bool] = False  # see `PlainWeight`
     __constants__ = ["in_features", "out_features", "relu"]  # noqa: RUF012
     __jit_ignored_attributes__ = ["config"]  # noqa: RUF012
     __jit_unused_properties__ = ["epilogue"]  # noqa: RUF012
@@ -107,7 +108,18 @@ class PackedModule(nn.Module):
 
     def _call_options(self) -> dict[str, Any]:
         """What `forward` needs of the config, as attributes that TorchScript can see."""
-        return {}
+        return {"_scheme_options": self.config.scheme_options()}
+
+    def weight_shape(self) -> list[int]:
+        """Of ``.weight``. A subclass whose weight is no matrix has this and the next two."""
+        return [self.out_features, self.in_features]
+
+    def _from_matrix(self, matrix: Tensor) -> Tensor:
+        return matrix
+
+    def plain(self, weight: Tensor) -> PlainWeight:
+        """Values in the form of ``.weight``, ready to be packed for this layer."""
+        return PlainWeight(weight.detach())
 
     def own_attributes(self) -> set[str]:
         """The plain attributes that the float layer did not have."""
@@ -152,10 +164,10 @@ class PackedModule(nn.Module):
 
     def unpacked_weight(self) -> Tensor:
         """The values that the packed weight stands for, in the layer's dtype."""
-        shape = [self.out_features, self.in_features]
         if self.packed.is_meta:
-            return torch.empty(shape, dtype=self._weight_dtype, device="meta")
-        return torch.ops.fakelowp.unpack(self.packed).view(shape).to(self._weight_dtype)
+            return torch.empty(self.weight_shape(), dtype=self._weight_dtype, device="meta")
+        matrix = torch.ops.fakelowp.unpack(self.packed).view(self.out_features, self.in_features)
+        return self._from_matrix(matrix).to(self._weight_dtype)
 
     def tie_to(self, parameter: Tensor | None) -> None:
         """Writes to the weight will also reach ``parameter``, for as long as someone holds that."""
@@ -163,13 +175,13 @@ class PackedModule(nn.Module):
 
     def tied_parameter(self) -> Tensor | None:
         tied = self._tie() if self._tie else None
-        fits = tied is not None and tied.shape == (self.out_features, self.in_features)
+        fits = tied is not None and list(tied.shape) == self.weight_shape()
         return tied if fits else None
 
     @torch.no_grad()
     def write_weight(self, values: Tensor) -> None:
         """Packs new values, for this layer and for all that is tied to it."""
-        weight = PlainWeight(values.detach())
+        weight = self.plain(values)
         self._write_packed(
             self.packed if values.is_meta else self.config.repack(weight, self.packed)
         )
@@ -189,27 +201,29 @@ class PackedModule(nn.Module):
         torch.autograd.graph.increment_version(self.packed)
 
     def _assign_weight(self, weight: Any) -> None:
-        if not (isinstance(weight, Tensor) and weight.dim() == 2 and weight.is_floating_point()):
-            raise TypeError(f"cannot assign {weight!r} to a packed weight; expected a float matrix")
+        rank = len(self.weight_shape())
+        if not (isinstance(weight, Tensor) and weight.dim() == rank and weight.is_floating_point()):
+            expected = "a float matrix" if rank == 2 else f"floats in {rank} dimensions"
+            raise TypeError(f"cannot assign {weight!r} to a packed weight; expected {expected}")
         if not isinstance(weight, PackedWeight):
             LayerSource(self).warn_of_orientation()
         if weight is self.tied_parameter():
-            return self._write_packed(pack_on_device(PlainWeight(weight.detach()), self.config))
+            return self._write_packed(pack_on_device(self.plain(weight), self.config))
         is_whole = isinstance(weight, PackedWeight) and weight.is_whole()
         source = weight.source if is_whole else None  # type: ignore[attr-defined]
         other = source.layer if isinstance(source, LayerSource) else None
         if other is self:
             return  # the last step of `layer.weight += change`
-        if other is not None and other.config == self.config:
+        if other is not None and (other.config, other.by_row) == (self.config, self.by_row):
             packed, tied = other.packed, other.tied_parameter()
         elif isinstance(weight, PackedWeight):
-            packed, tied = pack_on_device(PlainWeight(weight.unpacked()), self.config), None
+            packed, tied = pack_on_device(self.plain(weight.unpacked()), self.config), None
         else:
-            packed = pack_on_device(PlainWeight(weight.detach()), self.config)
+            packed = pack_on_device(self.plain(weight), self.config)
             tied = weight if isinstance(weight, nn.Parameter) else None
         release_views(self)
         self.packed, self._weight_dtype = packed, weight.dtype
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = weight.shape[0], weight.shape[1:].numel()
         self.tie_to(tied)
 
     def _change_options(self, config: Any, epilogue: Epilogue) -> None:
@@ -286,18 +300,18 @@ class PackedModule(nn.Module):
         if "options" in entries or "packed" in entries:
             loading.check_options(entries.get("options"), self.config, self.epilogue)
         if "packed" in entries:
-            loading.check_packed(entries["packed"], shape, self.config)
+            loading.check_packed(entries["packed"], shape, self.config, self.by_row)
             return entries["packed"]
         if "weight" not in entries:
             return None
-        weight = self._as_matrix(entries["weight"].detach())
-        loading.check_shape("weight", weight.shape, shape)
+        weight = self._as_own_weight(entries["weight"].detach())
+        loading.check_shape("weight", weight.shape, tuple(self.weight_shape()))
         if not weight.is_floating_point():
             raise ValueError(f"the checkpoint's weight is {weight.dtype}, expected floats")
-        return pack_on_device(PlainWeight(weight), self.config)
+        return pack_on_device(self.plain(weight), self.config)
 
-    def _as_matrix(self, weight: Tensor) -> Tensor:
-        """The float layer's weight, with a row for each output."""
+    def _as_own_weight(self, weight: Tensor) -> Tensor:
+        """The float layer's weight, in the form of ``.weight``."""
         if self._loads_transposed and weight.shape == (self.in_features, self.out_features):
             return weight.t()  # from the Conv1D that this layer replaced
         return weight

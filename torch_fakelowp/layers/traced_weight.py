@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from .weight import PackedWeight
-from .weight_products import Multiply, packed_product
+from .weight_products import Convolve, Multiply, packed_product
 from .weight_sources import WeightSource
 
 # Properties and functions that never look at the values.
@@ -44,6 +44,9 @@ class TracedWeight(Tensor):
     def multiplier(self, transposed: bool) -> Multiply | None:
         return self.source.multiplier() if transposed == self.transposed else None
 
+    def convolver(self) -> Convolve | None:
+        return self.source.convolver()
+
     def _oriented(self, whole: Tensor) -> Tensor:
         return (whole.t() if self.transposed else whole).to(self.dtype)
 
@@ -62,7 +65,7 @@ class TracedWeight(Tensor):
                 return func(*args, **kwargs)
         if is_ours and name in _SAME_VALUES:
             return args[0]
-        if is_ours and name in _TRANSPOSES:
+        if is_ours and name in _TRANSPOSES and len(args[0].source.shape) == 2:
             return traced_weight(args[0].source, args[0].dtype, not args[0].transposed)
         if is_ours and name in _CASTS:
             like = func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs)

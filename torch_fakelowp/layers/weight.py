@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .weight_products import Multiply, packed_product
+from .weight_products import Convolve, Multiply, packed_product
 from .weight_sources import CastSource, WeightSource
 
 FROZEN = (
@@ -62,11 +62,14 @@ class PackedWeight(Tensor):
 
     def is_whole(self, transposed: bool = False) -> bool:
         whole = torch.empty(self.source.shape, device="meta")
-        whole = whole.t() if transposed else whole
+        whole = whole.mT if transposed else whole
         return (self.shape, self.stride()) == (whole.shape, whole.stride())
 
     def multiplier(self, transposed: bool) -> Multiply | None:
         return self.source.multiplier() if self.is_whole(transposed) else None
+
+    def convolver(self) -> Convolve | None:
+        return self.source.convolver() if self.is_whole() else None
 
     @classmethod
     def __torch_function__(

@@ -9,7 +9,9 @@ from torch import Tensor
 
 aten = torch.ops.aten
 Multiply = Callable[[Tensor, Tensor | None], Tensor]
+Convolve = Callable[..., Tensor]  # takes the arguments of F.conv2d, less the weight
 
+_CONV = (F.conv1d, F.conv2d, F.conv3d)
 _LINEAR = (F.linear, aten.linear.default)
 _MATMUL = (
     torch.matmul,
@@ -50,10 +52,17 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor | None:
     return None
 
 
+def _conv(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    convolve = weight.convolver() if hasattr(weight, "convolver") else None
+    return None if convolve is None else convolve(input, *args, **kwargs)
+
+
 def packed_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The result of the call, or ``None`` if it is no such product."""
     if func in _LINEAR:
         return _linear(*args, **kwargs)
+    if func in _CONV:
+        return _conv(*args, **kwargs)
     if kwargs:
         return None
     if func in _MATMUL:

@@ -7,7 +7,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from .weight_products import Multiply
+from .weight_products import Convolve, Multiply
 
 
 class WeightSource(ABC):
@@ -38,6 +38,10 @@ class WeightSource(ABC):
 
     def multiplier(self) -> Multiply | None:
         """Computes a linear layer's result without unpacking, if that can be done."""
+        return None
+
+    def convolver(self) -> Convolve | None:
+        """Likewise for a convolution."""
         return None
 
     def address(self) -> int:
@@ -74,3 +78,6 @@ class CastSource(WeightSource):
 
     def multiplier(self) -> Multiply | None:
         return self._original.multiplier() if self._copy is None else None
+
+    def convolver(self) -> Convolve | None:
+        return self._original.convolver() if self._copy is None else None

@@ -36,6 +36,7 @@ class Description:
     index_bits: int | None = None
     blocks: int | None = None
     kept_blocks: int | None = None
+    taps: int | None = None
 
     def __repr__(self) -> str:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
@@ -44,7 +45,7 @@ class Description:
     def _tiling(self) -> tuple[int, int, int, int, int]:
         """One group's K and N, then the blocking."""
         if self.blocking is None:
-            raise ValueError(f"a {self.kind} weight has no tiles: its layout depends on its values")
+            raise ValueError(f"a {self.kind} weight has no tiles: its layout has no blocking")
         groups = self.groups or 1
         return (self.in_features // groups, self.out_features // groups, *self.blocking)
 
@@ -92,6 +93,6 @@ def describe(packed: Tensor, *, verify: bool = False) -> Description:
 def factors_of(packed: Tensor) -> Tensor:
     """Of a rotated weight, where they lie just before the values."""
     header = describe(packed)
-    size = 4 * 32 * ceil(header.in_features / 32)
+    size = 4 * 32 * ceil(header.in_features / (header.taps or 1) / 32)
     section = packed.flatten()[header.values_offset - size : header.values_offset]
     return section.clone().view(torch.float32)

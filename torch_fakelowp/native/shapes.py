@@ -149,6 +149,7 @@ def _matmul(a: Tensor, b: Tensor, c: Tensor | None = None, **_: Any) -> Tensor:
     "sparse_pack",
     "float_pack",
     "tensor_core_pack",
+    "table_pack",
 )
 def _pack(weight: Tensor, *_: Any, **__: Any) -> Tensor:
     return _empty((weight.shape[0] + 1, _data_dependent_size(weight)), torch.uint8, weight)
@@ -176,6 +177,85 @@ def _factors(weight: Tensor) -> Tensor:
 @_register("embedding")
 def _embedding(indices: Tensor, packed: Tensor, features: int, dtype: torch.dtype) -> Tensor:
     return _empty((*indices.shape, features), dtype, indices, packed)
+
+
+@_register("embedding_bag")
+def _embedding_bag(
+    indices: Tensor,
+    packed: Tensor,
+    features: int,
+    dtype: torch.dtype,
+    offsets: Tensor | None = None,
+    mode: str = "sum",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    bags = indices.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
+    return _empty((bags, features), dtype, indices, packed, offsets, per_sample_weights)
+
+
+@_register("recurrence")
+def _recurrence(
+    from_inputs: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    cell: str,
+    hidden: Tensor,
+    memory: Tensor | None = None,
+    *rest: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    y = _empty(
+        (*from_inputs.shape[:-1], hidden.shape[1]), torch.float32, from_inputs, packed, hidden
+    )
+    last_memory = y.new_empty((hidden.shape[0], 0) if memory is None else memory.shape)
+    return y, y.new_empty(hidden.shape), last_memory
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    return x.dim() > 2 and x.stride(1) == 1 and not x.is_contiguous()
+
+
+def _empty_images(shape: Any, channels_last: bool, x: Tensor, *others: Tensor | None) -> Tensor:
+    if not channels_last:
+        return _empty(shape, x.dtype, x, *others)
+    return _empty((shape[0], *shape[2:], shape[1]), x.dtype, x, *others).movedim(-1, 1)
+
+
+def _convolved(x: Tensor, packed: Tensor, *settings: list[int]) -> tuple[int, ...]:
+    sizes = (
+        (size + 2 * padding - (kernel - 1) * dilation - 1) // stride + 1
+        for size, kernel, stride, padding, dilation in zip(x.shape[2:], *settings, strict=True)
+    )
+    return x.shape[0], packed.shape[0] - 1, *sizes
+
+
+@_register("conv")
+def _conv(x: Tensor, packed: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    channels_last = x.dim() > 3 and _has_channels_last(x)
+    return _empty_images(_convolved(x, packed, *rest[:4]), channels_last, x, packed, bias)
+
+
+@_register("conv_block")
+def _conv_block(x: Tensor, packed: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    channels_last = all(rest[12:])  # the last argument, which is left out when it is True
+    shape = _convolved(x, packed, *rest[:4])
+    return _empty_images(shape, channels_last, x, packed, bias, *_tensors_in(rest))
+
+
+@_register("_conv_gradient")
+def _conv_gradient(grad: Tensor, packed: Tensor, x_shape: list[int], *_: Any) -> Tensor:
+    return _empty(x_shape, grad.dtype, grad, packed)
+
+
+@_register("average_pixels")
+def _average_pixels(x: Tensor) -> Tensor:
+    return _empty((*x.shape[:-2], 1, 1), x.dtype, x)
+
+
+@_register("batch_norm")
+def _batch_norm(x: Tensor, *rest: Any) -> Tensor:
+    return _empty_images(x.shape, _has_channels_last(x), x, *_tensors_in(rest))
 
 
 @_register("apply_function")

@@ -4,11 +4,13 @@
 exact.
 """
 
+from .bags import Table, embedding_bag, quantize_table
 from .common import Floats, Integers
 from .experts import experts_linear
 from .floats import float_linear
 from .fp16 import HALF_MAX, fp16_linear, fp16_matmul
 from .functions import apply_function, norm
+from .images import Window, average_pixels, batch_norm, conv, rotated_conv
 from .int4 import int4_linear, quantize_int4_weight
 from .int8 import (
     GROUP_SIZE,
@@ -20,6 +22,7 @@ from .int8 import (
     quantize_rows,
     quantize_weight,
 )
+from .recurrence import recurrence
 from .rotated import (
     RotatedWeight,
     quantize_rotated_rows,
@@ -40,8 +43,14 @@ __all__ = [
     "QuantizedRows",
     "QuantizedWeight",
     "RotatedWeight",
+    "Table",
+    "Window",
     "apply_function",
     "attention",
+    "average_pixels",
+    "batch_norm",
+    "conv",
+    "embedding_bag",
     "experts_linear",
     "float_linear",
     "fp16_linear",
@@ -55,8 +64,11 @@ __all__ = [
     "quantize_rotated_rows",
     "quantize_rotated_weight",
     "quantize_rows",
+    "quantize_table",
     "quantize_weight",
+    "recurrence",
     "rotary_tables",
+    "rotated_conv",
     "rotated_int8_linear",
     "rotation_factors",
     "tensor_core_linear",

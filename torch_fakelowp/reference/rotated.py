@@ -12,7 +12,10 @@ from .int8 import QuantizedRows, QuantizedWeight, magnitudes_of, quantize_rows, 
 
 @dataclass(frozen=True)
 class RotatedWeight:
-    """``integers`` and ``factors`` cover the ``inputs``, padded to a multiple of 32."""
+    """``factors`` cover the ``inputs``, padded to a multiple of 32.
+
+    So does a row of ``integers``, once for each tap of a convolution.
+    """
 
     integers: QuantizedWeight
     factors: Floats
@@ -90,10 +93,11 @@ def rotate_moments(moments: Any, factors: Floats) -> NDArray[np.float64]:
 
 
 @quiet
-def quantize_rotated_weight(w: Any, factors: Floats | None = None) -> RotatedWeight:
-    """In float64, from the weight as float32."""
-    factors = rotation_factors(w) if factors is None else factors
-    rotated = rotate_weight(w, factors)
+def quantize_rotated_weight(w: Any, factors: Floats | None = None, taps: int = 1) -> RotatedWeight:
+    """In float64, from the weight as float32. Each tap is rotated as if it were a row."""
+    by_tap = np.reshape(w, (len(w) * taps, np.shape(w)[1] // taps))
+    factors = rotation_factors(by_tap) if factors is None else factors
+    rotated = rotate_weight(by_tap, factors).reshape(len(w), taps * len(factors))
     largest, limits = np.abs(rotated).max(axis=1, initial=0), np.finfo(np.float32)
     too_high = (
         np.outer(_largest_octet_norms(rotated), np.arange(127, 0, -4)) > 192 * largest[:, None]
@@ -102,14 +106,17 @@ def quantize_rotated_weight(w: Any, factors: Floats | None = None) -> RotatedWei
     scale = as_float32(np.where(largest == 0, 1, scale.clip(limits.smallest_subnormal, limits.max)))
     values = np.rint(rotated * (1 / scale.astype(np.float64))[:, None]).clip(-127, 127)
     integers = QuantizedWeight(values.astype(np.int64), scale, np.zeros(len(w), np.int64))
-    return RotatedWeight(integers, factors, np.shape(w)[1])
+    return RotatedWeight(integers, factors, by_tap.shape[1])
 
 
 @quiet
 def unrotate(weight: RotatedWeight) -> Floats:
     """The float weight that ``weight`` stands for."""
-    sums = as_float32(_hadamard(weight.integers.values))
-    return (sums * weight.factors * weight.integers.scale[:, None])[:, : weight.inputs]
+    values, depth = weight.integers.values, len(weight.factors)
+    taps = values.shape[1] // depth if depth else 1
+    sums = as_float32(_hadamard(values.reshape(len(values) * taps, depth)))
+    by_tap = sums * weight.factors * weight.integers.scale.repeat(taps)[:, None]
+    return by_tap[:, : weight.inputs].reshape(len(values), taps * weight.inputs)
 
 
 @quiet
@@ -118,6 +125,17 @@ def quantize_rotated_rows(x: Any, factors: Floats) -> QuantizedRows:
     magnitude = magnitudes_of(x)
     rows = quantize_rows(_hadamard(x / magnitude * factors), "row")
     return replace(rows, scale=rows.scale * rows.magnitude, magnitude=magnitude)
+
+
+@quiet
+def quantize_rotated_image(pixels: Any, factors: Floats) -> QuantizedRows:
+    """Rotates each pixel by itself, and then rounds them all as one row."""
+    x = _padded(as_float32(pixels))
+    magnitude = magnitudes_of(x.reshape(1, -1))
+    row = quantize_rows(_hadamard(x / magnitude * factors).reshape(1, -1), "row")
+    return QuantizedRows(
+        row.values.reshape(x.shape), row.zero_point, row.scale * row.magnitude, magnitude
+    )
 
 
 @quiet

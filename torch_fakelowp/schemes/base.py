@@ -10,6 +10,17 @@ from .plain_weight import PlainWeight
 
 _SCHEMES: dict[str, type["Config"]] = {}
 
+SchemeOptions = tuple[str, str, int, int, bool, str, int]
+_OPERATOR_DEFAULTS = {
+    "activations": "group",
+    "accumulate": "int32",
+    "spill": 256,
+    "chunk": 128,
+    "bias_first": False,
+    "gpu": "H100",
+    "promote": 0,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Config:
@@ -26,7 +37,7 @@ class Config:
     # int8 weights cost a language model's head more accuracy than all its other layers together.
     converts_heads: ClassVar[bool] = True
     # The kinds of layer that it can convert.
-    kinds: ClassVar[tuple[str, ...]] = ("linear", "experts")
+    kinds: ClassVar[tuple[str, ...]] = ("linear", "experts", "recurrent")
     uses_calibration: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -45,6 +56,11 @@ class Config:
     def operator_options(self) -> dict[str, Any]:
         """The keywords that its operators take from it."""
         return {}
+
+    def scheme_options(self) -> SchemeOptions:
+        """The last arguments of an operator that serves every scheme. TorchScript can pass these."""
+        options: Any = tuple((_OPERATOR_DEFAULTS | self.operator_options()).values())
+        return options
 
     def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         """``F.linear`` with a packed weight."""
@@ -82,8 +98,8 @@ class Config:
         """Whether inputs or sums overflow past 65504."""
         return False
 
-    def count_saturated(self, x: Tensor, packed: Tensor) -> int | None:
-        """How many outputs for ``x`` saturation changes, if this scheme's sums can saturate."""
+    def without_saturation(self) -> "Config | None":
+        """The same arithmetic with exact sums, if this scheme's sums can saturate."""
         return None
 
     def to_dict(self) -> dict[str, Any]:

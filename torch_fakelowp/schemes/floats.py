@@ -21,7 +21,7 @@ class FloatConfig(Config):
 
     scheme = "float"
     first_options = ("weight_dtype",)
-    kinds = ("linear", "embedding", "experts", "attention")
+    kinds = ("linear", "embedding", "conv", "recurrent", "experts", "attention")
 
     weight_dtype: torch.dtype = torch.float32
 
@@ -37,6 +37,8 @@ class FloatConfig(Config):
         return cls(**options | {"weight_dtype": vars(torch).get(name, name)})
 
     def pack(self, weight: PlainWeight) -> Tensor:
+        if weight.by_row:
+            return ops.table_pack(weight.floats(), self.to_dict()["weight_dtype"])
         return ops.float_pack(weight.floats(), dtype=self.weight_dtype)
 
     def fallbacks(self) -> list[Config]:

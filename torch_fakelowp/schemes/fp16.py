@@ -25,6 +25,7 @@ class Fp16Config(Config):
 
     scheme = "fp16"
     first_options = ("accumulate", "chunk", "bias_first", "clamp")
+    kinds = ("linear", "conv", "recurrent", "experts")
 
     accumulate: str = "fp16"
     chunk: int = 128

@@ -20,7 +20,7 @@ class Int4Config(Config):
 
     scheme = "int4"
     converts_heads = False
-    kinds = ("linear", "embedding", "experts", "attention")
+    kinds = ("linear", "embedding", "recurrent", "experts", "attention")
     uses_calibration = True
 
     @property
@@ -33,9 +33,13 @@ class Int4Config(Config):
         return ops.int4_pack(weight.floats(), factors, moments)
 
     def pack(self, weight: PlainWeight) -> Tensor:
+        if weight.by_row:
+            return ops.table_pack(weight.floats(), "int4")
         return self.pack_rotated(weight, None)
 
     def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:
+        if weight.by_row:
+            return self.pack(weight)
         return self.pack_rotated(weight, lasting_factors(weight, old))
 
     def fallbacks(self) -> list[Config]:

@@ -1,7 +1,6 @@
 """Dense int8 weights."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ class Int8Config(Config):
     scheme = "int8"
     first_options = ("activations", "accumulate", "spill", "outlier_bits")
     converts_heads = False
-    kinds = ("linear", "embedding", "experts", "attention")
+    kinds = ("linear", "embedding", "conv", "recurrent", "experts", "attention")
 
     activations: str | None = None
     accumulate: str = "int32"
@@ -78,6 +77,8 @@ class Int8Config(Config):
         return "int8 rotate=True" if self.rotate else super().label()
 
     def pack(self, weight: PlainWeight) -> Tensor:
+        if weight.by_row:
+            return ops.table_pack(weight.floats(), "int8")
         if self.rotate:
             return self.pack_rotated(weight, None)
         return ops.int8_pack(
@@ -91,12 +92,12 @@ class Int8Config(Config):
     def pack_rotated(
         self, weight: PlainWeight, factors: Tensor | None, moments: Tensor | None = None
     ) -> Tensor:
-        return ops.rotated_int8_pack(weight.floats(), factors)
+        return ops.rotated_int8_pack(weight.floats(), factors, weight.taps)
 
     def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:
         return (
             self.pack_rotated(weight, lasting_factors(weight, old))
-            if self.rotate
+            if self.rotate and not weight.by_row
             else self.pack(weight)
         )
 
@@ -118,9 +119,7 @@ class Int8Config(Config):
             return [FloatConfig(torch.float16)]
         return [Int8Config(activations="int16"), FloatConfig(torch.float16)]
 
-    def count_saturated(self, x: Tensor, packed: Tensor) -> int | None:
+    def without_saturation(self) -> Config | None:
         if self.accumulate != "int16":
             return None
-        sums = partial(ops.int8_linear, x.float(), packed, activations="row")
-        changed = sums(accumulate="int16", spill=self.spill) - sums()
-        return int(changed.nan_to_num().count_nonzero())
+        return replace(self, activations="row", accumulate="int32")

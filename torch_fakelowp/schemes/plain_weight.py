@@ -19,6 +19,8 @@ class PlainWeight:
     values: Tensor
     scale: Tensor | None = None
     zero_point: Tensor | None = None
+    taps: int = 1  # a row is this many pixels, which a rotated scheme rotates one by one
+    by_row: bool = False  # rows will only be looked up, so each is stored in one piece
 
     @property
     def dtype(self) -> torch.dtype:

@@ -40,7 +40,7 @@ class SparseConfig(Config):
     scheme = "sparse"
     first_options = ("block",)
     converts_heads = False
-    kinds = ("linear", "experts", "attention")
+    kinds = ("linear", "recurrent", "experts", "attention")
 
     block: tuple[int, int] = (1, 4)
 

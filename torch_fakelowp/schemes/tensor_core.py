@@ -25,6 +25,7 @@ class TensorCoreConfig(Config):
 
     scheme = "tensor_core"
     first_options = ("gpu", "inputs", "accumulate", "promote")
+    kinds = ("linear", "conv", "recurrent", "experts")
 
     gpu: str = "H100"
     inputs: str = "fp16"

@@ -32,7 +32,7 @@ def plan_for(
     swaps = {}
     for name, entry in entries.items():
         if name not in layers:
-            raise ValueError(f"the model has no linear layer or embedding {name!r}")
+            raise ValueError(f"the model has no layer {name!r}")
         found = layers[name]
         if found.packed:
             continue  # its options are checked against the file's later

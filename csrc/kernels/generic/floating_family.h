@@ -4,8 +4,10 @@
 #include <cstdint>
 
 #include "kernels/generic/attention.h"
+#include "kernels/generic/bags.h"
 #include "kernels/generic/floating.h"
 #include "kernels/generic/half_sums.h"
+#include "kernels/generic/images.h"
 #include "kernels/generic/norm.h"
 #include "kernels/generic/tensor_core.h"
 #include "kernels/kernel_set.h"
@@ -45,6 +47,9 @@ FloatingKernels floating_kernels() {
                        head_reader<Dtype::kBFloat16>()},
       .weigh = weigh,
       .scale_rows = scale_rows,
+      .transpose = transpose_sheet,
+      .multiply_depthwise = multiply_depthwise,
+      .pool_rows = pool_rows,
   };
 }
 

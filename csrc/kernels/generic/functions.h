@@ -49,6 +49,10 @@ FLP_INLINE F32 tanh(F32 x) {
   return abs(x) < 0.25F ? x * polynomial(kSeries, x * x) : (power - 1.0F) / (power + 1.0F);
 }
 
+FLP_INLINE F32 sigmoid(F32 x) {
+  return 1.0F / (1.0F + power_of_two(min(splat(128.0F), max(splat(-64.0F), x * -1.44269502F))));
+}
+
 template <Function kFunction, size_t kVectors>
 FLP_INLINE void apply(F32 (&x)[kVectors]) {
   static constexpr float kSilu[] = {-1.44269502F};
@@ -63,6 +67,7 @@ FLP_INLINE void apply(F32 (&x)[kVectors]) {
     case Function::kSilu: return times_sigmoid(kSilu, x);
     case Function::kRelu: FLP_UNROLL for (F32& value : x) value = max(F32{}, value); return;
     case Function::kTanh: FLP_UNROLL for (F32& value : x) value = tanh(value); return;
+    case Function::kSigmoid: FLP_UNROLL for (F32& value : x) value = sigmoid(value); return;
   }
 }
 

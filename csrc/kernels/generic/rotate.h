@@ -71,7 +71,11 @@ FLP_INLINE void rotate_runs(const RotationArgs& args, int64_t k, Extremes& extre
 
 inline RowExtent rotate_row(const RotationArgs& args) {
   Extremes extremes;
-  rotate_runs<kLongestRun>(RotationArgs(args), 0, extremes);
+  for (RotationArgs row = args; row.rows > 0; --row.rows) {
+    rotate_runs<kLongestRun>(row, 0, extremes);
+    row.x += row.count;
+    row.rotated += row.count;
+  }
   return extremes.extent();
 }
 

@@ -102,6 +102,17 @@ FLP_INLINE void finish_vectors(const FinishArgs& args, int64_t row, int64_t n, i
   F32 values[kRows];
   FLP_UNROLL for (int r = 0; r < kRows; ++r) values[r] =
       load_first(args.results.row(row + r) + n, count);
+  if (args.affine.scales != nullptr) {
+    const F32 scales = load_first(args.affine.scales + n, count);
+    const F32 shifts = load_first(args.affine.shifts + n, count);
+    FLP_UNROLL for (F32& value : values) value = value * scales + shifts;
+  }
+  if (args.addend.data != nullptr) {
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      prefetch<Into::kL2>(args.addend.row(row + r) + n, next_sheet);
+      values[r] += load_first(args.addend.row(row + r) + n, count);
+    }
+  }
   apply<kFunction>(values);
   FLP_UNROLL for (int r = 0; r < kRows; ++r) {
     if (args.gate.data != nullptr) values[r] *= load_first(args.gate.row(row + r) + n, count);
@@ -140,6 +151,7 @@ inline void finish(const FinishArgs& args) {
     case Function::kGeluTanh: return finish_with<Function::kGeluTanh>(args);
     case Function::kSilu: return finish_with<Function::kSilu>(args);
     case Function::kTanh: return finish_with<Function::kTanh>(args);
+    case Function::kSigmoid: return finish_with<Function::kSigmoid>(args);
   }
 }
 

@@ -48,6 +48,8 @@ FLP_INLINE U16 add_saturating(U16 a, U16 b);
 
 // Extends each word with zeros.
 FLP_INLINE U32 widen_words(Narrow words);
+// Likewise for the next kLanes bytes in memory.
+FLP_INLINE U32 widen_bytes(const uint8_t* bytes);
 // The low word of each lane from one vector, and the high word from another.
 FLP_INLINE U32 blend_words(U32 low, U32 high);
 FLP_INLINE bool any_negative(I32 lanes);

@@ -13,6 +13,7 @@ class LayerKind(ABC):
     """Modules with one weight, each of which a `PackedModule` can replace."""
 
     name: ClassVar[str]  # in `convert`'s ``kinds``
+    by_row: ClassVar[bool] = False  # see `PlainWeight`
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool:
@@ -27,8 +28,13 @@ class LayerKind(ABC):
         """Views of a float layer's tensors, with the weight as a matrix."""
 
     def stored_weight(self, layer: nn.Module) -> Tensor:
-        """For its size and address, with the inputs last. `read` may have to copy it."""
+        """For its size and address. `read` may have to copy it."""
         return self.read(layer).weight.values
+
+    def sides(self, layer: nn.Module) -> tuple[int, int]:
+        """The outputs and inputs of a float layer's weight."""
+        shape = self.stored_weight(layer).shape
+        return shape[:-1].numel(), shape[-1]
 
     @abstractmethod
     def build(
@@ -56,6 +62,10 @@ class HostKind(ABC):
     @abstractmethod
     def matches(self, module: nn.Module) -> bool:
         """Whether the module is of this kind, opened or not."""
+
+    def is_open(self, host: nn.Module) -> bool:
+        """Whether `open` has changed it, so that it counts whichever kinds are asked for."""
+        return False
 
     def hidden_layers(self, host: nn.Module) -> dict[str, nn.Module]:
         """Views of the layers that will be its children once it is open, by name."""

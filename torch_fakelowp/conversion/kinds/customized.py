@@ -61,3 +61,9 @@ def added_state(module: nn.Module, expected: Set[str]) -> str | None:
     if any(getattr(module, hooks) for hooks in _STATE_HOOKS):
         return "has state-dict hooks, which expect a float weight"
     return None
+
+
+def copy_constants(source: nn.Module, target: nn.Module) -> None:
+    """Buffers that no checkpoint holds, such as the scale of Gemma's embeddings."""
+    for name in sorted(source._non_persistent_buffers_set):
+        target.register_buffer(name, source._buffers[name], persistent=False)

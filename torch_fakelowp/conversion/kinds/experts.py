@@ -66,6 +66,9 @@ class ExpertsHostKind(HostKind):
     def matches(self, module: nn.Module) -> bool:
         return isinstance(module, ExpertsHost) or _host_type(module) is not None
 
+    def is_open(self, host: nn.Module) -> bool:
+        return isinstance(host, ExpertsHost)
+
     def stored_names(self, host: nn.Module) -> dict[str, str]:
         """Of a closed host, the parameter that holds each layer's weight."""
         layout = _host_type(host)._layout(host)  # type: ignore[union-attr]

@@ -1,0 +1,264 @@
+// Convolutions on a packed weight of any kind, and the batch norm that often follows them.
+#include "drivers/convolution.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/batch_norm.h>
+
+#include "drivers/batch_norm.h"
+#include "drivers/pooling.h"
+#include "ops/convolution_gradient.h"
+#include "ops/plain_gradients.h"
+#include "ops/scheme_options.h"
+#include "ops/straight_through.h"
+#include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
+
+namespace fakelowp::ops {
+namespace {
+
+using Sizes = at::IntArrayRef;
+
+// Small enough that no position along an axis can overflow.
+constexpr int64_t kLargestSetting = INT32_MAX;
+
+Patches checked_patches(const Tensor& x, Sizes kernel_size, Sizes stride, Sizes padding,
+                        Sizes dilation) {
+  const int64_t rank = std::ssize(kernel_size);
+  require(rank >= 1 && rank <= 3, "kernel_size is ", kernel_size, ", expected 1 to 3 sizes");
+  const auto check = [rank](const char* name, Sizes values, int64_t least) {
+    const auto fits = [least](int64_t value) { return value >= least && value <= kLargestSetting; };
+    require(std::ssize(values) == rank && std::ranges::all_of(values, fits), name, " is ", values,
+            ", expected ", rank, " number(s) from ", least, " to ", kLargestSetting);
+  };
+  check("kernel_size", kernel_size, 1);
+  check("stride", stride, 1);
+  check("padding", padding, 0);
+  check("dilation", dilation, 1);
+  require(x.dim() == rank + 2, "x has shape ", x.sizes(), ", expected a batch, channels and ", rank,
+          " more dimension(s)");
+  std::array<Axis, 3> axes;
+  int64_t taps = 1;
+  for (int64_t i = 0; i < rank; ++i) {
+    const Axis axis{x.size(2 + i), kernel_size[i], stride[i], padding[i], dilation[i]};
+    require(axis.size > 0 && axis.size + 2 * axis.padding >= axis.reach(), "x has shape ",
+            x.sizes(), ", too small for a kernel_size of ", kernel_size, " with padding ", padding,
+            " and dilation ", dilation);
+    taps *= axis.kernel;
+    require(taps <= kMaxFeatures, "kernel_size is ", kernel_size,
+            "; the limit for their product is ", kMaxFeatures);
+    axes[3 - rank + i] = axis;
+  }
+  return {axes[0], axes[1], axes[2]};
+}
+
+// The one stride that walks all of an image's pixels, if there is one.
+std::optional<int64_t> pixel_stride(const Tensor& x) { return common_stride(x, {2, x.dim()}); }
+
+bool has_channels_last(const Tensor& x) {
+  return x.dim() > 2 && x.stride(1) == 1 && !x.is_contiguous();
+}
+
+Tensor empty_images(Sizes shape, at::ScalarType dtype, bool channels_last) {
+  if (!channels_last) return empty(shape, dtype);
+  at::DimVector strides(shape.size(), 1);
+  int64_t stride = std::max<int64_t>(shape[1], 1);
+  for (size_t dim = shape.size() - 1; dim >= 2; --dim) {
+    strides[dim] = stride;
+    require(!__builtin_mul_overflow(stride, std::max<int64_t>(shape[dim], 1), &stride),
+            "a result of shape ", shape, " is too large");
+  }
+  strides[0] = stride;
+  return at::detail::empty_strided_cpu(shape, strides, dtype);
+}
+
+// `x` itself, if it is dense with its channels last.
+Tensor with_channels_last(const Tensor& x) {
+  const int64_t channels = x.size(1);
+  const bool is_dense = (channels == 1 || x.stride(1) == 1) &&
+                        (x.numel() == x.size(0) * channels || pixel_stride(x) == channels) &&
+                        (x.size(0) <= 1 || x.stride(0) * x.size(0) == x.numel());
+  if (is_dense) return x;
+  const ForkSafeAten fork_safe;
+  return empty_images(x.sizes(), x.scalar_type(), true).copy_(x);
+}
+
+BatchNorm view_norm(const OptionalTensor& mean, const OptionalTensor& variance,
+                    const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                    int64_t channels) {
+  return {view_bias(mean, channels, "the norm's mean"),
+          view_bias(variance, channels, "the norm's variance"),
+          view_bias(weight, channels, "the norm's weight"),
+          view_bias(bias, channels, "the norm's bias"), to_float32(eps)};
+}
+
+struct Settings {
+  Sizes kernel_size;
+  Sizes stride;
+  Sizes padding;
+  Sizes dilation;
+  int64_t groups;
+  std::optional<bool> channels_last;
+};
+
+// `epilogue` lacks only its addend and its y.
+Tensor run_convolution(const Tensor& given, const AnyProduct& weight, const Settings& settings,
+                       Epilogue epilogue, const OptionalTensor& addend = {}) {
+  const auto [kernel_size, stride, padding, dilation, groups, channels_last] = settings;
+  const Patches patches = checked_patches(given, kernel_size, stride, padding, dilation);
+  const Dtype dtype = floating_dtype(given, "x");
+  require(groups > 0 && groups <= kMaxFeatures && weight.outputs % groups == 0, "groups is ",
+          groups, ", expected a positive divisor of the weight's ", weight.outputs, " outputs");
+  require(weight.inputs % patches.taps() == 0, "the weight has ", weight.inputs,
+          " inputs, which is no multiple of the ", patches.taps(), " taps of kernel_size ",
+          kernel_size);
+  const int64_t channels = weight.inputs / patches.taps() * groups;
+  require(given.size(1) == channels, "x has shape ", given.sizes(), ", expected ", channels,
+          " channels");
+  const Tensor x = pixel_stride(given) ? given : with_channels_last(given);
+
+  at::DimVector shape{x.size(0), weight.outputs, patches.planes.outputs(), patches.rows.outputs(),
+                      patches.columns.outputs()};
+  shape.erase(shape.begin() + 2, shape.end() - kernel_size.size());
+  // As in torch, a one-dimensional result is contiguous whatever x is.
+  const bool last = channels_last.value_or(given.dim() > 3 && has_channels_last(given));
+  Tensor y = empty_images(shape, x.scalar_type(), last);
+  epilogue.y = view_output(y, weight.outputs);
+  Tensor rows;
+  if (addend) {
+    require(addend->sizes() == y.sizes() && addend->scalar_type() == at::kFloat, "addend is a ",
+            dtype_name(*addend), " tensor of shape ", addend->sizes(), ", expected float32 and ",
+            y.sizes());
+    rows = with_channels_last(*addend);
+    epilogue.addend = float_rows(rows.const_data_ptr<float>(), x.size(0) * patches.output_pixels(),
+                                 weight.outputs);
+  }
+  const Input image{x.const_data_ptr(),
+                    dtype,
+                    patches.input_pixels(),
+                    channels,
+                    patches.input_pixels() > 1 ? *pixel_stride(x) : x.stride(0),
+                    channels > 1 ? x.stride(1) : 1};
+  convolve(current_cpu(), weight,
+           {{image, x.size(0), x.stride(0)}, patches, groups, epilogue, last});
+  return y;
+}
+
+Tensor conv(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, Sizes kernel_size,
+            Sizes stride, Sizes padding, Sizes dilation, int64_t groups,
+            std::string_view activations, std::optional<std::string_view> accumulate, int64_t spill,
+            int64_t chunk, bool bias_first, std::string_view gpu, int64_t promote) {
+  return named("conv", [&] {
+    const AnyProduct weight = open_product(
+        view_packed(packed), {activations, accumulate, spill, chunk, bias_first, gpu, promote});
+    return run_convolution(x, weight,
+                           {kernel_size, stride, padding, dilation, groups, std::nullopt},
+                           {.bias = view_bias(bias, weight.outputs), .y = {}});
+  });
+}
+
+Tensor conv_block(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
+                  Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation, int64_t groups,
+                  const OptionalTensor& mean, const OptionalTensor& variance,
+                  const OptionalTensor& norm_weight, const OptionalTensor& norm_bias, double eps,
+                  std::optional<std::string_view> function, const OptionalTensor& addend,
+                  bool channels_last) {
+  return named("conv_block", [&] {
+    const Packed bytes = view_packed(packed);
+    const PackedKind kind = read_header(bytes).kind;
+    require(kind == PackedKind::kFloat || kind == PackedKind::kRotated, "packed comes from ",
+            name_of(kind), "_pack, expected one from float_pack or rotated_int8_pack");
+    const AnyProduct weight = open_product(bytes, {});
+    Epilogue epilogue{.bias = view_bias(bias, weight.outputs),
+                      .function = function ? function_named(*function) : Function::kIdentity,
+                      .y = {}};
+    Scratch scratch;
+    if (mean || variance || norm_weight || norm_bias) {
+      require(mean && variance, "the norm lacks its mean or its variance");
+      epilogue.affine = affine_of(
+          view_norm(mean, variance, norm_weight, norm_bias, eps, weight.outputs), scratch);
+    }
+    return run_convolution(x, weight,
+                           {kernel_size, stride, padding, dilation, groups, channels_last},
+                           epilogue, addend);
+  });
+}
+
+Tensor batch_norm(const Tensor& given, const Tensor& mean, const Tensor& variance,
+                  const OptionalTensor& weight, const OptionalTensor& bias, double eps) {
+  return named("batch_norm", [&] {
+    require(given.dim() >= 2, "x has shape ", given.sizes(), ", expected a batch and channels");
+    const Dtype dtype = floating_dtype(given, "x");
+    const int64_t channels = given.size(1);
+    Scratch scratch;
+    const Affine affine =
+        affine_of(view_norm(mean, variance, weight, bias, eps, channels), scratch);
+    const bool last = has_channels_last(given);
+    const ForkSafeAten fork_safe;
+    const Tensor x = last ? with_channels_last(given) : given.contiguous();
+    Tensor y = empty_images(x.sizes(), x.scalar_type(), last);
+    if (y.numel() == 0) return y;
+    const int64_t pixels = x.numel() / x.size(0) / channels;
+    const int64_t width = last || pixels == 1 ? channels : pixels;
+    apply_affine(current_cpu(), affine, channels, last || pixels == 1,
+                 {x.const_data_ptr(), dtype, x.numel() / width, width, width},
+                 view_output(y, width));
+    return y;
+  });
+}
+
+Tensor average_pixels_op(const Tensor& given) {
+  return named("average_pixels", [&] {
+    require((given.dim() == 3 || given.dim() == 4) && given.size(-1) * given.size(-2) > 0,
+            "x has shape ", given.sizes(),
+            ", expected an image or a batch of them, with at least one pixel");
+    const Dtype dtype = floating_dtype(given, "x");
+    const ForkSafeAten fork_safe;
+    const Tensor x = (given.dim() == 3 ? given.unsqueeze(0) : given).flatten(2);
+    at::DimVector shape(given.sizes().slice(0, given.dim() - 2));
+    shape.append({1, 1});
+    Tensor y = empty(shape, x.scalar_type());
+    average_pixels(current_cpu(),
+                   {{x.const_data_ptr(), dtype, x.size(2), x.size(1), x.stride(2), x.stride(1)},
+                    x.size(0),
+                    x.stride(0)},
+                   view_output(y, x.size(1)));
+    return y;
+  });
+}
+
+Tensor plain_average(c10::ArrayRef<c10::IValue> arguments) {
+  return arguments[0].toTensor().mean({-2, -1}, true);
+}
+
+Tensor plain_batch_norm(c10::ArrayRef<c10::IValue> arguments) {
+  const at::ScalarType dtype = at::promoteTypes(arguments[0].toTensor().scalar_type(), at::kFloat);
+  const auto operand = [&](size_t index) {
+    return arguments[index].isNone() ? Tensor() : arguments[index].toTensor().to(dtype);
+  };
+  return at::batch_norm(operand(0), operand(3), operand(4), operand(1), operand(2),
+                        /*training=*/false, 0, arguments[5].toDouble(), /*cudnn_enabled=*/false);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
+  constexpr const char* kSchema =
+      "conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, "
+      "int[] dilation, int groups=1, " FLP_SCHEME_OPTIONS ") -> Tensor";
+  declare(library, kSchema, cpp_function<conv>());
+  add_convolution_gradient(library, kSchema);
+  add_autocast(library, kSchema);
+  define<conv_block>(
+      library,
+      "conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, "
+      "int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, "
+      "Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1e-05, str? function=None, "
+      "Tensor? addend=None, bool channels_last=True) -> Tensor");
+  define_like<average_pixels_op, plain_average>(library, "average_pixels(Tensor x) -> Tensor");
+  define_like<batch_norm, plain_batch_norm>(
+      library,
+      "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, "
+      "float eps=1e-05) -> Tensor");
+}
+
+}  // namespace fakelowp::ops

@@ -1,0 +1,35 @@
+#include "ops/scheme_options.h"
+
+namespace fakelowp::ops {
+
+AnyProduct open_product(Packed packed, const SchemeOptions& options) {
+  const PackedKind kind = read_header(packed).kind;
+  switch (kind) {
+    case PackedKind::kInt8: {
+      const IntegerCall call =
+          parse_int8(options.activations, options.accumulate.value_or("int32"), options.spill);
+      return int8_product(open_int8(packed), call.activations, call.spill);
+    }
+    case PackedKind::kSparse: return sparse_product(open_sparse(packed));
+    case PackedKind::kRotated:
+    case PackedKind::kInt4: return rotated_product(open_rotated(packed));
+    case PackedKind::kFloat: return float_product(open_panels(packed, kind));
+    case PackedKind::kFp16: {
+      const PanelWeight weight = open_panels(packed, kind);
+      Fp16Options sums = parse_fp16(options.accumulate.value_or("fp16"), options.chunk);
+      sums.bias_first = options.bias_first;
+      sums.clamp = weight.fields.clamp != 0;
+      return fp16_product(weight, sums);
+    }
+    case PackedKind::kTensorCore: {
+      const PanelWeight weight = open_panels(packed, kind);
+      return tensor_core_product(
+          weight, parse_core(options.gpu, weight.fields.inputs, options.accumulate.value_or("fp32"),
+                             options.promote));
+    }
+    case PackedKind::kTable: break;
+  }
+  fail("packed comes from ", name_of(kind), "_pack, whose rows can only be looked up");
+}
+
+}  // namespace fakelowp::ops

@@ -1,0 +1,163 @@
+"""`optimize` on convolutional models."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from families import reasons_of
+from helpers import assert_same_bits, ops, relative_error
+from journeys import check_graphs, check_storage
+from torch import nn
+
+import torch_fakelowp as flp
+
+X = torch.linspace(-1, 1, 3 * 3 * 12 * 12).mul(97).sin().view(3, 3, 12, 12)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.first_norm = (
+            nn.Conv2d(32, 32, 3, padding=1, bias=False),
+            nn.BatchNorm2d(32),
+        )
+        self.second, self.second_norm = nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.second_norm(self.second(self.relu(self.first_norm(self.first(x)))))
+        y += x
+        return F.relu(y)
+
+
+def with_statistics(model):
+    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
+        for values in (norm.running_mean, norm.running_var, norm.weight, norm.bias):
+            nn.init.uniform_(values, 0.5, 1.5)
+    return model.eval()
+
+
+def small_resnet():
+    stem = nn.Conv2d(3, 32, 3, 2), nn.BatchNorm2d(32), nn.SiLU(inplace=True), nn.MaxPool2d(2, 1)
+    head = nn.Conv2d(32, 32, 3, groups=32), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 5)
+    return with_statistics(nn.Sequential(*stem, Residual(), Residual(), *head))
+
+
+def fused_convolutions(model, x):
+    with torch.profiler.profile() as profile, torch.no_grad():
+        model(x)
+    return sum(event.name == "fakelowp::conv_block" for event in profile.events())
+
+
+def assert_fusing_changes_nothing(fast, x):
+    """A call that wants gradients runs the model's own code."""
+    with torch.no_grad():
+        fused = fast(x.clone())
+    unfused = fast(x.clone().requires_grad_().clone())
+    assert_same_bits(fused, unfused)
+    assert fused.is_contiguous() == unfused.is_contiguous()
+
+
+def test_a_small_resnet(tmp_path):
+    model = small_resnet()
+    fast = flp.optimize(model)
+    assert fused_convolutions(fast, X) == 6
+    assert_fusing_changes_nothing(fast, X)
+    assert relative_error(fast(X), model(X)) < 0.02
+    layers = flp.summary(fast).layers
+    assert "under 32 channels" in layers[0].reason
+    assert "depthwise" in layers[-2].reason
+    check_storage(model, fast, (X,), tmp_path)
+    check_graphs(fast, (X,), tmp_path)
+
+
+@torch.no_grad()
+def test_the_same_bits_in_any_batch_layout_set_and_thread_count():
+    fast = flp.optimize(small_resnet())
+    expected = fast(X)
+    for threads, isa in enumerate(flp.available_isas(), 1):
+        ops._use_isa(isa)
+        torch.set_num_threads(threads)
+        assert_same_bits(fast(X[1:2]), expected[1:2])
+        assert_same_bits(fast(X.contiguous(memory_format=torch.channels_last)), expected)
+
+
+def test_later_changes_are_seen():
+    fast = flp.optimize(small_resnet())
+    block, seen = fast[4], []
+    assert fused_convolutions(fast, X) == 6
+    block.first_norm.running_mean.add_(1)
+    block.second_norm.eps = 0.5
+    block.relu = nn.Tanh().eval()
+    assert_fusing_changes_nothing(fast, X)
+    handle = block.first.register_forward_hook(lambda *_: seen.append(1))
+    assert fused_convolutions(fast, X) == 2
+    assert seen == [1]
+    assert "first has a hook" in reasons_of(fast)[1]
+    handle.remove()
+    assert fused_convolutions(fast, X) == 6
+    assert fused_convolutions(fast.train(), X) == 0
+    assert block.first_norm.num_batches_tracked == 1
+
+
+def reads_between(self, x):
+    y = self.first(x)
+    return self.relu(self.first_norm(y)) + y
+
+
+def adds_into_its_input(self, x):
+    x += self.first_norm(self.first(x))
+    return self.second(x) * x
+
+
+def adds_into_a_view(self, x):
+    y = self.second(x)
+    view = y.transpose(2, 3)
+    view += self.first(x)
+    return self.second(y)
+
+
+def broadcasts(self, x):
+    pooled = x.mean((2, 3), keepdim=True)
+    return self.relu(self.first_norm(self.first(x)) + pooled)
+
+
+def branches_on_values(self, x):
+    y = self.first(x)
+    return self.first_norm(y) if y.sum() > 0 else y
+
+
+def keeps_a_result(self, x):
+    self.kept = self.first(x)
+    return self.first_norm(self.kept)
+
+
+def views(self, x):
+    return self.first_norm(self.first(x)).view(len(x), -1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (reads_between, None),
+        (adds_into_its_input, None),
+        (adds_into_a_view, None),
+        (broadcasts, None),
+        (branches_on_values, "its forward uses"),
+        (keeps_a_result, "its forward keeps something"),
+        (views, "its forward uses"),
+    ],
+)
+def test_unusual_data_flow(forward, reason):
+    model = with_statistics(type("Block", (Residual,), {"forward": forward})())
+    fast, x = flp.optimize(model), torch.randn(2, 32, 5, 5)
+    [given] = reasons_of(fast)
+    assert given is None if reason is None else reason in given
+    assert_fusing_changes_nothing(fast, x)
+    assert relative_error(fast(x.clone()), model(x.clone())) < 0.03
+
+
+def test_what_would_not_gain_is_left_with_its_reason():
+    layers = nn.Conv1d(64, 64, 3, groups=64), nn.Conv2d(64, 64, 3, groups=16), nn.Conv2d(64, 256, 3)
+    summary = flp.summary(flp.optimize(nn.ModuleList(layers)))
+    assert [layer.converted for layer in summary.layers] == [False, False, True]
+    assert all("torch's is as fast" in layer.reason for layer in summary.layers[:2])

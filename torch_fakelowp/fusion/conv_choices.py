@@ -1,0 +1,38 @@
+"""What `optimize` does with a convolution: rotated int8, packed float, or torch's own."""
+
+from typing import Any
+
+from ..conversion.finding import FoundLayer
+from ..conversion.kinds.conv import members_beyond_convolution
+from ..conversion.selection import Choice
+from ..schemes import FloatConfig, Int8Config
+
+_PANEL = 16  # outputs that a kernel computes side by side
+_LEAST_INT8_SIDE = 32
+_LEAST_INPUTS = 16
+
+_OWN_CODE = "a convolution with code of its own, which may read its weight"
+_DEPTHWISE = "depthwise, so int8 would gain nothing"
+_DEPTHWISE_1D = "depthwise in one dimension, where torch's is as fast"
+_NARROW = f"under {_PANEL} outputs or inputs in a group, where torch's is as fast"
+_FEW_CHANNELS = f"under {_LEAST_INT8_SIDE} channels in a group, so int8 would gain nothing"
+
+
+def choose_for_convolution(found: FoundLayer) -> Choice:
+    layer: Any = found.layer
+    if reason := found.obstacle() or (members_beyond_convolution(layer) and _OWN_CODE):
+        return Choice(None, reason)
+    channels, outputs = layer.in_channels // layer.groups, layer.out_channels // layer.groups
+    if channels == outputs == 1 and layer.groups >= _PANEL:
+        # State-space models also read such a weight themselves, for every token.
+        return (
+            Choice(None, _DEPTHWISE_1D)
+            if len(layer.kernel_size) == 1
+            else Choice(FloatConfig(), _DEPTHWISE)
+        )
+    is_narrow = outputs % _PANEL != 0 or channels < _PANEL if layer.groups > 1 else False
+    if is_narrow or (found.sides()[1] < _LEAST_INPUTS and len(layer.kernel_size) == 1):
+        return Choice(None, _NARROW)
+    if min(channels, outputs) < _LEAST_INT8_SIDE:
+        return Choice(FloatConfig(), _FEW_CHANNELS)
+    return Choice(Int8Config(rotate=True))

@@ -1,0 +1,119 @@
+"""The stand-in for any module of convolutions whose data flow can be proven.
+
+It takes over the call and not ``forward``, so TorchScript compiles the original code. As for a
+transformer's block, the proof stands until something in the module changes.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..conversion.kinds.conv import CONVOLUTIONS
+from ..layers.stand_ins import StandIn
+from ..layers.watching import GLOBAL_HOOKS, runs_only_its_forward
+from .block import FUSED
+from .dataflow import Unproven, attributes_of, takes_one_tensor, trace
+from .image_plan import ImagePlan
+from .snapshot import Snapshot
+
+
+@dataclass
+class _Verdict:
+    snapshot: Snapshot
+    plan: ImagePlan | None
+    reason: str | None  # why it has no plan
+
+
+def _has_plan(block: "FusedImageBlock", _guarded: tuple[int, ...]) -> bool:
+    return block._current_verdict().plan is not None
+
+
+_has_plan._dynamo_marked_constant = True  # type: ignore[attr-defined]  # see block.py
+
+
+class FusedImageBlock(StandIn):
+    _role = FUSED
+    _verdict: Any = None
+    __jit_ignored_attributes__ = ["_verdict"]  # noqa: RUF012
+
+    def _hand_back(self) -> None:
+        vars(self).pop("_verdict", None)
+        super()._hand_back()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_verdict"}
+
+    def _why_idle(self) -> str | None:
+        return self._current_verdict().reason
+
+    def _obstacle(self) -> str | None:
+        if any(GLOBAL_HOOKS):
+            return "a hook is registered for all modules"
+        for name, module in self.named_modules():
+            if module.training:
+                return f"{name or 'it'} is in training mode; call eval()"
+            if name and not runs_only_its_forward(module):
+                return f"{name} has a hook, or a forward of its own"
+        return None
+
+    def _current_verdict(self) -> _Verdict:
+        verdict: _Verdict | None = self._verdict
+        if verdict is None or not verdict.snapshot.still_holds(self):
+            plan, reason = None, self._obstacle()
+            try:
+                plan = None if reason else ImagePlan(trace(self))
+            except Unproven as error:
+                reason = f"its forward {error}"
+            for module in self.modules():  # so that a later verdict adds no attribute
+                if isinstance(module, FusedImageBlock):
+                    vars(module).setdefault("_verdict", None)
+            verdict = vars(self)["_verdict"] = _Verdict(Snapshot(self, attributes_of), plan, reason)
+        return verdict
+
+    def _plan_for(self, x: Any) -> ImagePlan | None:
+        if not isinstance(x, Tensor) or x.is_nested or torch.is_autocast_enabled("cpu"):
+            return None
+        # torch.jit.trace checks its graph under no_grad, and has to find the same one there.
+        wants_gradients = torch.is_grad_enabled() and not torch.jit.is_tracing()
+        if wants_gradients and any(tensor.requires_grad for tensor in (x, *self.parameters())):
+            return None
+        if self.training or not runs_only_its_forward(self):
+            return None
+        if torch.compiler.is_dynamo_compiling():
+            counts = (
+                m.training + len(m._forward_hooks) + len(m._forward_pre_hooks)
+                for m in self.modules()
+            )
+            return self._verdict.plan if _has_plan(self, tuple(counts)) else None
+        return self._current_verdict().plan
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        plan = self._plan_for(args[0]) if len(args) == 1 and not kwargs else None
+        return super()._call_impl(*args, **kwargs) if plan is None else plan(args[0])
+
+
+def find_image_block(module: nn.Module) -> type[StandIn] | str | None:
+    """Only a module that holds both a convolution and a batch norm itself is worth a reason."""
+    inner = list(module.modules())[1:]
+    if (
+        len(inner) < 2
+        or not any(isinstance(m, CONVOLUTIONS) for m in inner)
+        or isinstance(module, torch.jit.ScriptModule)
+    ):
+        return None
+    is_expected = all(
+        any(isinstance(m, kind) for m in module.children()) for kind in (CONVOLUTIONS, _BatchNorm)
+    )
+    try:
+        if not takes_one_tensor(module):
+            raise Unproven("takes more than one tensor")
+        steps = trace(module)
+    except Unproven as error:
+        return f"its forward {error}" if is_expected else None
+    has_convolution = any(
+        isinstance(step.call, CONVOLUTIONS) and not step.is_opaque for step in steps
+    )
+    return FusedImageBlock if has_convolution and len(steps) > 1 else None

@@ -1,0 +1,196 @@
+"""Turns the proven steps of a convolutional block into fewer, with channels last between them.
+
+A convolution takes over the steps that follow it directly, for as long as nothing else reads their
+input: a batch norm, then an addition, then a function.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..layers.conv import PackedConv
+from .dataflow import Slot, Step
+from .exact import ExactBatchNorm, ExactFunction
+
+ops = torch.ops.fakelowp
+_RELUS = (F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
+_SUMS = (torch.add, Tensor.add, Tensor.add_)
+_NO_NORM = (None, None, None, None, 0.0)
+
+
+def _slots_in(value: Any) -> Iterator[int]:
+    if isinstance(value, Slot):
+        yield value.index
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _slots_in(item)
+
+
+def _reads(step: Step) -> list[int]:
+    return list(_slots_in([step.args, list(step.kwargs.values())]))
+
+
+def _with_exact_norm(step: Step) -> Step:
+    """A batch norm with stored statistics as a call of our operator, and any other step as it is."""
+    call: Any = step.call
+    if isinstance(call, ExactBatchNorm) and len(step.args) == 1:
+        operands = call.running_mean, call.running_var, call.weight, call.bias, call.eps
+    elif call is F.batch_norm and not step.kwargs["training"]:
+        operands = *step.args[1:], *(step.kwargs[name] for name in ("weight", "bias", "eps"))
+    else:
+        return step
+    return (
+        step if operands[0] is None else Step(ops.batch_norm.default, (step.args[0], *operands), {})
+    )
+
+
+def _function_of(step: Step) -> str | None:
+    if isinstance(step.call, ExactFunction):
+        return step.call._function()
+    return "relu" if step.call in _RELUS or type(step.call) is nn.ReLU else None
+
+
+def _can_fuse(layer: Any) -> bool:
+    return (
+        isinstance(layer, PackedConv)
+        and not layer.config.operator_options()
+        and layer.padding_mode == "zeros"
+        and not isinstance(layer.padding, str)
+    )
+
+
+@dataclass
+class _Chain:
+    """A convolution with what it has taken over."""
+
+    layer: Any
+    norm: tuple[Any, ...] = _NO_NORM
+    function: str | None = None
+
+    def __call__(
+        self, x: Tensor, addend: Tensor | None = None, channels_last: bool = True
+    ) -> Tensor:
+        layer = self.layer
+        settings = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        if (
+            x.dtype != torch.float32
+            or x.dim() != len(layer.kernel_size) + 2
+            or not self._fits(x, addend)
+        ):
+            return self._unfused(x, addend)
+        return ops.conv_block.default(
+            x,
+            layer.packed,
+            layer.bias,
+            *settings,
+            layer.groups,
+            *self.norm,
+            self.function,
+            addend,
+            channels_last,
+        )
+
+    def _fits(self, x: Tensor, addend: Tensor | None) -> bool:
+        """An addition may broadcast, which the operator cannot."""
+        if addend is None:
+            return True
+        layer = self.layer
+        axes = zip(
+            x.shape[2:], layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True
+        )
+        sizes = [
+            (size + 2 * pad - (taps - 1) * gap - 1) // step + 1
+            for size, taps, step, pad, gap in axes
+        ]
+        return addend.dtype == x.dtype and addend.shape == (x.shape[0], layer.out_features, *sizes)
+
+    def _unfused(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        y = self.layer(x)
+        y = y if self.norm[0] is None else ops.batch_norm(y, *self.norm)
+        y = y if addend is None else y + addend
+        return y if self.function is None else ops.apply_function(y, self.function)
+
+
+class _Fuser:
+    def __init__(self, steps: list[Step]) -> None:
+        self._reads = Counter(index for step in steps for index in _reads(step))
+        self.steps: dict[int, Step] = {}  # those that are left, by the slots of their results
+        for slot, step in enumerate(map(_with_exact_norm, steps), 1):
+            if _can_fuse(step.call) and len(step.args) == 1:
+                step = Step(_Chain(step.call), step.args, {})
+            elif self._is_private(slot - 1) and (longer := self._extended(slot - 1, step)):
+                del self.steps[slot - 1]
+                step = longer
+            self.steps[slot] = step
+
+    def _is_private(self, slot: int) -> bool:
+        """Whether just one step sees this memory. A chain's result is never a view."""
+        return (
+            self._reads[slot] == 1
+            and slot in self.steps
+            and isinstance(self.steps[slot].call, _Chain)
+        )
+
+    def _extended(self, slot: int, step: Step) -> Step | None:
+        """The chain of that slot, if it can take this step over."""
+        last, own = self.steps[slot], Slot(slot)
+        chain: Any = last.call
+        if chain.function or slot not in _reads(step):
+            return None
+        if function := _function_of(step):
+            return replace(last, call=replace(chain, function=function))
+        if len(last.args) > 1:  # it has its addend
+            return None
+        if (
+            step.call is ops.batch_norm.default
+            and _reads(step) == [slot]
+            and chain.norm is _NO_NORM
+        ):
+            return replace(last, call=replace(chain, norm=step.args[1:]))
+        if step.call not in _SUMS or step.kwargs or [*map(type, step.args)] != [Slot, Slot]:
+            return None
+        first, second = step.args
+        if step.call is Tensor.add_ and not self._is_private(first.index):
+            return None  # something else may see what it writes
+        return replace(last, args=(*last.args, second if first == own else first))
+
+
+def _filled(value: Any, values: dict[int, Tensor]) -> Any:
+    if isinstance(value, Slot):
+        return values[value.index]
+    return [_filled(item, values) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+class ImagePlan:
+    def __init__(self, steps: list[Step]) -> None:
+        fused = _Fuser(steps).steps
+        last_readers = {index: slot for slot, step in fused.items() for index in _reads(step)}
+        # Each with its slot, and the slots that no later step reads.
+        self._steps = [
+            (slot, step, [index for index in set(_reads(step)) if last_readers[index] == slot])
+            for slot, step in fused.items()
+        ]
+        self._result = len(steps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Code that was not followed may call ``view``, so it sees channels last only if x has them."""
+        keeps_layout = x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
+        values = {0: x}
+        for slot, step, finished in self._steps:
+            args = [_filled(value, values) for value in step.args]
+            kwargs = {name: _filled(value, values) for name, value in step.kwargs.items()}
+            if step.is_opaque and not keeps_layout:
+                args = [
+                    value.contiguous() if isinstance(value, Tensor) else value for value in args
+                ]
+            elif slot == self._result and isinstance(step.call, _Chain):
+                kwargs["channels_last"] = keeps_layout
+            for index in finished:
+                del values[index]
+            values[slot] = step.call(*args, **kwargs)
+        return values[self._result] if keeps_layout else values[self._result].contiguous()
