@@ -1,4 +1,4 @@
-"""The text, the timing and the result type that both halves share."""
+"""The inputs, the timing and the result type that the benchmarks of models share."""
 
 import random
 import statistics
@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
 
+import torch
 from benchmark.timing import use_threads
+from sklearn.datasets import load_sample_images
 from torch import Tensor
 
 OURS = "optimize"
@@ -33,6 +35,13 @@ def english_tokens(tokenizer: Any) -> Tensor:
     """From Python's own manual, which every machine has."""
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:150_000]
     return tokenizer(text, return_tensors="pt", add_special_tokens=False).input_ids[0]
+
+
+def photographs(batch: int) -> Tensor:
+    """Crops of scikit-learn's two, with values from 0 to 1."""
+    photos = [torch.tensor(image).permute(2, 0, 1) / 255 for image in load_sample_images().images]
+    corners = torch.randint(200, (batch, 2)).tolist()
+    return torch.stack([photos[y % 2][:, y : y + 224, 2 * x : 2 * x + 224] for y, x in corners])
 
 
 def timed(call: Callable[[], object]) -> Timed:

@@ -12,13 +12,13 @@ import openvino
 import torch
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
-from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
 import torch_fakelowp as flp
 
-from .common import OURS, THREADS, Result, english_tokens, take_turns, timed
+from .common import OURS, THREADS, Result, english_tokens, photographs, take_turns, timed
+from .openvino_peer import run_openvino
 
 OPENVINO, ORT = "OpenVINO", "ORT"
 _TEXT_SHAPES = [(1, 16), (1, 128), (8, 128), (1, 512)]
@@ -52,13 +52,8 @@ def _text_sampler(name: str) -> Callable[[int, int], Tensor]:
     return sample
 
 
-def _sample_images(batch: int, _patches: int) -> Tensor:
-    """Crops of scikit-learn's two photographs."""
-    photos = [
-        torch.tensor(image).permute(2, 0, 1) / 127.5 - 1 for image in load_sample_images().images
-    ]
-    corners = torch.randint(200, (batch, 2)).tolist()
-    return torch.stack([photos[y % 2][:, y : y + 224, 2 * x : 2 * x + 224] for y, x in corners])
+def _sample_patches(batch: int, _patches: int) -> Tensor:
+    return 2 * photographs(batch) - 1
 
 
 def _export(model: nn.Module, example: Tensor, path: Path) -> None:
@@ -84,18 +79,6 @@ def _for_ort(exported: Path, config: Any, path: Path) -> None:
     quantize_dynamic(fused, path, operators, per_channel=True, extra_options=options)
 
 
-def _run_openvino(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
-    """Compiled for this one shape, which is its fastest form."""
-    core = openvino.Core()
-    model = core.read_model(path)
-    model.reshape(list(x.shape))
-    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(
-        model, "CPU", options | {"ENABLE_CPU_PINNING": False}
-    ).create_infer_request()
-    return lambda: request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0]
-
-
 def _run_ort(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
@@ -108,7 +91,7 @@ def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result
     """The peers' files are made once, and kept in ``folder``."""
     name, shapes = MODELS[label]
     model = _LastHiddenState(AutoModel.from_pretrained(name, add_pooling_layer=False)).eval()
-    sample = _sample_images if label.startswith("ViT") else _text_sampler(name)
+    sample = _sample_patches if label.startswith("ViT") else _text_sampler(name)
     exported, ort_file, openvino_file = (
         folder / f"{label}{end}" for end in (".onnx", "-int8.onnx", "-int8.xml")
     )
@@ -125,7 +108,7 @@ def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result
         for threads in THREADS:
             calls: dict[str, Callable[[], Any]] = {
                 OURS: partial(fast, x),
-                OPENVINO: _run_openvino(openvino_file, x, threads),
+                OPENVINO: run_openvino(openvino_file, x, threads),
                 ORT: _run_ort(ort_file, x, threads),
             }
             errors = {

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 
 from torch_fakelowp.native.processor import cpu_name
 
@@ -18,11 +19,26 @@ def _pip(*arguments: str, **environment: str) -> None:
     subprocess.run(command, check=True, env=os.environ | environment)
 
 
+def install_missing(names: list[str]) -> None:
+    installed = {found.name.lower() for found in metadata.distributions()}
+    if missing := [name for name in names if name not in installed]:
+        _pip(*missing)
+
+
+def install_timm(folder: Path) -> None:
+    """In a folder of its own, since a torchvision for another build of torch would break imports.
+
+    timm needs none of torchvision's compiled operators, so their registration is skipped.
+    """
+    if not (folder / "timm").exists():
+        _pip("--no-deps", "--target", str(folder), "timm", "torchvision")
+    sys.path.append(str(folder))
+    sys.modules["torchvision._meta_registrations"] = ModuleType("skipped")
+
+
 def install_peers() -> None:
     """Ready-made builds of llama.cpp leave out vector instructions, so it is built for this CPU."""
-    installed = {found.name.lower() for found in metadata.distributions()}
-    if missing := [name for name in _WHEELS if name not in installed]:
-        _pip(*missing)
+    install_missing(_WHEELS)
     stamp, wanted = Path(sys.prefix) / "llama-cpp-built-for", f"{_LLAMA} {cpu_name()}"
     if not stamp.exists() or stamp.read_text() != wanted:
         print("Building llama.cpp, which takes some minutes", file=sys.stderr)

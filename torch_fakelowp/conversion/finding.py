@@ -134,9 +134,12 @@ class Survey:
             is_hosted = any(host.kind.name == kind.name != "linear" for host in hosts)
             if is_hosted or isinstance(module, PackedModule) or self._is_wanted(kind.name, module):
                 self._layers[module] = FoundLayer(module, kind, names)
-        elif host := next((kind for kind in HOST_KINDS if kind.matches(module)), None):
-            if host.name == "linear" or host.is_open(module) or self._is_wanted(host.name, module):
-                self._hosts[module] = FoundHost(module, host, names, host.hidden_layers(module))
+            return
+        host = next((kind for kind in HOST_KINDS if kind.matches(module)), None)
+        if host and (
+            host.name == "linear" or host.is_open(module) or self._is_wanted(host.name, module)
+        ):
+            self._hosts[module] = FoundHost(module, host, names, host.hidden_layers(module))
 
     def _is_wanted(self, kind: str, module: nn.Module) -> bool:
         return kind in self._kinds or REASON in vars(module)

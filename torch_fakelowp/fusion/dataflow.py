@@ -27,18 +27,18 @@ from ..layers.stand_ins import original_type
 # These return one tensor, whichever way their operands are laid out.
 _FUNCTIONS = frozenset(
     """
-    add sub mul div neg clamp relu relu6 leaky_relu elu hardtanh hardswish hardsigmoid silu gelu mish
-    sigmoid tanh softplus softmax cat concat flatten reshape permute transpose squeeze unsqueeze
-    expand_as contiguous clone mean sum amax max_pool2d avg_pool2d adaptive_avg_pool2d interpolate pad
-    batch_norm layer_norm group_norm dropout rsqrt
+    add sub mul div neg clamp rsqrt mean sum amax softmax batch_norm layer_norm group_norm dropout
+    relu relu6 leaky_relu elu hardtanh hardswish hardsigmoid silu gelu mish sigmoid tanh softplus
+    cat concat flatten reshape permute transpose squeeze unsqueeze expand_as contiguous clone pad
+    max_pool2d avg_pool2d adaptive_avg_pool2d interpolate
     """.split()
 )
 # Families of torch.nn, by their files. Their modules return one tensor too.
 _LEAVES = frozenset(
     f"torch.nn.modules.{name}"
     for name in """
-    activation batchnorm channelshuffle conv dropout flatten instancenorm linear normalization padding
-    pixelshuffle pooling upsampling
+    activation batchnorm channelshuffle conv dropout flatten instancenorm linear normalization
+    padding pixelshuffle pooling upsampling
     """.split()
 )
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -50,7 +50,7 @@ class Unproven(Exception):
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for the input if ``index`` is 0, and otherwise for the result of step ``index - 1``."""
+    """The input if ``index`` is 0, and otherwise the result of step ``index - 1``."""
 
     index: int
 

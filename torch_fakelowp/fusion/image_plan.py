@@ -36,7 +36,7 @@ def _reads(step: Step) -> list[int]:
 
 
 def _with_exact_norm(step: Step) -> Step:
-    """A batch norm with stored statistics as a call of our operator, and any other step as it is."""
+    """Turns a batch norm with stored statistics into a call of our operator."""
     call: Any = step.call
     if isinstance(call, ExactBatchNorm) and len(step.args) == 1:
         operands = call.running_mean, call.running_var, call.weight, call.bias, call.eps
@@ -178,7 +178,7 @@ class ImagePlan:
         self._result = len(steps)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Code that was not followed may call ``view``, so it sees channels last only if x has them."""
+        """Other code may call ``view``, so it sees channels last only if x has them."""
         keeps_layout = x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
         values = {0: x}
         for slot, step, finished in self._steps:

@@ -41,7 +41,7 @@ class Recurrence(nn.Module):
         batch_sizes: Tensor | None,
         reverse: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The outputs, and the last states. ``memory`` has no columns unless the cell is an LSTM's."""
+        """The outputs, and the last states. Only an LSTM's ``memory`` has any columns."""
         from_inputs = self.ih(x)
         y, hidden, memory = self._loop(from_inputs, hidden, memory, batch_sizes, reverse)
         return y.to(from_inputs.dtype), hidden.to(from_inputs.dtype), memory.to(from_inputs.dtype)

@@ -107,7 +107,8 @@ class _Stack(RecurrentHost):
     ) -> tuple[Tensor, Tensor, Tensor]:
         if x.dim() not in [2, 3] or x.size(1 if x.dim() == 3 and self.batch_first else 0) == 0:
             raise ValueError(
-                f"the input has shape {list(x.shape)}, expected 2 or 3 dimensions and at least one step"
+                f"the input has shape {list(x.shape)}, "
+                "expected 2 or 3 dimensions and at least one step"
             )
         if x.dim() == 2:
             first, remembered = self._states(x, torch.jit.annotate(list[int], []), hidden, memory)

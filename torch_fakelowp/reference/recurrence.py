@@ -42,7 +42,7 @@ def recurrence(
 ) -> tuple[list[Floats], Floats, Floats]:
     """Gives each step's output, and the last states.
 
-    A step holds the inputs' share of the gates, for as many of the first sequences as last that long.
+    A step holds the inputs' share of the gates, for the first sequences: those that last so long.
     """
     hidden = as_float32(hidden)
     memory = as_float32(np.zeros((len(hidden), 0)) if memory is None else memory)

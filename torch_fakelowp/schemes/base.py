@@ -58,7 +58,7 @@ class Config:
         return {}
 
     def scheme_options(self) -> SchemeOptions:
-        """The last arguments of an operator that serves every scheme. TorchScript can pass these."""
+        """The last arguments of an operator that serves every scheme, for TorchScript."""
         options: Any = tuple((_OPERATOR_DEFAULTS | self.operator_options()).values())
         return options
 

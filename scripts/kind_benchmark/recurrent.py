@@ -1,0 +1,43 @@
+"""LSTM and GRU against ``quantize_dynamic``."""
+
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+from model_benchmark.common import OURS
+from torch import nn
+
+import torch_fakelowp as flp
+
+from .common import Rows, error, milliseconds, speed_over, time_on_each_count
+
+STEPS = 50
+
+
+def recurrent(_folder: Path) -> Rows:
+    yield [
+        "Layer",
+        "Hidden",
+        "Batch",
+        "Ours, ms",
+        "Over quantize_dynamic",
+        "Our error",
+        "Its error",
+    ]
+    for cls, hidden in product((nn.LSTM, nn.GRU), (256, 512, 1024)):
+        model = nn.Sequential(cls(hidden, hidden)).eval()
+        theirs = torch.ao.quantization.quantize_dynamic(model, {cls})
+        versions = {OURS: flp.optimize(model), "theirs": theirs}
+        for batch in (1, 16):
+            x = torch.randn(STEPS, batch, hidden)
+            times = time_on_each_count({who: partial(each, x) for who, each in versions.items()}, 1)
+            errors = [error(each(x)[0], model(x)[0]) for each in versions.values()]
+            yield [
+                cls.__name__,
+                str(hidden),
+                str(batch),
+                milliseconds(times),
+                speed_over("theirs", times),
+                *errors,
+            ]

@@ -1,0 +1,72 @@
+"""Varied models against their own float32, to show that `optimize` harms none."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import transformers
+from model_benchmark.common import OURS
+from torch import Tensor, nn
+
+import torch_fakelowp as flp
+
+from .common import Rows, error, milliseconds, speed_over, time_on_each_count
+from .resnets import normalized_photographs
+
+TIMM_MODELS = """
+mobilenetv2_100 mobilenetv3_small_100 mobilenetv4_conv_small efficientnet_b0 tf_efficientnetv2_b0
+convnext_tiny convnextv2_atto resnext50_32x4d seresnet18 resnetv2_50 regnety_008 densenet121
+vgg11_bn inception_v3 ghostnet_100 repvgg_a0 nf_resnet26 mobilevit_xs poolformer_s12
+swin_tiny_patch4_window7_224
+""".split()
+
+
+def _with_random_weights(name: str) -> nn.Module:
+    """New models switch many branches off with a gain of zero, and have no statistics."""
+    model = timm.create_model(name)
+    for gain in (p for key, p in model.named_parameters() if p.dim() == 1 and "bias" not in key):
+        gain.clamp_(min=0.1)
+    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
+        norm.momentum = 1
+    model(normalized_photographs(4))
+    return model.eval()
+
+
+def _tones(seconds: int) -> Tensor:
+    time = torch.arange(16_000 * seconds) / 16_000
+    return (
+        torch.sin(2000 * time + 90 * torch.sin(9 * time)) * torch.sin(4 * time)
+        + torch.randn_like(time) / 30
+    )
+
+
+def _models() -> Iterator[tuple[str, nn.Module, dict[str, Tensor]]]:
+    for name in TIMM_MODELS:
+        yield name, _with_random_weights(name), {"x": normalized_photographs(1)}
+    for name in ("openai/whisper-tiny", "facebook/wav2vec2-base-960h"):
+        model = transformers.AutoModel.from_pretrained(name)
+        extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+        inputs = dict(extract(_tones(5).numpy(), sampling_rate=16_000, return_tensors="pt"))
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = torch.tensor([[model.config.decoder_start_token_id]])
+        yield name.partition("/")[2], model, inputs
+
+
+def _first(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else result[0]
+
+
+def zoo(_folder: Path) -> Rows:
+    yield ["Model", "Ours, ms", "Over float32", "Error"]
+    for name, model, inputs in _models():
+        args, kwargs = ((inputs.pop("x"),), {}) if "x" in inputs else ((), inputs)
+        calls = {
+            OURS: partial(flp.optimize(model), *args, **kwargs),
+            "float32": partial(model, *args, **kwargs),
+        }
+        outputs = [_first(call()) for call in calls.values()]
+        times = time_on_each_count(calls, 0.5)
+        yield [name, milliseconds(times), speed_over("float32", times), error(*outputs)]
