@@ -4,6 +4,7 @@
 #include <span>
 
 #include "quant/float_rows.h"
+#include "runtime/huge_pages.h"
 
 namespace fakelowp {
 namespace {
@@ -121,7 +122,12 @@ void pack_table(const Threads& threads, const Input& weight, RowStorage storage,
                 const Allocator& allocator) {
   Header header = make_header(PackedKind::kTable, weight.rows, weight.columns);
   write(header.fields.data(), TableFields{storage, {}});
-  pack_weight<Table>(allocator, header, [&](const Table& table) {
+  const auto in_huge_pages = [&allocator](int64_t rows, int64_t row_bytes) {
+    uint8_t* memory = allocator(rows, row_bytes);
+    ask_for_huge_pages(memory, rows * row_bytes);
+    return memory;
+  };
+  pack_weight<Table>(in_huge_pages, header, [&](const Table& table) {
     for_each_row(threads, weight, [&](int64_t index, std::span<const float> row) {
       if (storage != kInt8 && storage != kInt4) return put_floats(row, table, table.row(index));
       require(largest_magnitude_bits(row.data(), table.inputs) < bits_of(INFINITY),

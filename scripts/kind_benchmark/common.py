@@ -20,7 +20,7 @@ def time_on_each_count(calls: Mapping[str, Call], seconds: float) -> Times:
 
 
 def milliseconds(times: Times) -> str:
-    return " / ".join(f"{1e3 * each[OURS]:.3g}" for each in times)
+    return " / ".join(f"{1e3 * each[OURS]:.1f}" for each in times)
 
 
 def speed_over(peer: str, times: Times) -> str:

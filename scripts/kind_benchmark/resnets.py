@@ -45,6 +45,12 @@ def _for_openvino(model: nn.Module, stem: Path) -> dict[str, Path]:
     return paths
 
 
+def _centred(logits: Any) -> Tensor:
+    """Their mean changes no probability, and is so large here that it would hide most errors."""
+    logits = torch.as_tensor(logits)
+    return logits - logits.mean(1, keepdim=True)
+
+
 def whole_models(folder: Path) -> Rows:
     precision = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
     peers = ["OpenVINO's int8", f"OpenVINO's {precision}", "float32"]
@@ -69,7 +75,7 @@ def whole_models(folder: Path) -> Rows:
                     take_turns({who: timed(call) for who, call in calls.items()}, threads, 2)
                 )
             speeds = [speed_over(peer, times) for peer in (*_FORMS, "float32")]
-            errors = [error(calls[who](), model(x)) for who in (OURS, "int8")]
+            errors = [error(_centred(calls[who]()), _centred(model(x))) for who in (OURS, "int8")]
             yield [label, str(batch), milliseconds(times), *speeds, *errors]
 
 

@@ -15,7 +15,7 @@
 
 FLP_BEGIN_SET_CODE
 
-constexpr int64_t kLinesAhead = 48;
+constexpr int64_t kLinesAhead = 64;
 
 // A row, whose values are `level(...) * scale`. With four bits it has two halves.
 template <RowStorage kStorage>

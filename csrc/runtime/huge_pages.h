@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace fakelowp {
+
+// Reading rows from all over a large table spends much of its time on translating addresses, and
+// huge pages need far fewer translations. Linux grants them, if it can, as the memory is first
+// used.
+inline void ask_for_huge_pages([[maybe_unused]] uint8_t* memory, [[maybe_unused]] int64_t size) {
+#ifdef __linux__
+  constexpr int64_t kPage = 2 << 20;
+  const auto before = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(memory) % kPage);
+  const int64_t pages = (size - before) / kPage;
+  if (pages > 0) madvise(memory + before, pages * kPage, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace fakelowp
