@@ -1,7 +1,7 @@
 """Times convolutions, recurrent layers and embedding bags against their peers.
 
-It installs OpenVINO into this environment, and timm under --output. Run it with nothing else
-going on.
+It installs OpenVINO into this environment, and timm under --output. The speech models need the
+program espeak-ng. Run it with nothing else going on.
 """
 
 import argparse

@@ -1,5 +1,9 @@
 """Varied models against their own float32, to show that `optimize` harms none."""
 
+import copy
+import io
+import subprocess
+import wave
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -7,6 +11,7 @@ from typing import Any
 
 import timm
 import torch
+import torch.nn.functional as F
 import transformers
 from model_benchmark.common import OURS
 from torch import Tensor, nn
@@ -16,6 +21,7 @@ import torch_fakelowp as flp
 from .common import Rows, error, milliseconds, speed_over, time_on_each_count
 from .resnets import normalized_photographs
 
+SENTENCE = "The quick brown fox jumps over the lazy dog, and runs home before the rain."
 TIMM_MODELS = """
 mobilenetv2_100 mobilenetv3_small_100 mobilenetv4_conv_small efficientnet_b0 tf_efficientnetv2_b0
 convnext_tiny convnextv2_atto resnext50_32x4d seresnet18 resnetv2_50 regnety_008 densenet121
@@ -35,12 +41,13 @@ def _with_random_weights(name: str) -> nn.Module:
     return model.eval()
 
 
-def _tones(seconds: int) -> Tensor:
-    time = torch.arange(16_000 * seconds) / 16_000
-    return (
-        torch.sin(2000 * time + 90 * torch.sin(9 * time)) * torch.sin(4 * time)
-        + torch.randn_like(time) / 30
-    )
+def _speech() -> Tensor:
+    """A sentence at 16 kHz, with a faint hiss in its pauses."""
+    spoken = subprocess.run(["espeak-ng", "--stdout", SENTENCE], capture_output=True, check=True)
+    with wave.open(io.BytesIO(spoken.stdout)) as file:
+        samples = torch.frombuffer(bytearray(file.readframes(10**6)), dtype=torch.int16) / 2**15
+        sound = F.interpolate(samples[None, None], None, 16_000 / file.getframerate(), "linear")
+    return sound.flatten() + 0.003 * torch.randn(sound.numel())
 
 
 def _models() -> Iterator[tuple[str, nn.Module, dict[str, Tensor]]]:
@@ -49,7 +56,7 @@ def _models() -> Iterator[tuple[str, nn.Module, dict[str, Tensor]]]:
     for name in ("openai/whisper-tiny", "facebook/wav2vec2-base-960h"):
         model = transformers.AutoModel.from_pretrained(name)
         extract = transformers.AutoFeatureExtractor.from_pretrained(name)
-        inputs = dict(extract(_tones(5).numpy(), sampling_rate=16_000, return_tensors="pt"))
+        inputs = dict(extract(_speech().numpy(), sampling_rate=16_000, return_tensors="pt"))
         if model.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = torch.tensor([[model.config.decoder_start_token_id]])
         yield name.partition("/")[2], model, inputs
@@ -59,14 +66,25 @@ def _first(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
+def _with_rounded_weights(model: nn.Module) -> nn.Module:
+    """Each output's weights as int8, and all else in float32. It shows how touchy the model is."""
+    rounded = copy.deepcopy(model)
+    for weight in (p for p in rounded.parameters() if p.dim() >= 2):
+        step = weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True).clamp(min=1e-20) / 127
+        weight.div_(step).round_().mul_(step)
+    return rounded
+
+
 def zoo(_folder: Path) -> Rows:
-    yield ["Model", "Ours, ms", "Over float32", "Error"]
+    yield ["Model", "Ours, ms", "Over float32", "Error", "From int8 weights alone"]
     for name, model, inputs in _models():
         args, kwargs = ((inputs.pop("x"),), {}) if "x" in inputs else ((), inputs)
         calls = {
             OURS: partial(flp.optimize(model), *args, **kwargs),
             "float32": partial(model, *args, **kwargs),
         }
-        outputs = [_first(call()) for call in calls.values()]
+        ours, expected = (_first(call()) for call in calls.values())
+        rounded = _first(_with_rounded_weights(model)(*args, **kwargs))
+        errors = error(ours, expected), error(rounded, expected)
         times = time_on_each_count(calls, 0.5)
-        yield [name, milliseconds(times), speed_over("float32", times), error(*outputs)]
+        yield [name, milliseconds(times), speed_over("float32", times), *errors]

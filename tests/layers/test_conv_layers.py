@@ -113,3 +113,11 @@ def test_autocast_and_compare():
     with torch.autocast("cpu"):
         assert converted(x).dtype == model(x).dtype
     assert [layer.name for layer in flp.compare(model, converted, x).layers] == ["0", "2"]
+
+
+def test_a_quiet_part_of_a_sound_keeps_its_accuracy():
+    layer, sound = nn.Conv1d(64, 64, 3, bias=False), torch.randn(1, 64, 40)
+    sound[..., 20:] *= 1e-3
+    with torch.no_grad():
+        quiet = [each(sound)[..., 20:] for each in (flp.optimize(layer), layer)]
+    assert relative_error(*quiet) < 0.02

@@ -201,7 +201,7 @@ convert left 3 layer(s) in float; summary() lists all
   2: it holds weight_g, weight_v, which a packed layer would lose
   3: it has a forward of its own
 convert left 60.0% of the model's weight bytes in float; summary() lists them
-  60.0% in linear layers that cannot be replaced""",
+  60.0% in linear layers that cannot be replaced or would not gain""",
     )
     assert schemes(converted) == "int8 - - - int8"
     x = torch.randn(4, 8)

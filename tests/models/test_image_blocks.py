@@ -161,3 +161,34 @@ def test_what_would_not_gain_is_left_with_its_reason():
     summary = flp.summary(flp.optimize(nn.ModuleList(layers)))
     assert [layer.converted for layer in summary.layers] == [False, False, True]
     assert all("torch's is as fast" in layer.reason for layer in summary.layers[:2])
+
+
+class NormOfImages(nn.BatchNorm2d):
+    """As timm's, it checks its input's dimensions."""
+
+    def forward(self, x):
+        assert x.ndim == 4
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
+
+
+def test_dimensions_stay_known_after_pooling():
+    layers = nn.Conv2d(3, 32, 3), nn.MaxPool2d(2), NormOfImages(32), nn.Conv2d(32, 32, 1)
+    fast = flp.optimize(with_statistics(nn.Sequential(*layers)))
+    with torch.profiler.profile() as profile, torch.no_grad():
+        fast(X)
+    assert "fakelowp::batch_norm" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("name", ["ResNetModel", "Wav2Vec2Model"])
+@torch.no_grad()
+def test_a_transformers_model_saves_and_loads(name, tmp_path):
+    model_type = getattr(pytest.importorskip("transformers"), name)
+    if name == "ResNetModel":
+        sizes, x = {"embedding_size": 32, "hidden_sizes": [128, 128], "depths": [1, 1]}, X
+    else:
+        sizes, x = {"conv_dim": [32] * 7, "hidden_size": 96, "num_hidden_layers": 1}, X.view(1, -1)
+    model = model_type(model_type.config_class(**sizes)).eval()
+    fast = flp.optimize(model)
+    assert relative_error(fast(x)[0], model(x)[0]) < 0.05
+    fast.save_pretrained(tmp_path)
+    assert_same_bits(model_type.from_pretrained(tmp_path)(x)[0], fast(x)[0])

@@ -221,7 +221,7 @@ def test_scripting():
     stem = [nn.Conv2d(3, 64, 4, 4), nn.Flatten(2), nn.Linear(16, 64), nn.Tanh(), nn.RMSNorm(64)]
     model = nn.Sequential(*stem, tiny("torch"), nn.GELU("tanh"), nn.SiLU()).eval()
     fast, x = flp.optimize(model), inputs_for("vit")
-    assert reasons_of(fast, "exact") == [None] * 10
+    assert reasons_of(fast, "exact") == [None] * 9
     assert relative_error(output_of(fast, x), output_of(model, x)) < 0.04
     assert_same_bits(output_of(torch.jit.script(fast), x), output_of(fast, x))
 
@@ -318,13 +318,13 @@ def test_prompt_tuning():
 
 
 def test_a_patch_convolution_behaves_as_torchs():
-    fast, x = flp.optimize(nn.Conv2d(3, 8, 4, 4)), inputs_for("vit")
+    layer, x = nn.Conv2d(3, 8, 4, 4), inputs_for("vit").requires_grad_()
+    fast = flp.optimize(layer)
     with torch.autocast("cpu"):
         assert fast(x).dtype == torch.bfloat16
-    with pytest.raises(AssertionError, match="wrong number of channels"):
-        output_of(fast, x[:, :2])
-    traced = torch.jit.trace(fast, x)
-    assert "not implemented" in error_of(traced(x.requires_grad_()).sum().backward)
+    assert "expected 3 channels" in error_of(fast, x[:, :2])
+    gradients = [torch.autograd.grad(f(x).sum(), x) for f in (torch.jit.trace(fast, x), layer)]
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])

@@ -120,7 +120,7 @@ FILE has format version 3, newer than this build's version 2; upgrade torch_fake
 cannot load FILE: layer 'first': fakelowp::describe: packed is damaged: its checksum does not match its bytes
 cannot load FILE: it lacks noise
 cannot load FILE: its encoder.linear1.bias has shape (16,), but the model's has (32,)
-cannot load FILE: the model has no linear layer or embedding 'encoder.self_attn.q_proj'
+cannot load FILE: the model has no layer 'encoder.self_attn.q_proj'
 cannot load FILE: layer 'encoder.self_attn.q_proj': the checkpoint has {"accumulate":"int32","activations":"group","outlier_bits":null,"relu":false,"scheme":"int8","spill":256}, but this layer has {"relu":false,"scheme":"float","weight_dtype":"float32"}""",
     )
 

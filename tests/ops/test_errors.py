@@ -84,7 +84,7 @@ fakelowp::int8_pack: scale has 3 values, expected 1 or one per output (16)
 fakelowp::int8_pack: scale is 0 for output 0, expected a positive finite number
 fakelowp::int8_pack: zero_point is 128 for output 0, expected -128 to 127 for int8 weights
 fakelowp::int8_pack: zero_point is float32, expected an integer type
-fakelowp::int8_pack: weight has 1048576 outputs and 16777217 inputs; the limit for each is 16777216
+fakelowp::int8_pack: weight has 1048576 outputs and 16777217 inputs; the limit for inputs is 16777216
 fakelowp::sparse_pack: block is [0, 4], expected two sizes from 1 to 16777216
 fakelowp::sparse_pack: index_bits is 12, expected 8, 16 or 32
 fakelowp::sparse_pack: index_bits is 8, but 500 columns of blocks need 16""",
@@ -225,6 +225,7 @@ def test_a_failed_allocation_raises():
 def test_sizes_past_the_limit_are_refused_before_allocating():
     long = torch.ones(1, 1).expand(2**24 + 1, 2**24 + 1)
     for op in (ops.fp16_pack, ops.float_pack, ops.sparse_pack):
-        assert "the limit for each is 16777216" in error_of(op, long)
+        assert "the limit for inputs is 16777216" in error_of(op, long)
+        assert "the limit for outputs is 16777216" in error_of(op, long[:, :1])
     for op in (ops.fp16_fc, ops.float_fc, ops.fp16_matmul, ops.float_matmul):
         assert "the limit for each is 16777216" in error_of(op, long, long)

@@ -56,7 +56,8 @@ def test_functions_are_close_to_the_true_ones_everywhere(name):
     large = torch.logspace(-37, 38, 2000)
     x = torch.cat([torch.linspace(-30, 30, 100_001), large, -large])
     error = ops.apply_function(x, name) - FUNCTIONS[name](x.double())
-    assert (error.abs() <= (3e-5 * x.abs()).clamp(max=4e-6) + 3e-7 * x.relu()).all()
+    limit = 2e-7 if name == "sigmoid" else (3e-5 * x.abs()).clamp(max=4e-6) + 3e-7 * x.relu()
+    assert (error.abs() <= limit).all()
 
 
 @given(

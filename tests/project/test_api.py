@@ -26,6 +26,7 @@ def test_operator_schemas():
         "\n".join(schemas).replace("fakelowp::", ""),
         """\
 _available_isas() -> str[]
+_conv_gradient(Tensor grad, Tensor packed, SymInt[] x_shape, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor
 _describe(Tensor packed, bool verify) -> str
 _experts_gradient(Tensor grad, Tensor packed, Tensor experts, int count, SymInt in_features) -> Tensor
 _input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
@@ -35,7 +36,12 @@ _use_isa(str name) -> ()
 apply_function(Tensor x, str function) -> Tensor
 attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None) -> Tensor
 attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None, Tensor(a!)? keys=None, Tensor(b!)? values=None) -> Tensor
+average_pixels(Tensor x) -> Tensor
+batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
+conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
+conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, str? function=None, Tensor? addend=None, bool channels_last=True) -> Tensor
 embedding(Tensor indices, Tensor packed, int features, ScalarType dtype) -> Tensor
+embedding_bag(Tensor indices, Tensor packed, int features, ScalarType dtype, Tensor? offsets=None, str mode="sum", Tensor? per_sample_weights=None, bool include_last_offset=False, int? padding_idx=None) -> Tensor
 experts_linear(Tensor x, Tensor packed, Tensor? bias, Tensor experts, int count, Tensor? shares=None, str? gate=None, *, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 feed_forward_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, str function) -> Tensor
 float_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int in_num_col_dims=1, bool padding_weights=False, bool relu=False) -> Tensor
@@ -53,13 +59,15 @@ int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, 
 int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
 int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor
 norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool center=True) -> Tensor
+recurrence(Tensor from_inputs, Tensor packed, Tensor? bias, str cell, Tensor hidden, Tensor? memory=None, Tensor? projection=None, Tensor? batch_sizes=None, bool reverse=False, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> (Tensor y, Tensor hidden, Tensor memory)
 rotary_tables(Tensor positions, Tensor frequencies, float scale=1.) -> (Tensor cos, Tensor sin)
 rotated_int8_factors(Tensor weight) -> Tensor
 rotated_int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
-rotated_int8_pack(Tensor weight, Tensor? factors=None) -> Tensor
+rotated_int8_pack(Tensor weight, Tensor? factors=None, int taps=1) -> Tensor
 sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int[2] block=[1, 4], int? index_bits=None) -> Tensor
+table_pack(Tensor weight, str storage="int8") -> Tensor
 tensor_core_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str gpu="H100", str accumulate="fp32", int promote=0, bool relu=False) -> Tensor
 tensor_core_matmul(Tensor a, Tensor b, Tensor? c=None, *, str gpu="H100", str inputs="fp16", str accumulate="fp32", int promote=0) -> Tensor
 tensor_core_pack(Tensor weight, *, str inputs="fp16") -> Tensor

@@ -24,15 +24,17 @@ from ..conversion.kinds.conv import CONVOLUTIONS
 from ..layers.packed import PackedModule
 from ..layers.stand_ins import original_type
 
-# These return one tensor, whichever way their operands are laid out.
-_FUNCTIONS = frozenset(
+# These return one tensor, whichever way their operands are laid out. The first kind gives it as
+# many dimensions as the operand with the most.
+_KEEPING_DIMENSIONS = frozenset(
     """
-    add sub mul div neg clamp rsqrt mean sum amax softmax batch_norm layer_norm group_norm dropout
-    relu relu6 leaky_relu elu hardtanh hardswish hardsigmoid silu gelu mish sigmoid tanh softplus
-    cat concat flatten reshape permute transpose squeeze unsqueeze expand_as contiguous clone pad
-    max_pool2d avg_pool2d adaptive_avg_pool2d interpolate
+    add sub mul div neg clamp rsqrt softmax batch_norm layer_norm group_norm dropout relu relu6
+    leaky_relu elu hardtanh hardswish hardsigmoid silu gelu mish sigmoid tanh softplus cat concat
+    permute transpose expand_as contiguous clone pad max_pool2d avg_pool2d adaptive_avg_pool2d
+    interpolate
     """.split()
 )
+_FUNCTIONS = _KEEPING_DIMENSIONS.union("mean sum amax flatten reshape squeeze unsqueeze".split())
 # Families of torch.nn, by their files. Their modules return one tensor too.
 _LEAVES = frozenset(
     f"torch.nn.modules.{name}"
@@ -90,7 +92,7 @@ def _returns_a_tensor(module: nn.Module) -> bool:
 class _Symbol(Tensor):
     tracer: "_Tracer"
     meaning: Slot | Tensor
-    known_dimensions: int | None
+    known_dimensions: int | None  # timm's batch norm asks for them
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,7 +103,15 @@ class _Symbol(Tensor):
             return symbol.known_dimensions
         if name.strip("_") not in _FUNCTIONS:
             raise Unproven(f"uses {name}")
-        return symbol.tracer.record(func, args, kwargs)
+        result = symbol.tracer.record(func, args, kwargs)
+        if name.strip("_") in _KEEPING_DIMENSIONS:
+            result.known_dimensions = _most_dimensions(args, kwargs)
+        return result
+
+
+def _most_dimensions(*arguments: Any) -> int | None:
+    counts = [leaf.known_dimensions for leaf in tree_leaves(arguments) if isinstance(leaf, _Symbol)]
+    return None if None in counts else max(filter(None, counts), default=None)
 
 
 class _Tracer:
@@ -115,6 +125,8 @@ class _Tracer:
         symbol.tracer, symbol.meaning, symbol.known_dimensions = self, meaning, None
         if isinstance(meaning, Slot):
             self.results.append(weakref.ref(symbol))
+        else:
+            symbol.known_dimensions = meaning.dim()
         return symbol
 
     def _meaning(self, value: Any) -> Any:
@@ -170,8 +182,10 @@ class _Tracer:
             return args[0]
         if _is_leaf(module):
             result = self.record(module, args, kwargs)
-            if isinstance(module, CONVOLUTIONS):  # timm's batch norm asks
+            if isinstance(module, CONVOLUTIONS):
                 result.known_dimensions = len(module.kernel_size) + 2
+            elif not isinstance(module, (nn.Flatten, nn.Unflatten, PackedModule)):
+                result.known_dimensions = _most_dimensions(args, kwargs)
             return result
         count = len(self.steps)
         try:

@@ -16,7 +16,9 @@ _LEAST_ROTATED_CHANNELS = 32
 
 def plain_kernel(weight: Tensor) -> PlainWeight:
     """A row for each output: all the channels of the first tap, then those of the second."""
-    taps = weight.shape[2:].numel() if weight.shape[1] >= _LEAST_ROTATED_CHANNELS else 1
+    # Rotating by taps gives a whole image one scale. In sound, that would drown the quiet parts.
+    is_by_taps = weight.dim() > 3 and weight.shape[1] >= _LEAST_ROTATED_CHANNELS
+    taps = weight.shape[2:].numel() if is_by_taps else 1
     return PlainWeight(weight.detach().movedim(1, -1).flatten(1), taps=taps)
 
 

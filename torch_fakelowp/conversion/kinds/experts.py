@@ -104,6 +104,12 @@ class ExpertsHostKind(HostKind):
         host.__class__ = joined_class(original.__name__, (host_type, original), members)
         return host
 
+    def finish(self, host: nn.Module) -> None:
+        """A layer that is left gets the layout that loading gives it, and so the same bits."""
+        for layer in host.children():
+            if isinstance(layer, ExpertsLinear):
+                layer.weight.data = layer.weight.data.contiguous()
+
     def close(self, host: Any) -> nn.Module:
         if not isinstance(host, ExpertsHost):
             return host
