@@ -18,6 +18,7 @@ struct BagArgs {
   const float* weights;              // one for each index, or null
   int64_t padding;                   // the index to skip, or -1
   Pooling pooling;
+  int64_t ahead;  // by how many entries a row is fetched early
   Range entries;  // of `indices`
   float* y;
 };

@@ -121,3 +121,11 @@ def test_a_quiet_part_of_a_sound_keeps_its_accuracy():
     with torch.no_grad():
         quiet = [each(sound)[..., 20:] for each in (flp.optimize(layer), layer)]
     assert relative_error(*quiet) < 0.02
+
+
+def test_one_number_stands_for_every_axis():
+    conv, x = nn.Conv2d(4, 4, 3), torch.randn(1, 4, 9, 9)
+    conv.stride = 2
+    packed = flp.convert(conv, flp.FloatConfig(), kinds=["conv"])
+    conv.padding = packed.padding = 1
+    torch.testing.assert_close(packed(x), conv(x))

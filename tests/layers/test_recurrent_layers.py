@@ -197,3 +197,19 @@ def test_bad_input_names_its_cause():
     assert "at least one step" in error_of(converted, x[:0])
     assert "last dimension of 4" in error_of(converted, pack_sequence([torch.ones(2, 5)]))
     assert tree_leaves(converted(x[:, :0]))[0].shape == (3, 0, 6)
+
+
+def test_a_child_that_a_user_adds_is_no_direction():
+    lstm, x = flp.optimize(nn.LSTM(32, 32)), torch.randn(3, 2, 32)
+    expected = lstm(x)[0]
+    lstm.add_module("drop", nn.Dropout())
+    assert_same_bits(lstm(x)[0], expected)
+    assert_same_bits(torch.jit.script(lstm).forward__0(x)[0], expected)
+    assert list(dict(flp.to_float(lstm).named_children())) == ["drop"]
+
+
+def test_saving_says_how_to_convert_a_quantized_cell(tmp_path):
+    model = nn.ModuleList([nn.Linear(8, 8), nn.GRUCell(8, 8)])
+    converted = flp.convert(torch.ao.quantization.quantize_dynamic(model))
+    with pytest.raises(ValueError, match=r'cannot save 1: .*kinds="all"'):
+        flp.save(converted, tmp_path / "file")

@@ -1,5 +1,8 @@
 """`optimize` on convolutional models."""
 
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,6 +138,43 @@ def views(self, x):
     return self.first_norm(self.first(x)).view(len(x), -1)
 
 
+def writes_through_a_flat_view(self, x):
+    y = self.first(x)
+    y.flatten(1).relu_()
+    y.contiguous().mul_(2)
+    return self.second(y)
+
+
+def ends_permuted(self, x):
+    return self.first_norm(self.first(x)).permute(0, 2, 3, 1)
+
+
+def catches_everything(self, x):
+    y = self.first(x)
+    try:
+        scale = y.shape[2]
+    except Exception:
+        scale = 1
+    return self.first_norm(y) * scale
+
+
+def draws(self, x):
+    return self.first_norm(self.first(x)) * (1 + 0 * random.random())
+
+
+class Clip(nn.Module):
+    def forward(self, x, others=()) -> torch.Tensor:
+        for each in (x, *others):
+            each.view(-1).clamp_(-0.1, 0.1)
+        return x
+
+
+def lends_its_results(self, x):
+    y, z = self.first(x), self.second(x)
+    self.clip(y, others=[z])
+    return self.second(y + z)
+
+
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
@@ -142,6 +182,11 @@ def views(self, x):
         (adds_into_its_input, None),
         (adds_into_a_view, None),
         (broadcasts, None),
+        (writes_through_a_flat_view, None),
+        (ends_permuted, None),
+        (lends_its_results, None),
+        (catches_everything, "its forward uses"),
+        (draws, "its forward draws random numbers"),
         (branches_on_values, "its forward uses"),
         (keeps_a_result, "its forward keeps something"),
         (views, "its forward uses"),
@@ -149,11 +194,79 @@ def views(self, x):
 )
 def test_unusual_data_flow(forward, reason):
     model = with_statistics(type("Block", (Residual,), {"forward": forward})())
+    model.clip = Clip().eval()
     fast, x = flp.optimize(model), torch.randn(2, 32, 5, 5)
     [given] = reasons_of(fast)
     assert given is None if reason is None else reason in given
     assert_fusing_changes_nothing(fast, x)
     assert relative_error(fast(x.clone()), model(x.clone())) < 0.03
+
+
+class Scaled(Residual):
+    def __init__(self):
+        super().__init__()
+        self.settings, self.shift = {"scales": [2.0]}, 1.0
+
+    def forward(self, x):
+        y = self.first_norm(self.first(x)) * self.settings["scales"][0] + self.shift
+        return self.relu(y) if y.dim() == 4 else y
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_each_kind_of_change_is_seen(compiles):
+    fast, x = flp.optimize(with_statistics(Scaled())), torch.randn(2, 32, 5, 5)
+    torch.compiler.reset()
+    run = torch.compile(fast, fullgraph=True, backend="eager") if compiles else fast
+    changes = [
+        lambda: None,
+        lambda: fast.settings["scales"].insert(0, 3.0),
+        lambda: setattr(fast, "shift", -1.0),
+        lambda: setattr(fast, "shift", -2.0),
+        lambda: setattr(fast.first_norm, "running_mean", torch.randn(32)),
+        lambda: setattr(fast, "relu", nn.Tanh().eval()),
+        lambda: setattr(fast.first, "stride", 2),
+    ]
+    for change in changes:
+        change()
+        with torch.no_grad():
+            assert_same_bits(run(x), fast.forward(x))
+        assert fused_convolutions(run, x) == 1
+
+
+def test_an_image_without_a_batch_gets_the_norms_own_error():
+    fast = flp.optimize(with_statistics(Scaled()))
+    with torch.no_grad(), pytest.raises(ValueError, match="expected 4D"):
+        fast(torch.randn(32, 32, 32))
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda self, y: self.kept["inner"].append(y),
+        lambda self, y: self.kept["inner"].append(1),
+        lambda self, y: setattr(self.kept["record"], "calls", 1),
+    ],
+)
+def test_the_proof_leaves_the_model_as_it_was(keep):
+    def forward(self, x):
+        keep(self, y := self.first(x))
+        return self.first_norm(y)
+
+    model = type("Block", (Residual,), {"forward": forward})().eval()
+    model.kept = {"inner": [], "record": SimpleNamespace(calls=0)}
+    fast = flp.optimize(model)
+    assert "keeps something" in reasons_of(fast)[0]
+    assert model.kept == fast.kept == {"inner": [], "record": SimpleNamespace(calls=0)}
+
+
+def test_an_inner_module_may_break_its_promise_of_a_tensor():
+    class Halves(nn.Module):
+        def forward(self, x) -> torch.Tensor:
+            return x.chunk(2, 1)
+
+    fast = flp.optimize(nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), Halves()).eval())
+    with torch.no_grad():
+        assert_same_bits(fast(X)[1], fast.forward(X)[1])
 
 
 def test_what_would_not_gain_is_left_with_its_reason():

@@ -14,7 +14,8 @@ _LEAST_INPUTS = 16
 _OWN_CODE = "a convolution with code of its own, which may read its weight"
 _DEPTHWISE = "depthwise, so int8 would gain nothing"
 _DEPTHWISE_1D = "depthwise in one dimension, where torch's is as fast"
-_NARROW = f"under {_PANEL} outputs or inputs in a group, where torch's is as fast"
+_NARROW = f"under {_PANEL} inputs in a group, where torch's is as fast"
+_RAGGED = f"a group's outputs are no multiple of {_PANEL}, where torch's is as fast"
 _FEW_CHANNELS = f"under {_LEAST_INT8_SIDE} channels in a group, so int8 would gain nothing"
 
 
@@ -30,8 +31,11 @@ def choose_for_convolution(found: FoundLayer) -> Choice:
             if len(layer.kernel_size) == 1
             else Choice(FloatConfig(), _DEPTHWISE)
         )
-    is_narrow = outputs % _PANEL != 0 or channels < _PANEL if layer.groups > 1 else False
-    if is_narrow or (found.sides()[1] < _LEAST_INPUTS and len(layer.kernel_size) == 1):
+    if layer.groups > 1 and outputs % _PANEL != 0:
+        return Choice(None, _RAGGED)
+    if (layer.groups > 1 and channels < _PANEL) or (
+        len(layer.kernel_size) == 1 and found.sides()[1] < _LEAST_INPUTS
+    ):
         return Choice(None, _NARROW)
     if min(channels, outputs) < _LEAST_INT8_SIDE:
         return Choice(FloatConfig(), _FEW_CHANNELS)

@@ -2,19 +2,18 @@
 
 The symbol is a tensor without values or a shape. It notes each function that is applied to it, and
 gives up at any other question. So whatever the code decided, it decided by the module's attributes
-alone, and it will do the same for every input until one of those changes. The code runs on puppets:
-copies of the modules, so that it cannot change the real ones.
+alone, and it will do the same for every input until one of those changes.
 """
 
-import copy
 import inspect
+import random
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
@@ -23,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from ..conversion.kinds.conv import CONVOLUTIONS
 from ..layers.packed import PackedModule
 from ..layers.stand_ins import original_type
+from .puppets import Puppets
 
 # These return one tensor, whichever way their operands are laid out. The first kind gives it as
 # many dimensions as the operand with the most.
@@ -43,7 +43,6 @@ _LEAVES = frozenset(
     padding pixelshuffle pooling upsampling
     """.split()
 )
-_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class Unproven(Exception):
@@ -63,14 +62,6 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_opaque: bool = False  # a module whose code was not followed
-
-
-def attributes_of(module: nn.Module) -> list[str]:
-    """The names of those that a proof may rest on."""
-    return [
-        "training",
-        *(name for name in vars(module) if name not in _BOOKKEEPING and name != "_verdict"),
-    ]
 
 
 def _is_leaf_type(cls: type) -> bool:
@@ -102,7 +93,7 @@ class _Symbol(Tensor):
         if name in ("ndim", "dim") and symbol.known_dimensions:
             return symbol.known_dimensions
         if name.strip("_") not in _FUNCTIONS:
-            raise Unproven(f"uses {name}")
+            raise symbol.tracer.refuse(f"uses {name}")
         result = symbol.tracer.record(func, args, kwargs)
         if name.strip("_") in _KEEPING_DIMENSIONS:
             result.known_dimensions = _most_dimensions(args, kwargs)
@@ -118,7 +109,22 @@ class _Tracer:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.results: list[weakref.ref[Tensor]] = []
-        self._puppets: dict[nn.Module, tuple[nn.Module, list[Any]]] = {}
+        self.puppets = Puppets(self.symbol, self._call)
+        self._refusal: str | None = None
+
+    def refuse(self, reason: str) -> Unproven:
+        """It is noted too, since the code that is being run may catch any exception."""
+        self._refusal = self._refusal or reason
+        return Unproven(reason)
+
+    def follow(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        generators = _random_states()
+        result = self.puppets.of(module).forward(*args, **kwargs)
+        if _random_states() != generators:
+            raise self.refuse("draws random numbers")
+        if self._refusal:
+            raise Unproven(self._refusal)
+        return result
 
     def symbol(self, meaning: Slot | Tensor) -> _Symbol:
         symbol = torch.empty(0, device="meta").as_subclass(_Symbol)
@@ -136,7 +142,7 @@ class _Tracer:
             return value.meaning
         if value is None or isinstance(value, (int, float, str, torch.dtype, torch.Size)):
             return value
-        raise Unproven(f"passes on a {type(value).__name__} that is no part of the model")
+        raise self.refuse(f"passes on a {type(value).__name__} that is no part of the model")
 
     def record(
         self, call: Any, args: Any, kwargs: dict[str, Any], is_opaque: bool = False
@@ -144,38 +150,6 @@ class _Tracer:
         named = {name: self._meaning(value) for name, value in kwargs.items()}
         self.steps.append(Step(call, self._meaning(tuple(args)), named, is_opaque))
         return self.symbol(Slot(len(self.steps)))
-
-    def puppet(self, module: nn.Module) -> Any:
-        if module in self._puppets:
-            return self._puppets[module][0]
-
-        def stand_in(value: Any) -> Any:
-            if isinstance(value, nn.Module):
-                return self.puppet(value)
-            if isinstance(value, Tensor):
-                return self.symbol(value)
-            return copy.copy(value) if type(value) in (list, dict, set) else value
-
-        puppet = object.__new__(type(module))
-        vars(puppet).update(
-            vars(module), _compiled_call_impl=None, _call_impl=partial(self._call, module)
-        )
-        vars(puppet).update(
-            {name: stand_in(vars(module)[name]) for name in attributes_of(module)}, training=False
-        )
-        self._puppets[module] = puppet, []
-        for registry in ("_parameters", "_buffers", "_modules"):
-            vars(puppet)[registry] = {
-                name: stand_in(value) for name, value in vars(module)[registry].items()
-            }
-        self._puppets[module] = puppet, _state_of(puppet)
-        return puppet
-
-    def has_changed_a_puppet(self) -> bool:
-        pairs = ((_state_of(puppet), before) for puppet, before in self._puppets.values())
-        return any(
-            len(now) != len(before) or not all(map(is_, now, before)) for now, before in pairs
-        )
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if type(module) is nn.Identity or type(module).__module__ == "torch.nn.modules.dropout":
@@ -187,39 +161,36 @@ class _Tracer:
             elif not isinstance(module, (nn.Flatten, nn.Unflatten, PackedModule)):
                 result.known_dimensions = _most_dimensions(args, kwargs)
             return result
-        count = len(self.steps)
+        count, refusal = len(self.steps), self._refusal
         try:
-            return self.puppet(module).forward(*args, **kwargs)
+            return self.follow(module, *args, **kwargs)
         except Unproven:
             if not _returns_a_tensor(module):
                 raise
         del self.steps[count:]
+        self._refusal = refusal
         return self.record(module, args, kwargs, is_opaque=True)
 
 
-def _state_of(puppet: nn.Module) -> list[Any]:
-    state = list(vars(puppet).values())
-    for value in state[:]:
-        if type(value) in (list, dict, set):
-            state += value.values() if isinstance(value, dict) else value
-    return state
+def _random_states() -> tuple[Any, ...]:
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), bytes(torch.get_rng_state().numpy()), np.array(words).data, position
 
 
 def takes_one_tensor(module: nn.Module) -> bool:
-    first, *others = [*inspect.signature(module.forward).parameters.values(), None]
-    is_plain = first is not None and first.kind in (
-        first.POSITIONAL_ONLY,
-        first.POSITIONAL_OR_KEYWORD,
-    )
-    return is_plain and all(other.default is not other.empty for other in others if other)
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    is_plain = bool(parameters) and parameters[0].kind in positional
+    return is_plain and all(other.default is not other.empty for other in parameters[1:])
 
 
 def trace(module: nn.Module) -> list[Step]:
     """What the module does in eval mode, without gradients. The last step gives its result."""
     tracer = _Tracer()
-    with torch.no_grad(), _disable_current_modes():
+    with torch.no_grad(), _disable_current_modes(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they would be about symbols
         try:
-            result = tracer.puppet(module).forward(tracer.symbol(Slot(0)))
+            result = tracer.follow(module, tracer.symbol(Slot(0)))
         except Unproven:
             raise
         except Exception as error:  # any code may be run, and may raise anything at a symbol
@@ -227,6 +198,6 @@ def trace(module: nn.Module) -> list[Step]:
     if not isinstance(result, _Symbol) or result.meaning != Slot(len(tracer.steps)):
         raise Unproven("returns something other than its last tensor")
     del result
-    if tracer.has_changed_a_puppet() or any(held() is not None for held in tracer.results):
+    if tracer.puppets.have_changed() or any(held() is not None for held in tracer.results):
         raise Unproven("keeps something from one call to the next")
     return tracer.steps

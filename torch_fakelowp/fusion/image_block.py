@@ -15,8 +15,9 @@ from ..conversion.kinds.conv import CONVOLUTIONS
 from ..layers.stand_ins import StandIn
 from ..layers.watching import GLOBAL_HOOKS, runs_only_its_forward
 from .block import FUSED
-from .dataflow import Unproven, attributes_of, takes_one_tensor, trace
+from .dataflow import Unproven, takes_one_tensor, trace
 from .image_plan import ImagePlan
+from .puppets import attributes_of
 from .snapshot import Snapshot
 
 
@@ -27,11 +28,28 @@ class _Verdict:
     reason: str | None  # why it has no plan
 
 
-def _has_plan(block: "FusedImageBlock", _guarded: tuple[int, ...]) -> bool:
+def _has_plan(block: "FusedImageBlock", _guarded: tuple[Any, ...]) -> bool:
     return block._current_verdict().plan is not None
 
 
 _has_plan._dynamo_marked_constant = True  # type: ignore[attr-defined]  # see block.py
+
+
+def _guarded_state(value: Any) -> Any:
+    """Reading all this has torch.compile trace again when any of it changes."""
+    if isinstance(value, nn.Module):
+        own = value.__dict__
+        names = [*attributes_of(value), "_parameters", "_buffers", "_modules"]
+        hooks = len(value._forward_hooks) + len(value._forward_pre_hooks)
+        return id(value), hooks, *[_guarded_state(own[name]) for name in names]
+    if isinstance(value, (dict, list, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        return tuple([_guarded_state(item) for item in items])
+    if isinstance(value, Tensor):
+        return id(value)
+    if isinstance(value, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value if isinstance(value, str) else value is None
 
 
 class FusedImageBlock(StandIn):
@@ -83,12 +101,10 @@ class FusedImageBlock(StandIn):
         if self.training or not runs_only_its_forward(self):
             return None
         if torch.compiler.is_dynamo_compiling():
-            counts = (
-                m.training + len(m._forward_hooks) + len(m._forward_pre_hooks)
-                for m in self.modules()
-            )
-            return self._verdict.plan if _has_plan(self, tuple(counts)) else None
-        return self._current_verdict().plan
+            plan = self._verdict.plan if _has_plan(self, _guarded_state(self)) else None
+        else:
+            plan = self._current_verdict().plan
+        return plan if plan is not None and plan.takes(x) else None
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._plan_for(args[0]) if len(args) == 1 and not kwargs else None

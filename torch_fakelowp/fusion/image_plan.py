@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..conversion.kinds.conv import CONVOLUTIONS
 from ..layers.conv import PackedConv
 from .dataflow import Slot, Step
 from .exact import ExactBatchNorm, ExactFunction
@@ -20,6 +21,9 @@ from .exact import ExactBatchNorm, ExactFunction
 ops = torch.ops.fakelowp
 _RELUS = (F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 _SUMS = (torch.add, Tensor.add, Tensor.add_)
+_PERMUTING = ("permute", "transpose")
+# Whether these give a view or a copy depends on the layout.
+_VIEWING = ("contiguous", "flatten", "reshape", "Flatten")
 _NO_NORM = (None, None, None, None, 0.0)
 
 
@@ -82,7 +86,8 @@ class _Chain:
             or x.dim() != len(layer.kernel_size) + 2
             or not self._fits(x, addend)
         ):
-            return self._unfused(x, addend)
+            y = self._unfused(x, addend)
+            return y if channels_last else y.contiguous()
         return ops.conv_block.default(
             x,
             layer.packed,
@@ -163,10 +168,33 @@ class _Fuser:
 def _filled(value: Any, values: dict[int, Tensor]) -> Any:
     if isinstance(value, Slot):
         return values[value.index]
-    return [_filled(item, values) for item in value] if isinstance(value, (list, tuple)) else value
+    if isinstance(value, (list, tuple)):
+        return type(value)([_filled(item, values) for item in value])
+    return value
+
+
+def _is_one_of(names: tuple[str, ...], step: Step) -> bool:
+    return getattr(step.call, "__name__", type(step.call).__name__).strip("_") in names
+
+
+def _chains_behind(slots: set[int], steps: dict[int, Step]) -> set[int]:
+    """Those whose layout can show in these slots. Any other step hands a layout on."""
+    chains = set()
+    for slot, step in reversed(steps.items()):
+        if slot in slots and isinstance(step.call, _Chain):
+            chains.add(slot)
+        elif slot in slots:
+            slots = slots.union(_reads(step))
+    return chains
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    return x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
 
 
 class ImagePlan:
+    """Channels come last only where no code can tell. Elsewhere the layout is the input's."""
+
     def __init__(self, steps: list[Step]) -> None:
         fused = _Fuser(steps).steps
         last_readers = {index: slot for slot, step in fused.items() for index in _reads(step)}
@@ -176,21 +204,33 @@ class ImagePlan:
             for slot, step in fused.items()
         ]
         self._result = len(steps)
+        seen = {slot for slot, s in fused.items() if s.is_opaque or _is_one_of(_VIEWING, s)}
+        if isinstance(fused[self._result].call, _Chain):
+            seen.add(self._result)
+        self._exposed = tuple(_chains_behind(seen, fused))
+        # Such code chooses its own layouts, so each chain follows its input, as a layer would.
+        self._permutes = any(_is_one_of(_PERMUTING, step) for step in steps)
+        behind_result = _chains_behind({self._result}, fused)
+        self._restores_layout = not self._permutes and not behind_result.issubset(self._exposed)
+        layers = (step.call for step in steps if isinstance(step.call, CONVOLUTIONS))
+        self._unbatched_dimensions = next((len(layer.kernel_size) + 1 for layer in layers), None)
+
+    def takes(self, x: Tensor) -> bool:
+        """The proof is for batches."""
+        return x.dim() != self._unbatched_dimensions
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Other code may call ``view``, so it sees channels last only if x has them."""
-        keeps_layout = x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
+        keeps_layout = _has_channels_last(x)
         values = {0: x}
         for slot, step, finished in self._steps:
             args = [_filled(value, values) for value in step.args]
             kwargs = {name: _filled(value, values) for name, value in step.kwargs.items()}
-            if step.is_opaque and not keeps_layout:
-                args = [
-                    value.contiguous() if isinstance(value, Tensor) else value for value in args
-                ]
-            elif slot == self._result and isinstance(step.call, _Chain):
+            if self._permutes and isinstance(step.call, _Chain):
+                kwargs["channels_last"] = _has_channels_last(args[0])
+            elif slot in self._exposed:
                 kwargs["channels_last"] = keeps_layout
             for index in finished:
                 del values[index]
             values[slot] = step.call(*args, **kwargs)
-        return values[self._result] if keeps_layout else values[self._result].contiguous()
+        result = values[self._result]
+        return result.contiguous() if self._restores_layout and not keeps_layout else result

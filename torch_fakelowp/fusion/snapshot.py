@@ -15,6 +15,7 @@ from ..layers.exact_attention import ExactAttention
 from ..layers.stand_ins import original_type
 from ..layers.watching import GLOBAL_HOOKS
 from .inspection import drops_out
+from .puppets import live_views
 
 # The plain attributes that fusing reads. A packed layer's options show as a new buffer.
 _SETTINGS = frozenset(
@@ -53,6 +54,8 @@ class Snapshot:
             r for m in modules for r in (m._modules, m._parameters, m._buffers)
         ]
         self._registries = [registry.values() for registry in registries if registry]
+        values = [*map(vars(block).get, self._own_settings), *(d.get(n) for d, n in settings)]
+        self._registries += live_views(tuple(values))
         # For these it is enough to count: a new hook or a replaced method adds an entry.
         self._counted = [
             *GLOBAL_HOOKS,

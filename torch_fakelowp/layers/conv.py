@@ -36,6 +36,12 @@ def pad_as_named(
 class PackedConv(PackedModule):
     float_type: ClassVar[type[nn.Module]]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """torch's convolutions also run with one number here, which stands for every axis."""
+        if name in ("stride", "padding", "dilation") and isinstance(value, int):
+            value = (value,) * len(self.weight_shape()[2:])
+        super().__setattr__(name, value)
+
     def forward(self: Any, input: Tensor) -> Tensor:
         kernel_size, dilation = list(self.kernel_size), list(self.dilation)
         if self.padding_mode != "zeros":
@@ -124,15 +130,15 @@ class PackedConv(PackedModule):
         return f"{super().extra_repr()}, config={self.config}"
 
 
-class PackedConv1d(PackedConv, nn.Conv1d):  # type: ignore[override]  # `weight` is a property
+class PackedConv1d(PackedConv, nn.Conv1d):  # type: ignore[override, misc]  # `weight` is a property
     float_type = nn.Conv1d
 
 
-class PackedConv2d(PackedConv, nn.Conv2d):  # type: ignore[override]
+class PackedConv2d(PackedConv, nn.Conv2d):  # type: ignore[override, misc]
     float_type = nn.Conv2d
 
 
-class PackedConv3d(PackedConv, nn.Conv3d):  # type: ignore[override]
+class PackedConv3d(PackedConv, nn.Conv3d):  # type: ignore[override, misc]
     float_type = nn.Conv3d
 
 

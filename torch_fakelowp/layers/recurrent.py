@@ -5,7 +5,7 @@ The weight ``weight_hh_l0_reverse`` is that of the layer ``l0_reverse.hh``, and 
 """
 
 # TorchScript needs `forward` declared as torch declares it: in each class, for each type of input.
-# mypy: disable-error-code="no-redef, override, empty-body, no-untyped-def"
+# mypy: disable-error-code="no-redef, override, empty-body, no-untyped-def, assignment"
 # ruff: noqa: F811
 
 import re
@@ -66,7 +66,7 @@ class RecurrentHost(nn.Module):
 
 
 class _Stack(RecurrentHost):
-    """Its children are its directions, in the order of its states."""
+    """Its directions are children, in the order of its states."""
 
     def flatten_parameters(self) -> None:
         """There is nothing to flatten."""
@@ -78,17 +78,20 @@ class _Stack(RecurrentHost):
         memories: list[Tensor] = []
         forwards = x
         for direction in self.children():
-            index = len(hiddens)
-            reverse = self.bidirectional and index % 2 == 1
-            if index > 0 and not reverse and self.training:
-                x = torch.dropout(x, float(self.dropout), True)
-            y, last, remembered = direction(x, hidden[index], memory[index], batch_sizes, reverse)
-            hiddens.append(last)
-            memories.append(remembered)
-            if self.bidirectional and not reverse:
-                forwards = y
-            else:
-                x = torch.cat([forwards, y], -1) if reverse else y
+            if hasattr(direction, "cell"):  # a user may have added other children
+                index = len(hiddens)
+                reverse = self.bidirectional and index % 2 == 1
+                if index > 0 and not reverse and self.training:
+                    x = torch.dropout(x, float(self.dropout), True)
+                y, last, remembered = direction(
+                    x, hidden[index], memory[index], batch_sizes, reverse
+                )
+                hiddens.append(last)
+                memories.append(remembered)
+                if self.bidirectional and not reverse:
+                    forwards = y
+                else:
+                    x = torch.cat([forwards, y], -1) if reverse else y
         return x, torch.stack(hiddens), torch.stack(memories)
 
     def _states(

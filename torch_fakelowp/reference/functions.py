@@ -44,7 +44,7 @@ def apply_function(x: Any, function: str) -> Floats:
             abs(x) < 0.25, x * _polynomial(_TANH_SERIES, x * x), (power - 1) / (power + 1)
         )
     if function == "sigmoid":
-        return 1 / (1 + power_of_two((x * np.float32(-1.44269502)).clip(-64, 128)))
+        return np.reciprocal(1 + power_of_two((x * np.float32(-1.44269502)).clip(-64, 128)))
     exponent = x * _polynomial(_SIGMOIDS[function], x * x)
     return x / (1 + power_of_two(np.fmin(np.fmax(exponent, -64), 128)))
 

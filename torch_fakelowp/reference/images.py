@@ -28,7 +28,7 @@ class Window:
         padded = np.pad(image, [*((p, p) for p in self.padding), (0, 0)], constant_values=zero)
         reach = (np.array(self.kernel_size) - 1) * self.dilation + 1
         steps = (slice(None, None, step) for step in (*self.stride, 1, *self.dilation))
-        windows = sliding_window_view(padded, tuple(reach), axes)[tuple(steps)]  # type: ignore[call-overload]
+        windows = sliding_window_view(padded, tuple(reach), axes)[tuple(steps)]
         return np.moveaxis(windows, len(axes), -1).reshape(*windows.shape[: len(axes)], -1)
 
 
@@ -87,4 +87,4 @@ def average_pixels(x: Any) -> Floats:
     x = as_float32(x)
     pixels = np.moveaxis(x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]), -1, 0)
     total = sum(pixels, np.zeros(x.shape[:-2], np.float32))
-    return (total / np.float32(len(pixels)))[..., None, None]
+    return as_float32(total / np.float32(len(pixels)))[..., None, None]

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from ..conversion.copying import memory_key
 from ..conversion.finding import Survey
+from ..conversion.kinds.embedding import is_quantized_table
+from ..conversion.kinds.recurrent import is_quantized_recurrent
 from ..conversion.roles import roles_of
 from ..layers.weight import PackedWeight
 from .file import write_file
@@ -45,6 +47,12 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes ``model`` and its layers' configs to one safetensors file, atomically."""
     survey = Survey(model)
     check_replaceable(Path(path))
+    for module, names in survey.modules.items():
+        if is_quantized_recurrent(module) or is_quantized_table(module):
+            raise ValueError(
+                f"cannot save {names[0] or 'the model'}: it is still one of torch's quantized "
+                'modules; convert it with kinds="all", or with optimize'
+            )
     tensors = attribute_tensors(model)
     if unsupported := sorted(model.state_dict().keys() - tensors.keys()):
         raise ValueError(f"cannot save {unsupported[0]}: it is neither a parameter nor a buffer")

@@ -40,6 +40,7 @@ def held_tensors(survey: Survey) -> dict[str, Tensor]:
         name: tensor
         for module, names in survey.modules.items()
         for attribute, value in plain_attributes(module).items()
-        if not isinstance(value, Tensor)
+        # torch's recurrent modules list their own parameters under this name.
+        if not isinstance(value, Tensor) and attribute != "_flat_weights"
         for name, tensor in search(join(names[0], attribute), value)
     }

@@ -15,15 +15,19 @@
 
 FLP_BEGIN_SET_CODE
 
-constexpr int64_t kLinesAhead = 64;
-
 // A row, whose values are `level(...) * scale`. With four bits it has two halves.
 template <RowStorage kStorage>
 struct TableRow {
   static constexpr int kHalves = kStorage == RowStorage::kInt4 ? 2 : 1;
 
-  FLP_INLINE TableRow(const uint8_t* row, int64_t value_bytes)
-      : values(row), grid(grid_at<kStorage>(row + value_bytes)) {}
+  static constexpr int64_t kColumnBytes =
+      kStorage >= RowStorage::kInt8 ? 1 : size_of(static_cast<Dtype>(kStorage));
+
+  // Its columns are counted from `first`.
+  FLP_INLINE TableRow(const uint8_t* row, int64_t value_bytes, int64_t first)
+      : values(row + first * kColumnBytes), grid(grid_at<kStorage>(row + value_bytes)) {
+    hide(values);  // or GCC keeps an offset for each vector, on the stack
+  }
 
   FLP_INLINE F32 level(int64_t column, int half) const {
     if constexpr (kStorage == RowStorage::kInt8) {
@@ -32,8 +36,7 @@ struct TableRow {
       const U32 both = widen_bytes(values + column);
       return to_float(as<I32>(half == 0 ? both & 0xFU : both >> 4)) - grid.zero;
     } else {
-      constexpr auto kDtype = static_cast<Dtype>(kStorage);
-      return load_stored<kDtype>(values + column * size_of(kDtype));
+      return load_stored<static_cast<Dtype>(kStorage)>(values + column * kColumnBytes);
     }
   }
 
@@ -48,7 +51,7 @@ FLP_INLINE void pool_columns(const BagArgs& args, int64_t first, int64_t width) 
   const uint8_t* rows = args.table->values.bytes;
   const int64_t row_bytes = args.table->row_bytes;
   const int64_t value_bytes = args.table->value_bytes;
-  const int64_t ahead = std::max<int64_t>(kLinesAhead * 64 / (row_bytes + 64), 1);
+  const int64_t ahead = args.ahead;
   const int64_t last = std::ssize(args.indices) - 1;
   F32 sums[Row::kHalves][kVectors];
   for (auto& half : sums) std::fill_n(half, kVectors, splat(kTakesMax ? -INFINITY : 0.0F));
@@ -56,17 +59,18 @@ FLP_INLINE void pool_columns(const BagArgs& args, int64_t first, int64_t width) 
   for (int64_t entry = args.entries.begin; entry < args.entries.end; ++entry) {
     if (first == 0) {
       const uint8_t* upcoming = rows + args.indices[std::min(entry + ahead, last)] * row_bytes;
-      for (int64_t byte = 0; byte < row_bytes - 1; byte += 64) prefetch(upcoming, byte);
+      prefetch(upcoming, 0);
+      for (int64_t byte = 64; byte < row_bytes - 1; byte += 64) prefetch(upcoming, byte);
       prefetch(upcoming, row_bytes - 1);
     }
     if (args.indices[entry] == args.padding) continue;
     ++count;
-    const Row row(rows + args.indices[entry] * row_bytes, value_bytes);
+    const Row row(rows + args.indices[entry] * row_bytes, value_bytes, first);
     const F32 factor =
         splat(args.weights != nullptr ? row.grid.scale * args.weights[entry] : row.grid.scale);
     FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
       FLP_UNROLL for (int half = 0; half < Row::kHalves; ++half) {
-        const F32 level = row.level(first + v * kLanes, half);
+        const F32 level = row.level(v * kLanes, half);
         F32& sum = sums[half][v];
         if constexpr (kTakesMax) {
           const F32 value = level * factor;

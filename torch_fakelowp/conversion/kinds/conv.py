@@ -61,7 +61,8 @@ class ConvKind(LayerKind):
         if members_beyond_convolution(layer):
             layer_type = packed_subclass(type(layer), layer_type)
         built = layer_type.from_parts(parts, config, packed)
-        built.kernel_size = layer.kernel_size
+        for name in ("kernel_size", "stride", "padding", "dilation"):
+            setattr(built, name, getattr(layer, name))
         built._was_frozen = not layer.weight.requires_grad
         built._float_type = None if type(layer) in CONVOLUTIONS else type(layer)
         copy_constants(layer, built)

@@ -141,7 +141,8 @@ class RecurrentKind(HostKind):
         )
         parameters = {name: getattr(host, name) for name in names}
         host.__class__ = host._original_type
-        host._modules.clear()
+        for path, _ in filter(None, map(place_of, names)):
+            host._modules.pop(path.partition(".")[0], None)
         host._parameters.update(parameters)
         if is_stack:
             host._flat_weights_names = names
