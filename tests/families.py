@@ -95,3 +95,9 @@ def fused_calls(run):
 
 def reasons_of(model, role="fused"):
     return [module.reason for module in flp.summary(model).modules if module.role == role]
+
+
+def tiny_resnet():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
+    return transformers.ResNetForImageClassification(config).eval()

@@ -46,9 +46,13 @@ bool cpu_has_avx_vnni() {
 }
 
 bool cpu_has_avx512() {
-  constexpr uint32_t kVnni = 1U << 11;
-  return cpu_has_avx2() && system_saves(kZmmRegisters) && has_all(cpuid(7).ecx, kVnni) &&
+  return cpu_has_avx2() && system_saves(kZmmRegisters) &&
          has_all(cpuid(7).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+}
+
+bool cpu_has_avx512_vnni() {
+  constexpr uint32_t kVnni = 1U << 11;
+  return cpu_has_avx512() && has_all(cpuid(7).ecx, kVnni);
 }
 
 bool cpu_is_intel() {

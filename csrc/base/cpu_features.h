@@ -5,7 +5,8 @@ namespace fakelowp {
 // Each is true when both the processor and the operating system support the instructions.
 bool cpu_has_avx2();  // with FMA and F16C
 bool cpu_has_avx_vnni();
-bool cpu_has_avx512();  // F, BW, DQ, VL and VNNI
+bool cpu_has_avx512();  // F, BW, DQ and VL
+bool cpu_has_avx512_vnni();
 bool cpu_has_neon_dot();
 bool cpu_has_neon_i8mm();
 

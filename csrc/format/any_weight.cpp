@@ -47,9 +47,28 @@ void unpack(Packed packed, float* weight) {
   const IeeeArithmetic ieee;
   with_weight(packed, [weight]<typename Weight>(const Weight& source) {
     if constexpr (Quantized<Weight>) {
-      source.unpack_quantized().dequantize(weight);
+      source.unpack_quantized().dequantize({0, source.outputs}, weight);
     } else {
       source.unpack(weight);
+    }
+  });
+}
+
+void unpack(const Threads& threads, Packed packed, Range rows, float* slice) {
+  const int64_t columns = shape_of(packed).columns;
+  with_weight(packed, [&]<typename Weight>(const Weight& weight) {
+    if constexpr (std::is_same_v<Weight, SparseWeight>) {
+      const IeeeArithmetic ieee;
+      const Range whole{round_down(rows.begin, weight.cut()),
+                        std::min(round_up(rows.end, weight.cut()), weight.outputs)};
+      weight.part(whole).unpack_quantized().dequantize(
+          {rows.begin - whole.begin, rows.end - whole.begin}, slice);
+    } else {
+      run_ranges(threads, rows.size(), kPanelWidth, static_cast<double>(columns), [&](Range part) {
+        for (int64_t i = part.begin; i < part.end; ++i) {
+          weight.unpack_row(rows.begin + i, slice + i * columns);
+        }
+      });
     }
   });
 }

@@ -1,6 +1,7 @@
 // What can be asked of a packed weight of any kind.
 #pragma once
 
+#include "base/index.h"
 #include "format/header.h"
 #include "quant/weights.h"
 
@@ -16,6 +17,9 @@ WeightShape shape_of(Packed packed);
 
 // Writes the float32 weight that `packed` stands for.
 void unpack(Packed packed, float* weight);
+
+// The same for some of its rows.
+void unpack(const Threads& threads, Packed packed, Range rows, float* slice);
 
 // Writes the weight's rows with these numbers, which have to be valid.
 void unpack_rows(const Threads& threads, Packed packed, std::span<const int64_t> rows,

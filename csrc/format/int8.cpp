@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "runtime/partition.h"
+#include "runtime/scratch.h"
 
 namespace fakelowp {
 namespace {
@@ -267,18 +268,22 @@ Properties Int8Weight::describe() const {
 
 void Int8Weight::unpack_row(int64_t output, float* row) const {
   const int64_t start = offset(output / group_outputs, 0, output % group_outputs);
-  const bool native = is_native();
-  for (int64_t k = 0; k < group_inputs; ++k) {
-    row[k] = values[start + (native ? panel_offset(k, 0) : offset(0, k, 0))];
+  Scratch scratch;
+  const std::span integers(scratch.take<int8_t>(group_inputs), group_inputs);
+  if (is_native()) {
+    take_row(values.address(start), 0, integers);
+  } else {
+    for (int64_t k = 0; k < group_inputs; ++k) integers[k] = values[start + offset(0, k, 0)];
   }
   const Range entries = fields.outlier_count > 0 ? outliers_of(*this, output) : Range{};
   for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
     const int64_t k = outliers[entry] >> 8;
     check_field(k < group_inputs, "outlier index");
-    row[k] = static_cast<int8_t>(outliers[entry]);
+    integers[k] = static_cast<int8_t>(outliers[entry]);
   }
+  const float scale = tables.scales[output];
   const auto zero = static_cast<float>(fields.asymmetric != 0 ? tables.zero_points[output] : 0);
-  for (int64_t k = 0; k < group_inputs; ++k) row[k] = (row[k] - zero) * tables.scales[output];
+  for (const int8_t value : integers) *row++ = (static_cast<float>(value) - zero) * scale;
 }
 
 QuantizedWeight Int8Weight::unpack_quantized() const {

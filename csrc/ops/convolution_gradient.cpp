@@ -3,17 +3,14 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/convolution_backward.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include "format/any_weight.h"
-#include "ops/tensor_views.h"
+#include "ops/gradients.h"
 #include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 using Sizes = at::IntArrayRef;
 
 // The places of `conv`'s arguments.
@@ -26,17 +23,32 @@ Tensor image_gradient(const Tensor& grad, const Tensor& packed, c10::SymIntArray
     const ForkSafeAten fork_safe;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
     const WeightShape shape = shape_of(view_packed(packed));
-    const Tensor matrix = empty({shape.rows, shape.columns}, at::kFloat);
-    unpack(view_packed(packed), matrix.mutable_data_ptr<float>());
+    require(groups > 0 && shape.rows >= groups && x_shape.size() == kernel_size.size() + 2,
+            "the arguments do not fit the weight");
     at::DimVector by_tap(kernel_size);
     by_tap.push_back(-1);
-    const Tensor wide = grad.to(at::promoteTypes(grad.scalar_type(), at::kFloat));
-    const Tensor weight = matrix.unflatten(1, by_tap).movedim(-1, 1).to(wide.scalar_type());
-    const Tensor blank = wide.new_empty({1}).expand_symint(x_shape);
-    const auto gradients =
-        at::convolution_backward(wide, blank, weight, std::nullopt, stride, padding, dilation,
-                                 /*transposed=*/false, {0}, groups, {true, false, false});
-    return std::get<0>(gradients).to(grad.scalar_type()).contiguous();
+    const Tensor wide = widened(grad);
+    const int64_t each = shape.rows / groups;
+    const int64_t channels = x_shape[1].expect_int() / groups;
+    const int64_t most_rows = slice_rows(shape.columns);
+    // A slice is some whole groups, or part of one.
+    std::vector<Tensor> parts;
+    for (const Range some : Pieces{{0, groups}, std::max<int64_t>(most_rows / each, 1)}) {
+      at::DimVector part_shape(c10::asIntArrayRefUnchecked(x_shape));
+      part_shape[1] = some.size() * channels;
+      const Tensor blank = wide.new_empty({1}).expand(part_shape);
+      Tensor sum;
+      for (const Range rows : Pieces{{some.begin * each, some.end * each}, most_rows}) {
+        const Tensor matrix = unpacked_slice(view_packed(packed), rows, wide);
+        const Tensor term = std::get<0>(at::convolution_backward(
+            wide.narrow(1, rows.begin, rows.size()), blank,
+            matrix.unflatten(1, by_tap).movedim(-1, 1), std::nullopt, stride, padding, dilation,
+            /*transposed=*/false, {0}, some.size(), {true, false, false}));
+        sum = sum.defined() ? sum.add_(term) : term;
+      }
+      parts.push_back(sum);
+    }
+    return (parts.size() == 1 ? parts[0] : at::cat(parts, 1)).to(grad.scalar_type()).contiguous();
   });
 }
 
@@ -44,15 +56,14 @@ struct ConvolutionGradient : torch::autograd::Function<ConvolutionGradient> {
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& bias,
-                        const BoxedCall& call) {
+                        const FinishedCall& call) {
     auto& data = context->saved_data;
     for (const size_t place : {kPacked, kKernelSize, kStride, kPadding, kDilation, kGroups}) {
-      data[call.op->schema().arguments()[place].name()] = call.argument(place);
+      data[call.schema.arguments()[place].name()] = call.arguments[place];
     }
     data["x_shape"] = x.sym_sizes();
     data["has_bias"] = bias.has_value();
-    run_below_autograd(*call.op, call.keys, call.stack);
-    return torch::jit::pop(*call.stack).toTensor();
+    return call.result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -84,9 +95,9 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   if (!wants_gradient(call.argument(kX)) && !wants_gradient(call.argument(kBias))) {
     return run_below_autograd(op, keys, stack);
   }
-  const Tensor x = call.argument(kX).toTensor();
-  const OptionalTensor bias = call.argument(kBias).toOptional<Tensor>();
-  stack->emplace_back(ConvolutionGradient::apply(x, bias, call));
+  const FinishedCall done(op, keys, stack);
+  stack->emplace_back(
+      with_gradient<ConvolutionGradient>(done.tensor(kX), done.optional_tensor(kBias), done));
 }
 
 }  // namespace

@@ -2,19 +2,14 @@
 #include "drivers/experts.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include "format/any_weight.h"
-#include "ops/registration.h"
+#include "ops/gradients.h"
 #include "ops/scheme_options.h"
-#include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 
 // As contiguous int64.
 Tensor checked_experts(const Tensor& experts, int64_t count, int64_t outputs) {
@@ -76,15 +71,15 @@ Tensor slot_gradients(const Tensor& grad, const Tensor& packed, const Tensor& ex
     const WeightShape shape = shape_of(view_packed(packed));
     require(inputs.expect_int() == shape.columns, "experts in groups have no gradient");
     const Tensor numbers = checked_experts(experts, count, shape.rows);
-    const Tensor weight = empty({count, shape.rows / count, shape.columns}, at::kFloat);
-    unpack(view_packed(packed), weight.mutable_data_ptr<float>());
+    const int64_t each = shape.rows / count;
     Tensor result = grad.new_zeros({experts.size(0), experts.size(1), shape.columns});
-    const at::ScalarType dtype = at::promoteTypes(grad.scalar_type(), at::kFloat);
     for (int64_t expert = 0; expert < count; ++expert) {
       const Tensor own = numbers.eq(expert);
-      result.index_put_(
-          {own},
-          grad.index({own}).to(dtype).matmul(weight[expert].to(dtype)).to(grad.scalar_type()));
+      const Tensor rows = widened(grad.index({own}));
+      if (rows.size(0) == 0) continue;
+      const Tensor product =
+          times_unpacked(rows, view_packed(packed), {expert * each, (expert + 1) * each});
+      result.index_put_({own}, product.to(grad.scalar_type()));
     }
     return result;
   });
@@ -94,16 +89,15 @@ struct ExpertsGradient : torch::autograd::Function<ExpertsGradient> {
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& bias,
-                        const Tensor& experts, const BoxedCall& call) {
+                        const Tensor& experts, const FinishedCall& call) {
     auto& data = context->saved_data;
-    data["packed"] = call.argument(1);  // autograd would refuse to save one from inference mode
-    data["count"] = call.argument(4);
-    data["inputs"] = x.dim() > 0 ? x.sym_size(-1) : 0;
+    data["packed"] = call.arguments[1];  // autograd would refuse to save one from inference mode
+    data["count"] = call.arguments[4];
+    data["inputs"] = x.sym_size(-1);
     data["is_shared"] = x.dim() == 2;
     data["has_bias"] = bias.has_value();
     context->save_for_backward({experts});
-    run_below_autograd(*call.op, call.keys, call.stack);
-    return torch::jit::pop(*call.stack).toTensor();
+    return call.result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -122,8 +116,7 @@ struct ExpertsGradient : torch::autograd::Function<ExpertsGradient> {
       result[0] = data["is_shared"].toBool() ? slots.sum(1) : slots;
     }
     if (data["has_bias"].toBool() && context->needs_input_grad(1)) {
-      const Tensor rows =
-          grads[0].flatten(0, 1).to(at::promoteTypes(grads[0].scalar_type(), at::kFloat));
+      const Tensor rows = widened(grads[0].flatten(0, 1));
       const Tensor sums = rows.new_zeros_symint({count + 1, rows.sym_size(1)});
       result[1] = sums.index_add(0, experts.flatten(), rows).narrow(0, 0, count).flatten();
     }
@@ -140,10 +133,9 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   TORCH_CHECK(call.argument(5).isNone() && call.argument(6).isNone(),
               "fakelowp::experts_linear: it has no gradient with shares or a gate; apply those to "
               "its result, or call it under no_grad()");
-  const Tensor x = call.argument(0).toTensor();
-  const OptionalTensor bias = call.argument(2).toOptional<Tensor>();
-  const Tensor experts = call.argument(3).toTensor();
-  stack->emplace_back(ExpertsGradient::apply(x, bias, experts, call));
+  const FinishedCall done(op, keys, stack);
+  stack->emplace_back(with_gradient<ExpertsGradient>(done.tensor(0), done.optional_tensor(2),
+                                                     done.tensor(3), done));
 }
 
 }  // namespace

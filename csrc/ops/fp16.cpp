@@ -1,5 +1,6 @@
 #include "drivers/fp16.h"
 
+#include "ops/matmul_gradient.h"
 #include "ops/matmul_shapes.h"
 #include "ops/options.h"
 #include "ops/registration.h"
@@ -85,9 +86,10 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       library,
       "fp16_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int axis=1, int axis_w=1, "
       "str accumulate='fp16', int chunk=128, bool bias_first=False, bool clamp=True) -> Tensor");
-  define<fp16_matmul>(library,
-                      "fp16_matmul(Tensor a, Tensor b, *, str accumulate='fp16', int chunk=0, "
-                      "bool clamp=True) -> Tensor");
+  define_matmul<fp16_matmul>(
+      library,
+      "fp16_matmul(Tensor a, Tensor b, *, str accumulate='fp16', int chunk=0, "
+      "bool clamp=True) -> Tensor");
 }
 
 }  // namespace fakelowp::ops

@@ -7,6 +7,8 @@
 #include "kernels/kernel_set.h"
 #include "ops/registration.h"
 #include "ops/tensor_views.h"
+#include "ops/torch_threads.h"
+#include "runtime/fingerprint.h"
 
 namespace fakelowp::ops {
 namespace {
@@ -70,6 +72,13 @@ std::string describe_op(const Tensor& packed, bool verify) {
   });
 }
 
+int64_t fingerprint_op(const Tensor& x) {
+  const ForkSafeAten fork_safe;
+  const Tensor dense = x.is_non_overlapping_and_dense() ? x : x.contiguous();
+  const std::span bytes(static_cast<const uint8_t*>(dense.const_data_ptr()), dense.nbytes());
+  return static_cast<int64_t>(fingerprint(torch_threads(), bytes));
+}
+
 std::string isa() {
   return named("isa", [] { return active_kernel_set().name; });
 }
@@ -92,6 +101,7 @@ TORCH_LIBRARY(fakelowp, library) {
       library,
       "unpack_quantized(Tensor packed) -> (Tensor values, Tensor scale, Tensor zero_point)");
   define<describe_op>(library, "_describe(Tensor packed, bool verify) -> str");
+  define<fingerprint_op>(library, "_fingerprint(Tensor x) -> int");
   library.def("_isa() -> str", isa);
   library.def("_use_isa(str name) -> ()", use_isa);
   library.def("_available_isas() -> str[]", available_isas);

@@ -1,5 +1,6 @@
 #include "ops/plain_gradients.h"
 
+#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/ones.h>
@@ -21,18 +22,19 @@ Tensor in_type_of(const c10::IValue& value, const c10::IValue& model) {
   return value.toTensor().to(at::promoteTypes(model.toTensor().scalar_type(), at::kFloat));
 }
 
+Tensor causal_mask(const Tensor& query, const c10::SymInt& keys, int64_t window) {
+  const c10::SymInt earlier = keys - query.sym_size(2);
+  const Tensor seen = at::ones_symint({query.sym_size(2), keys}, query.options().dtype(at::kBool))
+                          .tril_symint(earlier);
+  return window > 0 ? seen.triu_symint(earlier - window + 1) : seen;
+}
+
 OptionalTensor mask_for_aten(c10::ArrayRef<c10::IValue> arguments) {
   OptionalTensor mask = arguments[3].toOptional<Tensor>();
   if (mask && mask->is_floating_point()) mask = in_type_of(arguments[3], arguments[0]);
   if (!arguments[4].toBool()) return mask;
-  const Tensor& query = arguments[0].toTensor();
-  const c10::SymInt keys = arguments[1].toTensor().sym_size(2);
-  const c10::SymInt earlier = keys - query.sym_size(2);
-  Tensor seen = at::ones_symint({query.sym_size(2), keys}, query.options().dtype(at::kBool))
-                    .tril_symint(earlier);
-  if (const int64_t window = arguments[5].toInt(); window > 0) {
-    seen = seen.triu_symint(earlier - window + 1);
-  }
+  Tensor seen = causal_mask(arguments[0].toTensor(), arguments[1].toTensor().sym_size(2),
+                            arguments[5].toInt());
   if (!mask) return seen;
   return mask->is_floating_point() ? mask->where(seen, -INFINITY) : mask->logical_and(seen);
 }
@@ -69,6 +71,18 @@ Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments) {
                                           arguments[6].toOptional<double>(), /*enable_gqa=*/true)
       .transpose(1, 2)
       .contiguous();
+}
+
+Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments) {
+  Tensor scores = in_type_of(arguments[0], arguments[0]).mul(arguments[3].toDouble());
+  if (const OptionalTensor mask = arguments[1].toOptional<Tensor>()) {
+    scores = mask->is_floating_point() ? scores.add(*mask) : scores.where(*mask, -INFINITY);
+  }
+  if (arguments[2].toBool()) {
+    const Tensor seen = causal_mask(scores, scores.sym_size(3), 0);
+    scores = scores.where(seen, -INFINITY);
+  }
+  return at::_safe_softmax(scores, -1);
 }
 
 void run_with_gradient_of(PlainForm plain, const c10::OperatorHandle& op, c10::DispatchKeySet keys,

@@ -12,6 +12,7 @@ using PlainForm = at::Tensor (*)(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_norm(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_function(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments);
+at::Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments);
 
 void run_with_gradient_of(PlainForm plain, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack* stack);

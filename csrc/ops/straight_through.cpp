@@ -2,19 +2,16 @@
 
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "format/any_weight.h"
+#include "ops/gradients.h"
+#include "ops/matmul_shapes.h"
 #include "ops/options.h"
-#include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
 namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 
 // grad @ unpack(packed). It is told `inputs` so that its shape does not depend on data.
 Tensor input_gradient(const Tensor& grad, const Tensor& packed, c10::SymInt inputs) {
@@ -22,16 +19,19 @@ Tensor input_gradient(const Tensor& grad, const Tensor& packed, c10::SymInt inpu
     const ForkSafeAten fork_safe;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
     const WeightShape shape = shape_of(view_packed(packed));
-    Tensor weight = empty({shape.rows, shape.columns}, at::kFloat);
-    unpack(view_packed(packed), weight.mutable_data_ptr<float>());
-    const at::ScalarType dtype = at::promoteTypes(grad.scalar_type(), at::kFloat);
     const int64_t groups = shape.columns > 0 ? inputs.expect_int() / shape.columns : 1;
-    const auto grads = grad.to(dtype).tensor_split(groups, -1);
-    const auto weights = weight.to(dtype).tensor_split(groups, 0);
+    require(grad.dim() > 0 && grad.size(-1) == shape.rows && groups > 0, "grad has shape ",
+            grad.sizes(), ", which does not fit the weight");
+    const Tensor wide = widened(flatten_at(grad, grad.dim() - 1));
+    const int64_t each = shape.rows / groups;
     std::vector<Tensor> parts(groups);
-    for (int64_t group = 0; group < groups; ++group)
-      parts[group] = grads[group].matmul(weights[group]);
-    return at::cat(parts, -1).to(grad.scalar_type()).contiguous();
+    for (int64_t group = 0; group < groups; ++group) {
+      parts[group] = times_unpacked(wide.narrow(1, group * each, each), view_packed(packed),
+                                    {group * each, (group + 1) * each});
+    }
+    at::DimVector x_shape(grad.sizes());
+    x_shape.back() = groups * shape.columns;
+    return (groups == 1 ? parts[0] : at::cat(parts, 1)).to(grad.scalar_type()).view(x_shape);
   });
 }
 
@@ -45,8 +45,8 @@ Tensor gradient_before(Function function, const Tensor& grad, const Tensor& y) {
 constexpr const char* kFromTrainable = "fakelowp: packed from a trainable weight";
 constexpr const char* kNoWeightGradient =
     "fakelowp: packed comes from a weight that requires grad, but no gradient can reach a weight "
-    "through its packed form. To keep it frozen, pack weight.detach(). Training it would take "
-    "convert(..., trainable=True), which this version does not have yet";
+    "through its packed form. To keep it frozen, pack weight.detach(). To train it, use "
+    "convert(..., trainable=True)";
 
 bool is_from_trainable(const Tensor& packed) {
   return torch::autograd::impl::get_autograd_meta(packed) != nullptr &&
@@ -60,39 +60,32 @@ bool every_gradient_is_wanted() {
   return wanted != nullptr && wanted->empty();
 }
 
-struct Call : BoxedCall {
-  Function function() const {
-    const std::optional<int> index = op->schema().argumentIndexWithName(kFunctionArgument);
-    return function_for(index && argument(*index).toBool());
-  }
-  double factor(const char* name) const {
-    const std::optional<int> index = op->schema().argumentIndexWithName(name);
-    return index ? argument(*index).toDouble() : 1.0;
-  }
-};
+c10::IValue keyword(const FinishedCall& call, const char* name, const c10::IValue& absent) {
+  const std::optional<int> index = call.schema.argumentIndexWithName(name);
+  return index ? call.arguments[*index] : absent;
+}
 
 struct StraightThrough : torch::autograd::Function<StraightThrough> {
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& bias,
-                        Call call) {
-    const Tensor packed = call.argument(1).toTensor();
-    const auto function = call.function();
+                        const FinishedCall& call) {
+    const Tensor packed = call.tensor(1);
+    const auto function = function_for(keyword(call, kFunctionArgument, false).toBool());
     context->saved_data["function"] = static_cast<int64_t>(function);
     context->saved_data["from_trainable"] = is_from_trainable(packed);
-    context->saved_data["alpha"] = call.factor("alpha");
-    context->saved_data["beta"] = call.factor("beta");
-    context->saved_data["inputs"] = x.dim() > 0 ? x.sym_size(-1) : 0;
+    context->saved_data["alpha"] = keyword(call, "alpha", 1.0);
+    context->saved_data["beta"] = keyword(call, "beta", 1.0);
+    context->saved_data["inputs"] = x.sym_size(-1);
     context->saved_data["has_bias"] = bias.has_value();
     context->saved_data["bias_is_row"] = bias && bias->dim() == 1;
-    run_below_autograd(*call.op, call.keys, call.stack);
-    Tensor y = torch::jit::pop(*call.stack).toTensor();
     // A layer made in inference mode must stay callable outside it, though autograd will not save
     // it.
     if (packed.is_inference()) context->saved_data["packed"] = packed;
-    context->save_for_backward({packed.is_inference() ? Tensor() : packed,
-                                function == fakelowp::Function::kIdentity ? Tensor() : y});
-    return y;
+    context->save_for_backward(
+        {packed.is_inference() ? Tensor() : packed,
+         function == fakelowp::Function::kIdentity ? Tensor() : call.result});
+    return call.result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -116,8 +109,7 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
       result[0] = scaled(kInputGradient.call(grad, packed, data["inputs"].toSymInt()), "alpha");
     }
     if (data["has_bias"].toBool() && context->needs_input_grad(1)) {
-      // Summed in float32 at least; autograd casts it to the bias's dtype.
-      const Tensor wide = grad.to(at::promoteTypes(grad.scalar_type(), at::kFloat));
+      const Tensor wide = widened(grad);  // autograd casts the sum to the bias's dtype
       const bool row = data["bias_is_row"].toBool();
       result[1] = scaled(row ? wide.sum_to_size_symint({grad.sym_size(-1)}) : wide, "beta");
     }
@@ -126,7 +118,7 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
 };
 
 void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  const Call call{{&op, keys, stack}};
+  const BoxedCall call{&op, keys, stack};
   if (!wants_gradient(call.argument(0)) && !wants_gradient(call.argument(2))) {
     // No backward pass will come through here to raise.
     if (at::GradMode::is_enabled() && is_from_trainable(call.argument(1).toTensor())) {
@@ -134,10 +126,9 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
     }
     return run_below_autograd(op, keys, stack);
   }
-  const Tensor x = call.argument(0).toTensor();
-  OptionalTensor bias = call.argument(2).toOptional<Tensor>();
-  if (bias && !bias->defined()) bias.reset();
-  stack->emplace_back(StraightThrough::apply(x, bias, call));
+  const FinishedCall done(op, keys, stack);
+  stack->emplace_back(
+      with_gradient<StraightThrough>(done.tensor(0), done.optional_tensor(2), done));
 }
 
 void pack_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,

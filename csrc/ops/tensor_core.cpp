@@ -1,5 +1,6 @@
 #include "drivers/tensor_core.h"
 
+#include "ops/matmul_gradient.h"
 #include "ops/matmul_shapes.h"
 #include "ops/options.h"
 #include "ops/registration.h"
@@ -76,7 +77,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       library,
       "tensor_core_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str gpu='H100', "
       "str accumulate='fp32', int promote=0, bool relu=False) -> Tensor");
-  define<tensor_core_matmul>(
+  define_matmul<tensor_core_matmul>(
       library,
       "tensor_core_matmul(Tensor a, Tensor b, Tensor? c=None, *, str gpu='H100', "
       "str inputs='fp16', str accumulate='fp32', int promote=0) -> Tensor");

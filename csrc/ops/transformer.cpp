@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "drivers/attention_weights.h"
 #include "drivers/pointwise.h"
 #include "drivers/rotary.h"
 #include "format/any_weight.h"
@@ -117,6 +118,18 @@ Tensor attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
   });
 }
 
+Tensor attention_weights_op(const Tensor& scores, const OptionalTensor& mask, bool causal,
+                            double scale) {
+  return named("attention_weights", [&] {
+    const Heads heads = view_heads(scores, "scores");
+    const HeadShape shape{heads.sequences, heads.count, heads.first.rows, heads.first.columns};
+    const AttentionOptions options = attention_options(scale, mask, causal, 0, shape);
+    Tensor y = empty(scores.sizes(), scores.scalar_type());
+    attention_weights(current_cpu(), heads, options, view_output(y, heads.first.columns));
+    return y;
+  });
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
@@ -136,6 +149,10 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       library,
       "attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, "
       "bool causal=False, int window=0, float? scale=None) -> Tensor");
+  define_like<attention_weights_op, plain_attention_weights>(
+      library,
+      "attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, "
+      "float scale=1.0) -> Tensor");
 }
 
 }  // namespace fakelowp::ops

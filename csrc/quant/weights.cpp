@@ -99,8 +99,8 @@ uint32_t QuantizedWeight::largest_row_norm(const Threads& threads) const {
   return norms.empty() ? 0 : *std::max_element(norms.begin(), norms.end());
 }
 
-void QuantizedWeight::dequantize(float* weight) const {
-  for (int64_t output = 0; output < outputs; ++output) {
+void QuantizedWeight::dequantize(Range rows, float* weight) const {
+  for (int64_t output = rows.begin; output < rows.end; ++output) {
     const auto zero_point = static_cast<float>(zero_points[output]);
     const float scale = scales[output];
     for (const int8_t value : std::span(row(output), inputs)) {

@@ -26,7 +26,7 @@ struct QuantizedWeight {
   bool asymmetric() const;
   // The largest sum of |value - zero point| over a row, which bounds every dot product.
   uint32_t largest_row_norm(const Threads& threads) const;
-  void dequantize(float* weight) const;
+  void dequantize(Range rows, float* weight) const;
 
   int64_t outputs;
   int64_t inputs;

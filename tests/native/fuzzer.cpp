@@ -86,8 +86,9 @@ void fuzz(FuzzedDataProvider& input) {
   std::vector<float> weight(shape.rows * shape.columns);
   unpack(packed, weight.data());
   const int64_t last = shape.rows - 1;
-  if (last >= 0)
-    unpack_rows({}, packed, {&last, 1}, {weight.data(), Dtype::kFloat32, shape.columns});
+  if (last < 0) return;
+  unpack({}, packed, {last, shape.rows}, weight.data());
+  unpack_rows({}, packed, {&last, 1}, {weight.data(), Dtype::kFloat32, shape.columns});
 }
 
 }  // namespace

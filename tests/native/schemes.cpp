@@ -4,7 +4,7 @@
 #include <future>
 
 #include "base/float_environment.h"
-#include "drivers/attention.h"
+#include "drivers/attention_weights.h"
 #include "drivers/compensation.h"
 #include "drivers/float.h"
 #include "drivers/fp16.h"
@@ -168,6 +168,16 @@ Run run_attention(int64_t window) {
   };
 }
 
+// The product is the scores.
+void run_attention_weights(const Cpu& cpu, Packed packed, const Operands& operands) {
+  const int64_t rows = operands.x.rows;
+  const int64_t keys = operands.y.columns;
+  std::vector<float> scores(rows * keys + 1);
+  run_rotated(cpu, packed, {operands.x, operands.bias, {scores.data(), Dtype::kFloat32, keys}});
+  const Heads heads{float_rows(scores.data(), rows, keys), 1, 1};
+  attention_weights(cpu, heads, {0.1F, rows % 2 == 0 ? heads : Heads{}, keys % 2 == 0}, operands.y);
+}
+
 // Each row of the product is turned as one head.
 void run_rotary(const Cpu& cpu, Packed packed, const Operands& operands) {
   const int64_t rows = operands.x.rows;
@@ -317,6 +327,7 @@ std::vector<Scheme> make_schemes() {
       {"tanh", rotated(0.01F), run_gated(Function::kTanh, true)},
       {"attention", rotated(), run_attention(0)},
       {"attention, window", rotated(), run_attention(20), kFloat16, kFloat16},
+      {"attention weights", rotated(), run_attention_weights},
       {"rotary", rotated(), run_rotary},
       {"sparse 1x4", sparse({}, false), run_sparse()},
       {"sparse 1x4, 16 bits", sparse({1, 4, 16}, true), run_sparse(kQuantized), kUInt8},

@@ -39,9 +39,54 @@ def test_groups():
     torch.testing.assert_close(x.grad, grad @ torch.block_diag(*ops.unpack(packed).chunk(3)))
 
 
-@pytest.mark.parametrize(
-    "op", ["fp16_fc", "fp16_matmul", "float_fc", "float_matmul", "tensor_core_matmul"]
-)
+@pytest.mark.parametrize("op", [ops.fp16_matmul, ops.tensor_core_matmul])
+@pytest.mark.parametrize("a_shape", [(5,), (3, 5), (2, 1, 3, 5)])
+@pytest.mark.parametrize("b_shape", [(5,), (5, 4), (6, 5, 4)])
+def test_emulated_products(op, a_shape, b_shape):
+    tensors = [torch.randn(shape, requires_grad=True) for shape in (a_shape, b_shape)]
+    expected = torch.matmul(*tensors)
+    if op is ops.tensor_core_matmul:
+        tensors.append(torch.randn(expected.shape[-1:], requires_grad=True))
+        expected = expected + tensors[2]
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, tensors, grad) for y in (op(*tensors), expected))
+    )
+
+
+@every_config
+def test_backward_unpacks_a_slice_at_a_time(config):
+    layer, x = make_layer(config, 1024, 777), torch.randn(3, 1024, requires_grad=True)
+    y, grad = layer(x), torch.randn(3, 777)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        y.backward(grad)
+    slices = [event.input_shapes[2] for event in profile.events() if event.name == "aten::addmm_"]
+    assert slices == [[256, 1024]] * 3 + [[9, 1024]]
+    torch.testing.assert_close(x.grad, grad @ layer.unpacked_weight())
+
+
+@pytest.mark.parametrize("groups", [1, 2, 30])
+def test_a_convolution_in_several_slices(groups):
+    conv = nn.Conv2d(120 * groups, 600, 3, groups=groups)
+    packed = flp.convert(conv, flp.FloatConfig(), kinds=["conv"])
+    x, grad = torch.randn(1, 120 * groups, 4, 4, requires_grad=True), torch.randn(1, 600, 2, 2)
+    torch.testing.assert_close(*(torch.autograd.grad(each(x), x, grad) for each in (packed, conv)))
+
+
+@every_config
+def test_torch_func(config):
+    layer, x = make_layer(config, relu=True), torch.randn(3, 32, requires_grad=True)
+
+    def loss(bias, x):
+        return torch.func.functional_call(layer, {"bias": bias}, (x,)).square().sum()
+
+    expected = torch.autograd.grad(loss(layer.bias, x), [layer.bias, x])
+    gradients = torch.func.grad(loss, (0, 1))
+    torch.testing.assert_close(gradients(layer.bias, x), expected)
+    torch.testing.assert_close(torch.func.vmap(gradients, (None, 0))(layer.bias, x)[1], expected[1])
+
+
+@pytest.mark.parametrize("op", ["fp16_fc", "float_fc", "float_matmul"])
 def test_any_other_backward_raises(op):
     y = getattr(ops, op)(torch.ones(2, 2, requires_grad=True), torch.ones(2, 2))
     assert "not implemented" in error_of(y.sum().backward)

@@ -12,11 +12,13 @@ import torch_fakelowp as flp
 on_linux = pytest.mark.skipif(platform.system() != "Linux", reason="reads Linux's /proc")
 
 AVX2 = {"avx2", "fma", "f16c"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 NEEDS = {
     "portable": set(),
     "avx2": AVX2,
     "avx_vnni": AVX2 | {"avx_vnni"},
-    "avx512": AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "avx512_floats": AVX512,
+    "avx512": AVX512 | {"avx512_vnni"},
     "neon": {"asimd"},
     "neon_dot": {"asimddp"},
     "neon_i8mm": {"asimddp", "i8mm"},
@@ -27,7 +29,10 @@ NEEDS = {
 def test_every_set_that_the_system_says_the_cpu_can_run_is_available():
     listed = re.search(r"^(?:flags|Features)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     flags = set(listed[1].split())
-    assert flp.available_isas() == [name for name, needs in NEEDS.items() if needs <= flags]
+    expected = [name for name, needs in NEEDS.items() if needs <= flags]
+    if "avx512" in expected:
+        expected.remove("avx512_floats")
+    assert flp.available_isas() == expected
 
 
 COUNT_NEW_THREADS = """

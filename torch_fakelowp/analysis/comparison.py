@@ -12,9 +12,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..conversion.calibration.batches import Batch
 from ..conversion.calibration.observing import first_input, observable_copy
 from ..conversion.finding import Survey
+from ..conversion.freezing import frozen
 from ..conversion.kinds import EVERY_KIND
+from ..layers.attention_products import emulates_attention
+from .attention import expose_products, products_in, unemulated_note
 from .distance import Distance
-from .layer_meter import LayerMeter
+from .layer_meter import LayerMeter, Meter, ProductMeter
 from .lockstep import Call, Lockstep
 from .report import Report
 from .tracking import Tracking, pass_selection, selection_of
@@ -49,10 +52,9 @@ class _Comparison:
             "linear",
             *(found.kind_name for found in Survey(converted).layers if found.packed),
         }
-        self._reference, self._converted = (
-            observable_copy(m, self._kinds) for m in self._originals
-        )
-        self._meters: dict[str, LayerMeter] = {}
+        self._reference, self._converted = self._working_copies()
+        self._meters: dict[str, Meter] = {}
+        self._has_float_attention = False
         self._output = Distance()
         self._seed = torch.initial_seed()
         in_reference = {found.name for found in Survey(self._reference, EVERY_KIND).layers}
@@ -62,13 +64,20 @@ class _Comparison:
                 continue
             if found.name not in in_reference:
                 raise ValueError(f"reference has no layer {found.name!r}, but converted has")
-            self._meters[found.name] = LayerMeter(found, found.packed, positions)
+            self._meters[found.name] = LayerMeter(found, positions)
+        for name in products_in(self._converted):
+            self._meters[name] = ProductMeter(name, self._converted.get_submodule(name), positions)
         if not self._meters:
             raise ValueError(
                 "converted has no converted layer; the order is (reference, converted)"
             )
         _hook_layers(self._converted, self._meters, self._offer)
         _hook_layers(self._reference, self._meters, self._measure)
+
+    def _working_copies(self) -> tuple[nn.Module, nn.Module]:
+        reference, converted = (observable_copy(model, self._kinds) for model in self._originals)
+        expose_products(reference, converted)
+        return reference, converted
 
     def _offer(self, name: str, args: Any, kwargs: Any, y: Any) -> None:
         self._lockstep.offer(_call_of(name, args, kwargs), y)
@@ -79,21 +88,24 @@ class _Comparison:
             self._meters[name].measure(args, kwargs, y, accumulated)
 
     def _run(self, batch: Batch, model: nn.Module) -> Any:
-        return batch.run(model, Tracking(self._seed))
+        tracking = Tracking(self._seed)
+        output = batch.run(model, tracking)
+        self._has_float_attention |= model is self._converted and tracking.has_float_attention
+        return output
 
     def _list_calls(self, batch: Batch) -> tuple[list[Call], list[Call]]:
         """On fresh copies, since both of ours are in the middle of a run."""
 
         def calls_of(model: nn.Module) -> list[Call]:
             calls: list[Call] = []
-            model = observable_copy(model, self._kinds)
             _hook_layers(
                 model, self._meters, lambda name, a, k, _: calls.append(_call_of(name, a, k))
             )
             self._run(batch, model)
             return calls
 
-        return calls_of(self._originals[0]), calls_of(self._originals[1])
+        reference, converted = self._working_copies()
+        return calls_of(reference), calls_of(converted)
 
     def add(self, batch: Batch) -> None:
         self._seed = (self._seed + 1) % 2**63
@@ -105,12 +117,15 @@ class _Comparison:
     def report(self) -> Report:
         layers = [meter.report() for meter in self._meters.values()]
         layers.sort(key=lambda layer: (not layer.calls, -layer.relative_error))
-        return Report(self._output.relative_error, self._output.cosine, layers)
+        emulates = any(emulates_attention(meter.layer.config) for meter in self._meters.values())
+        is_partial = emulates and self._has_float_attention
+        notes = (unemulated_note(self._originals[1]),) if is_partial else ()
+        return Report(self._output.relative_error, self._output.cosine, layers, notes)
 
 
 @torch.no_grad()
 def compare_on_batches(reference: nn.Module, converted: nn.Module, batches: list[Batch]) -> Report:
-    comparison = _Comparison(reference, converted)
+    comparison = _Comparison(frozen(reference), frozen(converted))
     for batch in batches:
         comparison.add(batch)
     return comparison.report()

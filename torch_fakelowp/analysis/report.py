@@ -12,14 +12,16 @@ from ..display.tables import format_table, printable
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One converted layer, over all its calls. ``None`` marks what does not apply.
+    """One converted layer or product of attention, over all its calls.
+
+    ``None`` marks what does not apply.
 
     Attributes:
         relative_error: what it adds by itself, given the reference's input; 0 if it never ran.
         accumulated_error: the error of its output within the converted model.
         outlier_ratio: the largest input channel's peak over the median channel's.
-        headroom: for fp16 layers, 65504 over the largest input or output.
-        infinities: for fp16 layers, the count of infinite outputs.
+        headroom: for fp16 layers, 65504 over the largest input, output or fp16 partial sum.
+        infinities: for fp16 layers, the count of infinite outputs, or of those clamped from it.
         saturated: for int16 sums, the share of outputs that saturation changed.
         position: its place in the order of first calls.
     """
@@ -64,11 +66,15 @@ def check_plot_path(path: Any) -> None:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The error of the output, and of each converted layer, worst first."""
+    """The error of the output, and of each converted layer, worst first.
+
+    ``notes`` says what the figures leave out.
+    """
 
     relative_error: float
     cosine: float
     layers: list[LayerReport]
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         shown = [
@@ -80,6 +86,7 @@ class Report:
             cells = ["-" if v is None else _COLUMNS[key][1].format(v) for key, v in values.items()]
             rows.append([layer.name or "(model)", layer.scheme, str(layer.calls), *cells])
         output = f"output: relative error {self.relative_error:.3%}, cosine {self.cosine:.6f}"
+        output += "".join(f"\nnote: {printable(note)}" for note in self.notes)
         return f"{output}\n\n{format_table(rows, '<<>' + '>' * len(shown))}"
 
     def to_json(self) -> str:

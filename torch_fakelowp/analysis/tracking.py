@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..native.library import ops
+
 aten = torch.ops.aten
 _SELECTIONS = (
     aten.index.Tensor,
@@ -15,6 +17,15 @@ _SELECTIONS = (
     aten.gather.default,
     aten.masked_select.default,
     aten.select.int,
+)
+# What torch's attention comes down to, whether a model calls that or spells it out.
+_ATTENTION = (
+    aten.bmm.default,
+    aten.baddbmm.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._native_multi_head_attention.default,
+    aten._transformer_encoder_layer_fwd.default,
+    ops.attention.default,
 )
 _MARK = "_fakelowp_selection"
 
@@ -51,6 +62,7 @@ class Tracking(TorchDispatchMode):
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
+        self.has_float_attention = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -58,6 +70,7 @@ class Tracking(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.has_float_attention |= op in _ATTENTION
         is_random = torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None
         if is_random and (seeded := _taking_a_generator(op)):
             op, kwargs = seeded, kwargs | {"generator": self._generator}

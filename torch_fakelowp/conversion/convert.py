@@ -5,17 +5,22 @@ from typing import Any
 
 from torch import nn
 
+from ..layers.attention_products import emulates_attention
 from ..layers.exact_attention import ATTENTION
 from ..layers.linear import layer_type_for
+from ..layers.trainable.layer import Trainable
 from ..schemes import Config, Int8Config
 from .calibration.batches import read_batches
 from .calibration.observing import observable_copy
 from .calibration.rounding import check_calibration_is_used, round_with_calibration
 from .decision import Decision, act_on
-from .finding import Survey
+from .finding import FoundLayer, Survey
+from .freezing import freeze
 from .kinds import EVERY_KIND
 from .roles import choose_roles
 from .selection import Patterns, Selection, unserved
+
+_DEFAULT = Int8Config()
 
 
 def _checked_kinds(kinds: Iterable[str], config: Config) -> Collection[str]:
@@ -31,22 +36,48 @@ def _checked_kinds(kinds: Iterable[str], config: Config) -> Collection[str]:
     return named
 
 
-def _decide(survey: Survey, selection: Selection, kinds: Collection[str]) -> Decision:
-    def why_left(module: nn.Module, names: list[str]) -> str | None:
+def _decide(
+    survey: Survey, selection: Selection, kinds: Collection[str], trainable: bool
+) -> Decision:
+    def attention_entry(module: nn.Module, names: list[str]) -> str | dict[str, Any] | None:
         choice = selection.choose_for(module, names)
-        if choice.config is None or ATTENTION in choice.config.kinds:
+        if choice.config is None:
             return choice.reason
-        return unserved(choice.config, ATTENTION)
+        if ATTENTION not in choice.config.kinds:
+            return unserved(choice.config, ATTENTION)
+        return choice.config.to_dict() if emulates_attention(choice.config) else None
 
-    roles = choose_roles(survey, {ATTENTION}.intersection(kinds), why_left)
-    decision = Decision(survey, selection, roles=roles)
+    roles = choose_roles(survey, {ATTENTION}.intersection(kinds), attention_entry)
+    decision = Decision(survey, selection, roles=roles, trainable=trainable)
     decision.settle_layers(selection.choose)
     return decision
 
 
+def _is_trainable(model: nn.Module) -> bool:
+    return isinstance(model, nn.Module) and any(isinstance(m, Trainable) for m in model.modules())
+
+
+def _layers_to_freeze(survey: Survey, selection: Selection) -> list[FoundLayer]:
+    """Each keeps its own config, so the call may repeat that or give none."""
+    layers = []
+    for found in (found for found in survey.layers if found.trainable):
+        if all(map(selection.is_left_out, found.names)):
+            continue
+        asked = selection.choose_for(found.layer, found.names).config
+        if asked is not _DEFAULT and asked not in (None, found.config):
+            raise ValueError(
+                f"layer {found.name!r} is trainable under {found.config}, and not under {asked}. "
+                "Freeze it as it is with convert(model), or convert its to_float()"
+            )
+        layers.append(found)
+    if not layers:
+        raise ValueError("convert found no layer to freeze; the patterns leave all trainable ones")
+    return layers
+
+
 def convert(
     model: nn.Module,
-    config: Config = Int8Config(),  # noqa: B008
+    config: Config = _DEFAULT,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -54,6 +85,7 @@ def convert(
     inplace: bool = False,
     kinds: Iterable[str] = ("linear",),
     calibration: Iterable[Any] | None = None,
+    trainable: bool = False,
 ) -> nn.Module:
     """Returns ``model`` with its layers replaced by ours, one for one.
 
@@ -71,16 +103,29 @@ def convert(
         kinds: ``"all"``, or some of ``"linear"``, ``"embedding"``, ``"conv"``,
             ``"recurrent"``, ``"experts"`` and ``"attention"``.
         calibration: batches of real inputs, as for `prune`, with which `Int4Config` rounds better.
+        trainable: keep the float weights as parameters, and compute with their packed forms.
+            Converting the result again, without this, freezes it and changes nothing else.
     """
     for chosen in (config, *(c for c in (overrides or {}).values() if c is not None)):
         layer_type_for(chosen)
     wanted = _checked_kinds(kinds, config)
     batches = None if calibration is None else read_batches("calibration", calibration)
+    if type(trainable) is not bool:
+        raise TypeError(f"trainable is {trainable!r}, expected True or False")
+    if batches and (trainable or _is_trainable(model)):
+        raise ValueError(
+            "calibration was given, but a trainable layer is rounded without it, and freezing "
+            "keeps its bits; to calibrate after training, convert to_float(model)"
+        )
+    if not trainable and _is_trainable(model):
+        survey = Survey(model)
+        selection = Selection(survey, config, include, exclude, overrides)
+        return freeze(survey, _layers_to_freeze(survey, selection), inplace)
 
     def decide() -> Decision:
         survey = Survey(model, {"linear", *wanted})
         selection = Selection(survey, config, include, exclude, overrides, wanted)
-        decision = _decide(survey, selection, wanted)
+        decision = _decide(survey, selection, wanted, trainable)
         if batches:
             check_calibration_is_used(decision)
             observed = observable_copy(model, {"linear", *wanted})

@@ -3,18 +3,20 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from ..display.tables import printable
-from ..layers.packed import PackedModule
+from ..layers.trainable.layer import TRAINABLE, Trainable
 from .copying import copy_model
 from .finding import FoundLayer, Survey
 from .leftovers import mostly_float_message
-from .planning import Plan, Swap, weights_to_drop
+from .planning import Plan, Swap, having, weights_to_drop
 from .roles import Roles, give_roles
 from .selection import Choice, Selection
 from .swapping import PackedWeights, build_layer, carry_out, finish_hosts
+from .trainable import trainable_role, why_untrainable
 
 _USERS_FRAME = 4  # as a ``stacklevel``, from a function that `act_on` calls
 
@@ -37,11 +39,15 @@ class Decision:
     roles: Roles = field(default_factory=dict)
     packed: PackedWeights = field(default_factory=dict)  # the weights that are packed already
     advice: str | None = None  # a warning, as words that can follow the verb
+    trainable: bool = False  # the layers of `swaps` keep their float weights
+
+    def _obstacle(self, found: FoundLayer) -> str | None:
+        return found.obstacle() or (why_untrainable(found) if self.trainable else None)
 
     def settle_layers(self, choose: Callable[[FoundLayer], Choice]) -> None:
-        for found in (found for found in self.survey.layers if not found.packed):
+        for found in (found for found in self.survey.layers if not found.config):
             choice = choose(found)
-            if choice.config is not None and (obstacle := found.obstacle()):
+            if choice.config is not None and (obstacle := self._obstacle(found)):
                 self.reasons[found] = self.blocked[found] = obstacle
                 continue
             if choice.config is not None:
@@ -51,9 +57,9 @@ class Decision:
 
 
 def _report(verb: str, decision: Decision) -> None:
-    has_roles = any(None in modules.values() for modules in decision.roles.values())
+    has_roles = any(having(decision.roles, role) for role in decision.roles)
     if not decision.swaps and not has_roles:
-        done = sum(found.packed is not None for found in decision.survey.layers)
+        done = sum(found.config is not None for found in decision.survey.layers)
         already = f"; {done} are converted already" if done else ""
         raise ValueError(f"{verb} found no layer to convert{already}" + _listed(decision.reasons))
     if decision.advice:
@@ -73,12 +79,12 @@ def _pack_doubtful_weights(swaps: Mapping[FoundLayer, Swap], packed: PackedWeigh
             build_layer(found.layer, swap, packed)
 
 
-def _pass_on_advice(model: nn.Module, plan: Plan) -> None:
+def _pass_on_advice(model: nn.Module, converted: list[str]) -> None:
     names_by_advice: dict[str, list[str]] = {}
-    for swap in plan.swaps:
-        layer = model.get_submodule(swap.names[0])
-        if isinstance(layer, PackedModule) and (advice := layer.advice()):
-            names_by_advice.setdefault(advice, []).append(swap.names[0])
+    for name in converted:
+        layer: Any = model.get_submodule(name)
+        if advice := layer._advice() if isinstance(layer, Trainable) else layer.advice():
+            names_by_advice.setdefault(advice, []).append(name)
     for advice, names in names_by_advice.items():
         others = f", like {len(names) - 1} more," if len(names) > 1 else ""
         subject = f"layer {names[0]!r}" if names[0] else "the layer"
@@ -90,6 +96,10 @@ def act_on(verb: str, decide: Callable[[], Decision], inplace: bool) -> nn.Modul
     decision = decide()
     _report(verb, decision)
     survey, swaps, packed = decision.survey, decision.swaps, decision.packed
+    converted = [found.name for found in swaps]
+    if decision.trainable and swaps:
+        _pack_doubtful_weights(swaps, {})
+        decision.roles[TRAINABLE], swaps = trainable_role(swaps), {}
     plan = Plan(survey, swaps, decision.reasons, roles=decision.roles)
     model = survey.model
     if inplace:
@@ -102,5 +112,5 @@ def act_on(verb: str, decide: Callable[[], Decision], inplace: bool) -> nn.Modul
     model = carry_out(plan, model, packed)
     finish_hosts(plan, model)
     give_roles(model, plan.roles)
-    _pass_on_advice(model, plan)
+    _pass_on_advice(model, converted)
     return model

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..layers.packed import LayerParts, PackedModule
+from ..layers.trainable.layer import Trainable
+from ..schemes import Config
 from .kinds import HOST_KINDS, LAYER_KINDS, RECURRENT, HostKind, LayerKind
 from .kinds.experts import EXPERTS
 from .references import held_by_hooks, held_objects
@@ -60,6 +62,17 @@ class FoundLayer:
         return self.layer if isinstance(self.layer, PackedModule) else None
 
     @property
+    def trainable(self) -> Trainable | None:
+        """The layer, if it is converted and has kept its float weight."""
+        return self.layer if isinstance(self.layer, Trainable) else None
+
+    @property
+    def config(self) -> Config | None:
+        """Of a layer that is converted in either way."""
+        converted = self.packed or self.trainable
+        return converted.config if converted else None
+
+    @property
     def recorded_reason(self) -> str | None:
         owner = self.hidden_in.module if self.hidden_in else self.layer
         return vars(owner).get(REASON)
@@ -76,6 +89,8 @@ class FoundLayer:
 
     def obstacle(self) -> str | None:
         """Why replacing the layer would change its meaning, if it would."""
+        if self.trainable:
+            return "it is converted already, with trainable=True"
         if self.hidden_in and (reason := self.hidden_in.obstacle()):
             return reason
         reason = self.kind.obstacle(self.layer)
@@ -132,7 +147,8 @@ class Survey:
     def _classify(self, module: nn.Module, names: list[str], hosts: list[FoundHost]) -> None:
         if kind := next((kind for kind in LAYER_KINDS if kind.matches(module)), None):
             is_hosted = any(host.kind.name == kind.name != "linear" for host in hosts)
-            if is_hosted or isinstance(module, PackedModule) or self._is_wanted(kind.name, module):
+            is_converted = isinstance(module, (PackedModule, Trainable))
+            if is_hosted or is_converted or self._is_wanted(kind.name, module):
                 self._layers[module] = FoundLayer(module, kind, names)
             return
         host = next((kind for kind in HOST_KINDS if kind.matches(module)), None)

@@ -1,23 +1,40 @@
 """Turns decisions about layers into a plan that can be carried out on the model or on a copy."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from types import MethodType
+from typing import Any
 
 from torch import Tensor, nn
 
 from ..layers.epilogue import Epilogue
 from ..layers.exact_attention import ATTENTION
 from ..layers.float_layers import is_transposed_linear
+from ..layers.trainable.layer import TRAINABLE
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundHost, FoundLayer, Survey
 from .kinds import HostKind, LayerKind
 
-# For each role (see roles.py), the names of its modules. Each has None, or why it was left.
-Roles = dict[str, dict[str, str | None]]
+# For each role (see roles.py), the names of its modules. One that was left has the reason. Any
+# other has its config in stored form, or None.
+Roles = dict[str, dict[str, str | dict[str, Any] | None]]
+
+
+def having(roles: Roles, role: str) -> set[str]:
+    """The modules that are to have this role."""
+    return {name for name, entry in roles.get(role, {}).items() if not isinstance(entry, str)}
+
+
+def hosts_to_open(
+    survey: Survey, layers: Collection[FoundLayer], also: Collection[FoundHost] = ()
+) -> list[FoundHost]:
+    around = {*also, *chain.from_iterable(found.hosts for found in layers)}
+    # A host that hides layers is opened only for one of those.
+    hiding = {*also, *(found.hidden_in for found in layers)}
+    return [h for h in survey.hosts if h in around and (h in hiding or not h.hidden_layers)]
 
 
 @dataclass
@@ -57,18 +74,12 @@ class Plan:
         roles: Roles | None = None,
     ) -> None:
         self.swaps, self.roles = list(swaps.values()), roles or {}
-        attending = self.roles.get(ATTENTION, {})
-        also_open = [
-            *also_open,
-            *(h for h in survey.hosts if attending.get(h.names[0], "") is None),
-        ]
-        opened = {*also_open, *chain.from_iterable(found.hosts for found in swaps)}
-        # A host that hides layers is opened only for one of those.
-        hiding = {*also_open, *(found.hidden_in for found in swaps)}
-        opened = {host for host in opened if host in hiding or not host.hidden_layers}
-        self.hosts: list[tuple[HostKind, list[str]]] = [
-            (host.kind, host.names) for host in survey.hosts if host in opened
-        ]
+        # A host that is to lend its parameters has to keep them until it gets that role.
+        attending = having(self.roles, ATTENTION) - having(self.roles, TRAINABLE)
+        also_open = [*also_open, *(host for host in survey.hosts if host.names[0] in attending)]
+        hosts = hosts_to_open(survey, swaps, also_open)
+        self.hosts: list[tuple[HostKind, list[str]]] = [(host.kind, host.names) for host in hosts]
+        opened = set(hosts)
         self.reasons: dict[str, str] = {}
         for found, reason in reasons.items():
             host = found.hidden_in

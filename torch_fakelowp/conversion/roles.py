@@ -8,6 +8,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
+from typing import Any
 
 from torch import nn
 
@@ -19,10 +20,14 @@ from ..layers.exact_attention import (
     looks_up_its_attention,
 )
 from ..layers.stand_ins import StandIn
+from ..layers.trainable.layer import TRAINABLE
+from ..layers.trainable.loans import LENDS, end_loans
+from ..schemes import config_from_dict
 from .finding import Survey
 from .kinds.attention import AttentionKind
 from .planning import Roles
 from .swapping import put
+from .trainable import make_trainable
 
 # Gives a module's stand-in, or the reason why it cannot have one, or None if it is of another sort.
 Finder = Callable[[nn.Module], type[StandIn] | str | None]
@@ -42,24 +47,31 @@ FINDERS: dict[str, Finder] = {ATTENTION: _find_attention}
 
 
 def choose_roles(
-    survey: Survey, wanted: Iterable[str], why_left: Callable[[nn.Module, list[str]], str | None]
+    survey: Survey, wanted: Iterable[str], entry_for: Callable[[nn.Module, list[str]], Any]
 ) -> Roles:
-    """``why_left`` is asked about each module that could have one of these roles."""
+    """``entry_for`` is asked about each module that could have one of these roles."""
     roles: Roles = {}
     for role in wanted:
         for module, names in survey.modules.items():
             if not isinstance(module, StandIn) and (found := FINDERS[role](module)):
-                reason = why_left(module, names) or (found if isinstance(found, str) else None)
-                roles.setdefault(role, {})[names[0]] = reason
+                entry = entry_for(module, names)
+                if isinstance(found, str) and not isinstance(entry, str):
+                    entry = found
+                roles.setdefault(role, {})[names[0]] = entry
     return roles
 
 
 def roles_of(survey: Survey) -> Roles:
     roles: Roles = {}
     for module, names in survey.modules.items():
-        role, reason = vars(module).get(_LEFT, (None, None))
-        if role := module._role if isinstance(module, StandIn) else role:
-            roles.setdefault(role, {})[names[0]] = reason
+        role, entry = vars(module).get(_LEFT, (None, None))
+        if isinstance(module, StandIn):
+            role, config = module._role, module._config()
+            entry = config and config.to_dict()
+        if role:
+            roles.setdefault(role, {})[names[0]] = entry
+        if LENDS in vars(module):
+            roles.setdefault(TRAINABLE, {})[names[0]] = None
     return roles
 
 
@@ -67,10 +79,17 @@ def checked_roles(stored: Mapping[str, object]) -> Roles:
     """For those that come from a file."""
     roles: Roles = {}
     for role, modules in stored.items():
-        if role not in FINDERS:
+        if role not in (*FINDERS, TRAINABLE):
             raise ValueError(f"the role {role!r} is unknown; it may be from a newer torch_fakelowp")
-        if not isinstance(modules, dict) or {*map(type, modules.values())} - {str, type(None)}:
+        if not isinstance(modules, dict) or {*map(type, modules.values())} - {
+            str,
+            dict,
+            type(None),
+        }:
             raise ValueError(f"the modules of the role {role!r} are malformed")
+        for entry in modules.values():
+            if isinstance(entry, dict):
+                config_from_dict(entry)
         roles[role] = modules
     return roles
 
@@ -81,13 +100,16 @@ def _is_stateless(module: nn.Module) -> bool:
 
 def give_roles(model: nn.Module, roles: Roles) -> None:
     """Once the model has its layers and their weights, since a stand-in may try itself out."""
+    if TRAINABLE in roles:
+        make_trainable(model, roles[TRAINABLE])
     modules = dict(model.named_modules(remove_duplicate=False))
     places: dict[nn.Module, list[str]] = {}
     for name, module in modules.items():
         places.setdefault(module, []).append(name)
     unfit = []
     for role, find in FINDERS.items():
-        for name, reason in roles.get(role, {}).items():
+        for name, entry in roles.get(role, {}).items():
+            reason = entry if isinstance(entry, str) else None
             if name not in modules:
                 unfit += [] if reason else [name]
                 continue
@@ -100,6 +122,8 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
             if isinstance(found, type):
                 vars(module).pop(_LEFT, None)
                 found._take_over(module)
+                if isinstance(entry, dict):
+                    module._configure(config_from_dict(entry))
             elif reason is not None:
                 vars(module)[_LEFT] = role, reason
             else:
@@ -113,7 +137,8 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
 
 
 def take_back_roles(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in list(model.modules()):
         vars(module).pop(_LEFT, None)
+        end_loans(module)
         if isinstance(module, StandIn):
             module._hand_back()

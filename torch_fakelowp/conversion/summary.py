@@ -11,6 +11,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
 from ..layers.stand_ins import StandIn
+from ..layers.trainable.layer import TRAINABLE
+from ..layers.trainable.loans import loans_of
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey, join
@@ -30,6 +32,7 @@ class LayerSummary:
     in_features: int
     out_features: int
     config: Config | None
+    trainable: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class ModuleSummary:
     name: str
     role: str
     reason: str | None
+    config: Config | None = None  # of emulated attention
 
 
 # What a module of each role is called when it has the role, when it does not, and in a total.
@@ -84,6 +88,7 @@ class Summary:
         for layer in self.layers:
             sizes = [str(layer.in_features), str(layer.out_features), format_bytes(layer.nbytes)]
             status = layer.config.label() if layer.config else "unchanged"
+            status += ", trainable" * layer.trainable
             status += f": {layer.reason}" if layer.reason else ""
             rows.append([layer.name or "(model)", *sizes, status])
         for weight in self.other_weights:
@@ -92,6 +97,7 @@ class Summary:
             rows.append([weight.name, "", "", format_bytes(weight.nbytes), status])
         for module in self.modules:
             active, idle, _ = _ROLE_WORDS[module.role]
+            active = f"attention in {module.config.label()}" if module.config else active
             if status := f"{idle}: {module.reason}" if module.reason else active:
                 rows.append([module.name or "(model)", "", "", "", status])
         converted = sum(layer.converted for layer in self.layers)
@@ -116,6 +122,10 @@ def _summarize(found: FoundLayer) -> tuple[LayerSummary, Tensor]:
         return LayerSummary(
             found.name, True, found.recorded_reason, *sizes, layer.config
         ), layer.packed
+    if found.trainable:
+        weight, (outputs, inputs) = found.stored_weight(), found.sides()
+        sizes = (weight.nbytes, inputs, outputs)
+        return LayerSummary(found.name, True, None, *sizes, found.config, True), weight
     reason = found.recorded_reason or found.obstacle() or "not converted"
     is_unset = any(map(is_lazy, found.layer.parameters()))
     weight = torch.empty(0, 0) if is_unset else found.stored_weight()
@@ -153,6 +163,7 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
     # A parametrized layer keeps the makings of its weight in its children.
     makings = (layer.get_submodule("parametrizations") for layer in filter(is_parametrized, layers))
     inside = {inner for part in makings for inner in part.modules()}
+    lent = {id(loan.whole()) for layer in layers for loan in loans_of(layer).values()}
     return [
         (join(names[0], name), module, weight)
         for module, names in survey.modules.items()
@@ -160,6 +171,7 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
         if not is_lazy(weight)
         and weight.dim() >= 2
         and module not in inside
+        and id(weight) not in lent
         and not (module in layers and name.partition("_")[0] == "weight")
         and not (
             module in hiding
@@ -169,12 +181,13 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
 
 
 def _summarize_modules(survey: Survey) -> Iterator[ModuleSummary]:
-    for role, reasons in roles_of(survey).items():
-        for name, reason in reasons.items():
+    for role, entries in roles_of(survey).items():
+        for name, entry in entries.items() if role != TRAINABLE else ():
             module = survey.model.get_submodule(name)
-            yield ModuleSummary(
-                name, role, module._why_idle() if isinstance(module, StandIn) else reason
-            )
+            if isinstance(module, StandIn):
+                yield ModuleSummary(name, role, module._why_idle(), module._config())
+            else:
+                yield ModuleSummary(name, role, str(entry))
 
 
 def summary(model: nn.Module) -> Summary:
@@ -188,6 +201,7 @@ def summary(model: nn.Module) -> Summary:
         for layer in (found.packed for found in survey.layers)
         if layer
     }
+    converted |= {memory_key(weight): layer.nbytes for layer, weight in entries if layer.trainable}
     in_float = in_layers | {memory_key(weight): weight.nbytes for *_, weight in others} | converted
     return Summary(
         [layer for layer, _ in entries],

@@ -36,7 +36,7 @@ def _keys_of(found: FoundLayer) -> list[str]:
     host = found.hidden_in
     if host is None or not isinstance(host.kind, ExpertsHostKind):
         return [join(name, "weight") for name in found.names]
-    stored = host.kind.stored_names(host.module)[found.name.rpartition(".")[2]]
+    stored = host.kind.sources(host.module)[join(found.name.rpartition(".")[2], "weight")][0]
     return [join(name, stored) for name in host.names]
 
 

@@ -14,6 +14,7 @@ from ..conversion.roles import roles_of
 from ..layers.attention import MultiheadAttention
 from ..layers.expert_hosts import ExpertsHost
 from ..layers.recurrent import RecurrentHost
+from ..layers.trainable.loans import LENDS
 from ..layers.weight import PackedWeight
 from .config import METHOD, QuantizationConfig
 
@@ -44,7 +45,7 @@ def _as_stored(survey: Survey, state_dict: dict[str, Any]) -> dict[str, Any]:
 def _check_that_a_shape_differs(survey: Survey) -> None:
     """That is what stops transformers from loading the folder without us."""
     under_new_keys: set[Any] = set()
-    for module in (host.module for host in survey.hosts):
+    for module in (host.module for host in survey.hosts if LENDS not in vars(host.module)):
         if isinstance(module, MultiheadAttention):
             under_new_keys |= {module.q_proj, module.k_proj, module.v_proj}
         elif isinstance(module, (ExpertsHost, RecurrentHost)):

@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from ..schemes import Config
-from .attention_core import attend
+from .attention_core import attend, join_heads, split_heads
 from .float_layers import linear_from
 from .fused_weight import FusedSource
 from .linear import layer_type_for
 from .traced_weight import is_tracing, traced_weight
 from .weight import PackedWeight
 
-torch.fx.wrap("attend")  # it branches on shapes, which torch.fx cannot follow
+# These branch on shapes, which torch.fx cannot follow.
+torch.fx.wrap("split_heads")
+torch.fx.wrap("attend")
+torch.fx.wrap("join_heads")
 
 INPUT_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 PROJECTIONS = (*INPUT_PROJECTIONS, "out_proj")
@@ -89,6 +92,8 @@ class MultiheadAttention(nn.MultiheadAttention):
                     parameter.data = parameter.data.clone()
 
     def _fused(self, name: str) -> Any:
+        if f"in_proj_{name}" in self._parameters:  # it lends that to trainable layers
+            return self._parameters[f"in_proj_{name}"]
         layers = [self.q_proj, self.k_proj, self.v_proj]
         stackable = name == "bias" or self.kdim == self.vdim == self.embed_dim
         if not stackable or getattr(layers[0], name) is None:
@@ -161,17 +166,20 @@ class MultiheadAttention(nn.MultiheadAttention):
         return attention
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        def take(name: str) -> Tensor | None:
+            return None if name in self._parameters else state_dict.pop(prefix + name, None)
+
         for part in ("weight", "bias"):
-            if (fused := state_dict.pop(f"{prefix}in_proj_{part}", None)) is not None:
+            if (fused := take(f"in_proj_{part}")) is not None:
                 for name, third in zip(INPUT_PROJECTIONS, fused.tensor_split(3), strict=True):
                     state_dict[f"{prefix}{name}.{part}"] = third
         for name in INPUT_PROJECTIONS:
-            if (weight := state_dict.pop(f"{prefix}{name}_weight", None)) is not None:
+            if (weight := take(f"{name}_weight")) is not None:
                 state_dict[f"{prefix}{name}.weight"] = weight
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(
-        self,
+        self: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -181,17 +189,25 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        mixed, weights = attend(
-            (self.q_proj(query), self.k_proj(key), self.v_proj(value)),
+        projected = self.q_proj(query), self.k_proj(key), self.v_proj(value)
+        heads = split_heads(
+            projected,
             (self.bias_k, self.bias_v, self.add_zero_attn),
             self.num_heads,
             self.batch_first,
-            float(self.dropout) if self.training else 0.0,
             attn_mask,
             key_padding_mask,
             is_causal,
-            need_weights,
-            average_attn_weights,
-            self._is_exact,
+        )
+        dropout = float(self.dropout) if self.training else 0.0
+        if hasattr(self, "products"):
+            mixed, shares = self.products(
+                heads[0], heads[1], heads[2], heads[3], False, None, dropout
+            )
+            weights = shares if need_weights else None
+        else:
+            mixed, weights = attend(heads, dropout, need_weights, self._is_exact)
+        mixed, weights = join_heads(
+            mixed, weights, projected[0], self.batch_first, average_attn_weights
         )
         return self.out_proj(mixed), weights

@@ -49,7 +49,7 @@ def _batch_first(x: Tensor, batch_first: bool) -> Tensor:
     return x if batch_first else x.transpose(0, 1)
 
 
-def _split_heads(x: Tensor, heads: int, extra: Tensor | None, zero: bool) -> Tensor:
+def _by_head(x: Tensor, heads: int, extra: Tensor | None, zero: bool) -> Tensor:
     """(batch, position, feature) as (batch, head, position, feature), with extra positions."""
     if extra is not None:
         x = torch.cat([x, extra.to(x.dtype).expand(x.size(0), 1, -1)], dim=1)
@@ -58,20 +58,19 @@ def _split_heads(x: Tensor, heads: int, extra: Tensor | None, zero: bool) -> Ten
     return x.unflatten(2, (heads, x.size(2) // heads)).transpose(1, 2)
 
 
-def attend(
+def split_heads(
     projected: tuple[Tensor, Tensor, Tensor],
     extra_positions: tuple[Tensor | None, Tensor | None, bool],
     heads: int,
     batch_first: bool,
-    dropout: float,
     attn_mask: Tensor | None,
     key_padding_mask: Tensor | None,
     is_causal: bool,
-    need_weights: bool,
-    average_weights: bool,
-    is_exact: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """``extra_positions`` are torch's ``bias_k``, ``bias_v`` and ``add_zero_attn``."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Queries, keys and values by head, and the mask to add to their scores.
+
+    ``extra_positions`` are torch's ``bias_k``, ``bias_v`` and ``add_zero_attn``.
+    """
     query, key, value = projected
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this form)
         if is_nested(query):  # as torch's encoder passes, when its first layer is still float
@@ -79,41 +78,55 @@ def attend(
                 raise RuntimeError(
                     "nested inputs have no padding, so they take no key_padding_mask"
                 )
-            (q, padding), (k, key_padding), (v, _) = map(padded, projected)
-            rest = (attn_mask, key_padding, is_causal, need_weights, average_weights, is_exact)
-            result = attend((q, k, v), extra_positions, heads, True, dropout, *rest)
-            return nested_like(query, result[0], padding), result[1]
+            (query, _), (key, key_padding_mask), (value, _) = map(padded, projected)
+            batch_first = True
     if query.dim() not in [2, 3] or key.dim() != query.dim() or value.dim() != query.dim():
         raise RuntimeError("query, key and value must all have 2 dimensions, or all 3")
     if is_causal and attn_mask is None:
         raise RuntimeError("is_causal is only a hint; pass the causal attn_mask too")
-    batched = query.dim() == 3
-    if key_padding_mask is not None and not batched:
+    if key_padding_mask is not None and query.dim() == 2:
         key_padding_mask = key_padding_mask.unsqueeze(0)
 
     bias_k, bias_v, add_zero = extra_positions
-    q = _split_heads(_batch_first(query, batch_first), heads, None, False)
-    k = _split_heads(_batch_first(key, batch_first), heads, bias_k, add_zero)
-    v = _split_heads(_batch_first(value, batch_first), heads, bias_v, add_zero)
+    q = _by_head(_batch_first(query, batch_first), heads, None, False)
+    k = _by_head(_batch_first(key, batch_first), heads, bias_k, add_zero)
+    v = _by_head(_batch_first(value, batch_first), heads, bias_v, add_zero)
     keys = _batch_first(key, batch_first).size(1)
     mask = merged_mask(attn_mask, key_padding_mask, q, (q.size(0), heads, q.size(2), keys))
     if mask is not None:
         mask = F.pad(mask, (0, k.size(2) - keys))
+    return q, k, v, mask
 
+
+def attend(
+    heads: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    dropout: float,
+    need_weights: bool,
+    is_exact: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The mixed values as (batch, position, head, feature), and their weights if needed."""
+    q, k, v, mask = heads
     weights: Tensor | None = None
     if need_weights:
         scores = (q / math.sqrt(q.size(3))) @ k.transpose(2, 3)
         shares = (scores if mask is None else scores + mask).softmax(-1)
         weights = F.dropout(shares, dropout).to(v.dtype)
     if is_exact and dropout == 0:
-        mixed = torch.ops.fakelowp.attention(q, k, v, mask)
-    elif weights is not None:
-        mixed = (weights @ v).transpose(1, 2)
-    else:
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2)
+        return torch.ops.fakelowp.attention(q, k, v, mask), weights
+    if weights is not None:
+        return (weights @ v).transpose(1, 2), weights
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2), weights
+
+
+def join_heads(
+    mixed: Tensor, weights: Tensor | None, query: Tensor, batch_first: bool, average_weights: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Both in the form that torch's module gives them for this query."""
+    mixed, batched = mixed.flatten(2), query.dim() == 3
     if weights is not None:
         weights = weights.mean(1) if average_weights else weights
         weights = weights if batched else weights.squeeze(0)
-
-    mixed = mixed.flatten(2)
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if is_nested(query):
+            return nested_like(query, mixed, padded(query)[1]), weights
     return _batch_first(mixed, batch_first) if batched else mixed.squeeze(0), weights

@@ -33,6 +33,30 @@ def pad_as_named(
     return F.pad(x, extras) if sum(extras) > 0 else x, [total // 2 for total in totals]
 
 
+def conv_settings(
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> tuple[Tensor, list[int], list[int], list[int], int]:
+    """x and the last arguments of ``F.conv2d`` or its like, as the operator takes them."""
+
+    def for_each_axis(value: Any) -> list[int]:
+        values = list(value) if isinstance(value, Sequence) else [value]
+        return values * len(kernel_size) if len(values) == 1 else values
+
+    stride, dilation = for_each_axis(stride), for_each_axis(dilation)
+    if isinstance(padding, str):
+        if padding != "valid" and (padding != "same" or max(stride) > 1):
+            raise ValueError(
+                f"padding is {padding!r}, expected 'valid', or 'same' with a stride of 1"
+            )
+        x, padding = pad_as_named(x, padding, list(kernel_size), dilation)
+    return x, stride, for_each_axis(padding), dilation, groups
+
+
 class PackedConv(PackedModule):
     float_type: ClassVar[type[nn.Module]]
 
@@ -77,28 +101,11 @@ class PackedConv(PackedModule):
         return y.squeeze(0).contiguous() if is_one_image else y
 
     def convolve(
-        self: Any,
-        x: Tensor,
-        bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
+        self: Any, x: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         """``F.conv2d`` or its like, with this layer's weight and arithmetic."""
-
-        def for_each_axis(value: Any) -> list[int]:
-            values = list(value) if isinstance(value, Sequence) else [value]
-            return values * len(self.kernel_size) if len(values) == 1 else values
-
-        stride, dilation = for_each_axis(stride), for_each_axis(dilation)
-        if isinstance(padding, str):
-            if padding != "valid" and (padding != "same" or max(stride) > 1):
-                raise ValueError(
-                    f"padding is {padding!r}, expected 'valid', or 'same' with a stride of 1"
-                )
-            x, padding = pad_as_named(x, padding, list(self.kernel_size), dilation)
-        return self._call_operator(x, bias, stride, for_each_axis(padding), dilation, groups)
+        x, *settings = conv_settings(x, self.kernel_size, *args, **kwargs)
+        return self._call_operator(x, bias, *settings)
 
     def weight_shape(self: Any) -> list[int]:
         channels = self.in_features

@@ -1,4 +1,4 @@
-"""Attention modules whose two products and softmax are our operator's.
+"""Attention modules whose two products and softmax are ours: one exact operator, or emulated.
 
 transformers looks up its attention function by name on each call. Ours takes the name "sdpa", so
 that models build their masks as before, and it passes on every call from a module that is not ours.
@@ -11,22 +11,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..schemes import Config
 from .attention import MultiheadAttention
+from .attention_products import AttentionProducts
 from .stand_ins import StandIn
 
 ATTENTION = "attention"
 
 
-class ExactMultiheadAttention(StandIn, MultiheadAttention):
+class AttentionStandIn(StandIn):
+    """With a config, it has the child ``products`` and attends through that."""
+
     _role = ATTENTION
+
+    def _configure(self, config: Config | None) -> None:
+        self._modules["products"] = AttentionProducts(config).train(self.training)
+
+    def _config(self) -> Config | None:
+        products: Any = self._modules.get("products")
+        return products and products.qk.config
+
+    def _hand_back(self) -> None:
+        self._modules.pop("products", None)
+        super()._hand_back()
+
+
+class ExactMultiheadAttention(AttentionStandIn, MultiheadAttention):
     _original_type = MultiheadAttention
     _is_exact = True
 
 
-class ExactAttention(StandIn):
+class ExactAttention(AttentionStandIn):
     """For a module of transformers."""
-
-    _role = ATTENTION
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -80,9 +96,12 @@ def _attend(
     **options: Any,
 ) -> Tensor | None:
     """``None`` for a call that needs torch's function, or its complaint."""
-    if dropout or options.get("softcap") is not None or options.get("output_attentions"):
+    products = module._modules.get("products")
+    if products is None and (dropout or options.get("output_attentions")):
         return None
-    if not (query.dim() == 4 and query.shape[0] == key.shape[0] and key.shape[1] == value.shape[1]):
+    if options.get("softcap") is not None or query.dim() != 4:
+        return None
+    if products is None and (query.shape[0] != key.shape[0] or key.shape[1] != value.shape[1]):
         return None
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     causal = bool(causal) and attention_mask is None
@@ -97,6 +116,8 @@ def _attend(
         attention_mask = _stock().create_position_bias_mask(
             position_bias, attention_mask, False, query, key
         )
+    if products is not None:
+        return products(query, key, value, attention_mask, causal, scaling, dropout)[0]
     return torch.ops.fakelowp.attention(
         query, key, value, attention_mask, causal=causal, scale=scaling
     )

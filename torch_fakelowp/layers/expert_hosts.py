@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .experts import PackedExperts, add_shares
+from .trainable.loans import LENDS
 from .watching import runs_only_its_forward
 
 
@@ -37,7 +38,7 @@ class ExpertsHost(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """It also takes the original module's keys."""
-        for name, stored in self._layout(self).items():
+        for name, stored in {} if LENDS in vars(self) else self._layout(self).items():
             if isinstance(weight := state_dict.pop(prefix + stored.weight, None), Tensor):
                 state_dict[f"{prefix}{name}.weight"] = by_expert(weight, stored, self._count(self))
             if isinstance(bias := state_dict.pop(f"{prefix}{stored.bias}", None), Tensor):
@@ -55,8 +56,8 @@ class StandardExperts(ExpertsHost):
     """The interface of ``use_experts_implementation``, which nearly all mixtures have."""
 
     # Some models look for these two while they load, to see whether they need initial values.
-    gate_up_proj = property(lambda self: self.gate_up)
-    down_proj = property(lambda self: self.down)
+    gate_up_proj = property(lambda self: self._parameters.get("gate_up_proj", self.gate_up))
+    down_proj = property(lambda self: self._parameters.get("down_proj", self.down))
 
     @staticmethod
     def _layout(module: Any) -> dict[str, Stored]:

@@ -120,9 +120,9 @@ class Recurrence(nn.Module):
     def _step(
         self: Any, from_inputs: Tensor, hidden: Tensor, memory: Tensor
     ) -> tuple[Tensor, Tensor]:
-        # A packed layer takes float32 whatever its own type.
+        # A converted layer takes float32 whatever its own type.
         from_hidden = self.hh(
-            hidden if hasattr(self.hh, "packed") else hidden.to(self.hh.weight.dtype)
+            hidden if hasattr(self.hh, "_scheme_options") else hidden.to(self.hh.weight.dtype)
         ).float()
         if self.cell == "gru":
             ours, theirs = from_hidden.chunk(3, 1), from_inputs.chunk(3, 1)
@@ -135,7 +135,7 @@ class Recurrence(nn.Module):
         output = _apply("sigmoid", show) * _apply("tanh", memory)
         if hasattr(self, "hr"):
             output = self.hr(
-                output if hasattr(self.hr, "packed") else output.to(self.hr.weight.dtype)
+                output if hasattr(self.hr, "_scheme_options") else output.to(self.hr.weight.dtype)
             )
         return output.float(), memory
 

@@ -41,19 +41,24 @@ def _checked_state(name: str, state: Tensor | None, shape: list[int], like: Tens
 class RecurrentHost(nn.Module):
     _original_type: ClassVar[type[nn.Module]]
 
+    def _place_of(self, name: str) -> tuple[str, str] | None:
+        """It still has the parameters itself while it lends them to trainable layers."""
+        place = place_of(name)
+        return None if place is None or name in self._parameters else place
+
     def __getattr__(self, name: str) -> Any:
-        if place := place_of(name):
+        if place := self._place_of(name):
             return getattr(self.get_submodule(place[0]), place[1])
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if place := place_of(name):
+        if place := self._place_of(name):
             return setattr(self.get_submodule(place[0]), place[1], value)
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
-            if place := place_of(key.removeprefix(prefix)):
+            if place := self._place_of(key.removeprefix(prefix)):
                 state_dict[prefix + ".".join(place)] = state_dict.pop(key)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from ..schemes import Config
 from .subclasses import joined_class
 
 
@@ -30,6 +31,13 @@ class StandIn(nn.Module):
         original = type(module)
         members = {"_original_type": original}
         module.__class__ = joined_class(original.__name__, (cls, original), members)
+
+    def _configure(self, config: Config) -> None:
+        raise ValueError(f"a module in the role {self._role!r} takes no config")
+
+    def _config(self) -> Config | None:
+        """What `_configure` was given, which files store too."""
+        return None
 
     def _hand_back(self) -> None:
         self.__class__ = self._original_type  # type: ignore[assignment]

@@ -4,6 +4,7 @@ Tracers cannot see through a `PackedWeight`. They can follow this simpler stand-
 same operators into the graph.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,14 @@ _METADATA = frozenset(
 _TRANSPOSES = ("T", "mT", "t")
 _CASTS = ("to", "float", "half", "bfloat16", "type_as")
 _SAME_VALUES = ("data", "detach", "contiguous")
-_WRITES = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+WRITES = (
+    *"__set__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__".split(),
+    *(
+        name
+        for name in {*dir(Tensor), *dir(torch), *dir(torch.nn.init)}
+        if re.search("[^_]_$", name)
+    ),
+)
 
 
 def is_tracing() -> bool:
@@ -60,20 +68,35 @@ class TracedWeight(Tensor):
         if name == "__get__":
             name = func.__self__.__name__  # type: ignore[attr-defined]
         is_ours = len(args) > 0 and isinstance(args[0], cls)
+        if not cls._is_served(name):
+            return cls._use_otherwise(func, name, args, kwargs)
         if name in _METADATA or (name in _CASTS and not is_ours):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if is_ours and name in _SAME_VALUES:
             return args[0]
         if is_ours and name in _TRANSPOSES and len(args[0].source.shape) == 2:
-            return traced_weight(args[0].source, args[0].dtype, not args[0].transposed)
+            return traced_weight(args[0].source, args[0].dtype, not args[0].transposed, cls)
         if is_ours and name in _CASTS:
             like = func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
-            return traced_weight(args[0].source, like.dtype, args[0].transposed)
+            return traced_weight(args[0].source, like.dtype, args[0].transposed, cls)
+        return cls._use_otherwise(func, name, args, kwargs)
+
+    @staticmethod
+    def _is_served(name: str) -> bool:
+        """A subclass can have `_use_otherwise` take a function that needs no values here."""
+        return True
+
+    @classmethod
+    def _use_otherwise(cls, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or not is_tracing():
             return _outside_the_graph(func, args, kwargs)
-        if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+        if name in WRITES:
             raise RuntimeError(f"cannot trace {name}, which writes to a packed weight")
+        return cls._with_values(func, args, kwargs)
+
+    @classmethod
+    def _with_values(cls, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(cls, lambda w: w._oriented(w.source.read()), (args, kwargs))
         return func(*args, **kwargs)
 
@@ -87,17 +110,20 @@ def _outside_the_graph(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def _blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> TracedWeight:
-    nan = torch.full((), torch.nan, dtype=dtype, device=device)
-    return nan.expand(shape).as_subclass(TracedWeight)
+def traced_weight(
+    source: WeightSource,
+    dtype: torch.dtype,
+    transposed: bool = False,
+    cls: type[TracedWeight] = TracedWeight,
+) -> Tensor:
+    def blank() -> TracedWeight:
+        nan = torch.full((), torch.nan, dtype=dtype, device=source.device)
+        return nan.expand(source.shape[::-1] if transposed else source.shape).as_subclass(cls)
 
-
-def traced_weight(source: WeightSource, dtype: torch.dtype, transposed: bool = False) -> Tensor:
-    shape = source.shape[::-1] if transposed else source.shape
     if torch.compiler.is_dynamo_compiling():
-        weight = _blank(shape, dtype, source.device)
+        weight = blank()
     else:
         with _disable_current_modes():  # export's fake tensors cannot become a subclass
-            weight = _blank(shape, dtype, source.device)
+            weight = blank()
     weight.source, weight.transposed = source, transposed
     return weight

@@ -16,8 +16,8 @@ from .weight_products import Convolve, Multiply, packed_product
 from .weight_sources import CastSource, WeightSource
 
 FROZEN = (
-    "the weight of a torch_fakelowp layer is packed, and cannot get a gradient. Train "
-    "torch_fakelowp.to_float(model) and convert it again, or train an adapter"
+    "the weight of a torch_fakelowp layer is packed, and cannot get a gradient. Convert the "
+    "float model, or torch_fakelowp.to_float(model), with trainable=True, or train an adapter"
 )
 _CASTS = (Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.type_as)
 _LAYER_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -267,8 +267,8 @@ def _tensors_in(*arguments: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
 
 
-@_register("norm", "feed_forward_block", "attention_block")
-def _like_x(x: Tensor, *rest: Any) -> Tensor:
+@_register("norm", "feed_forward_block", "attention_block", "attention_weights")
+def _like_x(x: Tensor, *rest: Any, **_: Any) -> Tensor:
     return _empty(x.shape, x.dtype, x, *_tensors_in(rest))
 
 

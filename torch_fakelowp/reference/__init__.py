@@ -32,7 +32,7 @@ from .rotated import (
     unrotate,
 )
 from .tensor_core import TENSOR_CORES, tensor_core_linear, tensor_core_matmul
-from .transformer import attention, rotary_tables
+from .transformer import attention, attention_weights, emulated_attention, rotary_tables
 
 __all__ = [
     "GROUP_SIZE",
@@ -47,10 +47,12 @@ __all__ = [
     "Window",
     "apply_function",
     "attention",
+    "attention_weights",
     "average_pixels",
     "batch_norm",
     "conv",
     "embedding_bag",
+    "emulated_attention",
     "experts_linear",
     "float_linear",
     "fp16_linear",

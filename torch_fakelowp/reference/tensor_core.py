@@ -98,7 +98,7 @@ def tensor_core_matmul(
     return as_float32(c)
 
 
-def _fp8_scales(v: Floats, inputs: str) -> Floats:
+def fp8_scales(v: Floats, inputs: str) -> Floats:
     largest = np.abs(v).max(axis=1, keepdims=True, initial=0)
     scale = np.maximum(
         largest / np.float32(_FORMATS[inputs][2]), np.finfo(np.float32).smallest_subnormal
@@ -113,7 +113,7 @@ def tensor_core_linear(
     """``core`` is as for `tensor_core_matmul`."""
     x, w = as_float32(x), as_float32(w)
     if inputs in _FP8:
-        x_scale, w_scale = _fp8_scales(x, inputs), _fp8_scales(w, inputs)
+        x_scale, w_scale = fp8_scales(x, inputs), fp8_scales(w, inputs)
         y = tensor_core_matmul(x / x_scale, (w / w_scale).T, inputs=inputs, **core)
         y = y * (x_scale * w_scale.T)
     else:

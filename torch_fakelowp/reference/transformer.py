@@ -1,5 +1,6 @@
 """Attention and rotary positions. A block operator only chains these and the other references."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from .common import Floats, as_float32, fused_multiply_add, quiet
 from .floats import float_linear
 from .functions import power_of_two
+from .tensor_core import fp8_scales
 
 _LOG2_OF_E = np.float32(1.44269502)
 _HIDDEN = np.float32(-1e38)
@@ -33,17 +35,43 @@ def rotary_tables(positions: Any, frequencies: Any, scale: float = 1.0) -> tuple
     return cosines, sines
 
 
-def _attend(scores: Floats, values: Floats) -> Floats:
-    """One head. The scores count in powers of two."""
-    largest = np.fmax.reduce(scores, axis=1, keepdims=True, initial=-np.inf)
+def _weigh(scores: Floats) -> tuple[Floats, Floats]:
+    """The weights of scores that count in powers of two, and the inverse of each row's sum."""
+    largest = np.fmax.reduce(scores, axis=-1, keepdims=True, initial=-np.inf)
     exponents = scores - np.where(largest == -np.inf, np.float32(0), largest)
     weights = np.where(exponents < -64, np.float32(0), power_of_two(np.maximum(exponents, -64)))
     units = np.rint(np.nan_to_num(weights) * np.float32(2**22)).astype(np.int64)
-    total = as_float32(units.sum(axis=1, keepdims=True))
+    total = as_float32(units.sum(axis=-1, keepdims=True))
+    return weights, as_float32(np.where(total == 0, 0, np.float32(2**22) / total))
+
+
+def _masked(scores: Floats, mask: Any, causal: bool, window: int = 0) -> Floats:
+    queries, keys = scores.shape[-2:]
+    distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+    in_reach = (distance >= 0) & (distance < (window or keys)) if causal else True
+    seen = np.asarray(True if mask is None else mask)
+    if seen.dtype != bool:
+        scores, seen = scores + as_float32(seen) * _LOG2_OF_E, ~(as_float32(seen) <= _HIDDEN)
+    return np.where(seen & in_reach, scores, -np.float32(np.inf))
+
+
+def _mix(scores: Floats, values: Floats) -> Floats:
+    weights, inverse_sums = _weigh(scores)
     sums = np.zeros((len(scores), values.shape[1]), np.float32)
     for weight, value in zip(weights.T[..., None], values, strict=True):
         sums = np.where(weight == 0, sums, fused_multiply_add(weight, value, sums))
-    return sums * as_float32(np.where(total == 0, 0, np.float32(2**22) / total)) + np.float32(0)
+    return sums * inverse_sums + np.float32(0)
+
+
+def _by_head(query: Any, key: Any, value: Any, mask: Any, attend: Callable[..., Floats]) -> Floats:
+    query, key, value = map(as_float32, (query, key, value))
+    batch, heads, queries, _ = query.shape
+    masks = np.broadcast_to(True if mask is None else mask, (batch, heads, queries, key.shape[2]))
+    y = np.zeros((batch, queries, heads, value.shape[3]), np.float32)
+    for sequence, head in np.ndindex(batch, heads):
+        own, shared = (sequence, head), (sequence, head // (heads // key.shape[1]))
+        y[sequence, :, head] = attend(query[own], key[shared], value[shared], masks[own])
+    return y
 
 
 @quiet
@@ -58,19 +86,50 @@ def attention(
     scale: float | None = None,
 ) -> Floats:
     """Takes (batch, heads, positions, features), and gives (batch, positions, heads, features)."""
-    query, key, value = map(as_float32, (query, key, value))
-    batch, heads, queries, size = query.shape
-    keys, sharers = key.shape[2], heads // key.shape[1]
-    query = query * (np.float32(1 / np.sqrt(size) if scale is None else scale) * _LOG2_OF_E)
-    distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
-    in_reach = (distance >= 0) & (distance < (window or keys)) if causal else True
-    mask = np.broadcast_to(True if mask is None else mask, (batch, heads, queries, keys))
-    y = np.zeros((batch, queries, heads, value.shape[3]), np.float32)
-    for sequence, head in np.ndindex(batch, heads):
-        scores = float_linear(query[sequence, head], key[sequence, head // sharers])
-        seen = mask[sequence, head]
-        if mask.dtype != bool:
-            scores, seen = scores + as_float32(seen) * _LOG2_OF_E, ~(as_float32(seen) <= _HIDDEN)
-        scores = np.where(seen & in_reach, scores, -np.float32(np.inf))
-        y[sequence, :, head] = _attend(scores, value[sequence, head // sharers])
-    return y
+
+    def attend(q: Floats, k: Floats, v: Floats, seen: Any) -> Floats:
+        q = q * (np.float32(1 / np.sqrt(q.shape[1]) if scale is None else scale) * _LOG2_OF_E)
+        return _mix(_masked(float_linear(q, k), seen, causal, window), v)
+
+    return _by_head(query, key, value, mask, attend)
+
+
+@quiet
+def attention_weights(
+    scores: Any, mask: Any = None, *, causal: bool = False, scale: float = 1.0
+) -> Floats:
+    """The softmax of `attention` by itself. One NaN spoils its whole row."""
+    scaled = as_float32(scores) * (np.float32(scale) * _LOG2_OF_E)
+    weights, inverse_sums = _weigh(_masked(scaled, mask, causal))
+    is_spoiled = np.isnan(weights).any(axis=-1, keepdims=True)
+    return weights * np.where(is_spoiled, np.float32(np.nan), inverse_sums)
+
+
+@quiet
+def emulated_attention(
+    matmul: Callable[[Floats, Floats], Floats],
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    fp8: str | None = None,
+) -> Floats:
+    """`attention` with ``matmul`` for both products. ``fp8`` names a format to scale rows for."""
+
+    def scaled(rows: Floats) -> tuple[Floats, Floats]:
+        scales = fp8_scales(rows, fp8) if fp8 else np.ones((len(rows), 1), np.float32)
+        return rows / scales, scales
+
+    def attend(q: Floats, k: Floats, v: Floats, seen: Any) -> Floats:
+        (q, q_scales), (k, k_scales), (v, v_scales) = map(scaled, (q, k, v))
+        scores = matmul(q, k.T) * (q_scales * k_scales.T)
+        factor = q.shape[1] ** -0.5 if scale is None else scale
+        p, p_scales = scaled(
+            attention_weights(scores, seen, causal=causal, scale=factor) * v_scales.T
+        )
+        return matmul(p, v) * p_scales
+
+    return _by_head(query, key, value, mask, attend)

@@ -22,6 +22,16 @@ _OPERATOR_DEFAULTS = {
 }
 
 
+@dataclass(frozen=True)
+class Fp16Sums:
+    """Which values on the way to a result have to fit fp16."""
+
+    step: int  # the sum after each so many products; with 1, each product too
+    run: int  # it starts again from 0 after so many, unless that is 0
+    totals: bool  # the total of those runs
+    bias_first: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Config:
     """The base of all configs. Two that mean the same are equal.
@@ -97,6 +107,10 @@ class Config:
     def has_fp16_range(self) -> bool:
         """Whether inputs or sums overflow past 65504."""
         return False
+
+    def fp16_sums(self) -> Fp16Sums | None:
+        """How it adds, if its running sums are fp16."""
+        return None
 
     def without_saturation(self) -> "Config | None":
         """The same arithmetic with exact sums, if this scheme's sums can saturate."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..native.library import ops
-from .base import Config
+from .base import Config, Fp16Sums
 from .floats import FloatConfig
 from .plain_weight import PlainWeight
 
@@ -25,7 +25,7 @@ class Fp16Config(Config):
 
     scheme = "fp16"
     first_options = ("accumulate", "chunk", "bias_first", "clamp")
-    kinds = ("linear", "conv", "recurrent", "experts")
+    kinds = ("linear", "conv", "recurrent", "experts", "attention")
 
     accumulate: str = "fp16"
     chunk: int = 128
@@ -41,6 +41,9 @@ class Fp16Config(Config):
     @property
     def has_fp16_range(self) -> bool:
         return True
+
+    def fp16_sums(self) -> Fp16Sums | None:
+        return Fp16Sums(1, self.chunk, True, self.bias_first) if self.accumulate == "fp16" else None
 
     @classmethod
     def caffe2(cls, op_name: str) -> "Fp16Config":

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..native.library import ops
-from .base import Config
+from ..reference.tensor_core import TENSOR_CORES
+from .base import Config, Fp16Sums
 from .floats import FloatConfig
 from .plain_weight import PlainWeight
 
@@ -25,7 +26,7 @@ class TensorCoreConfig(Config):
 
     scheme = "tensor_core"
     first_options = ("gpu", "inputs", "accumulate", "promote")
-    kinds = ("linear", "conv", "recurrent", "experts")
+    kinds = ("linear", "conv", "recurrent", "experts", "attention")
 
     gpu: str = "H100"
     inputs: str = "fp16"
@@ -44,6 +45,11 @@ class TensorCoreConfig(Config):
     @property
     def has_fp16_range(self) -> bool:
         return "fp16" in (self.inputs, self.accumulate)
+
+    def fp16_sums(self) -> Fp16Sums | None:
+        if self.accumulate != "fp16":
+            return None
+        return Fp16Sums(TENSOR_CORES[self.gpu, self.inputs, "fp16"][0], self.promote, False)
 
     def pack(self, weight: PlainWeight) -> Tensor:
         return ops.tensor_core_pack(weight.floats(), inputs=self.inputs)

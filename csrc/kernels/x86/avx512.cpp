@@ -8,7 +8,9 @@
 #ifdef FAKELOWP_EMULATE_VNNI
 #define FLP_TARGET "avx2,fma,f16c"
 #else
-#define FLP_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
+// VNNI is written as assembly. The compiler must not add any, since the float kernels also serve
+// processors that lack it.
+#define FLP_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
 #endif
 
 #ifndef __clang__

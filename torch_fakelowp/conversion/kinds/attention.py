@@ -1,12 +1,14 @@
 """torch's attention and its encoder, which both bypass their linear layers."""
 
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ...layers.attention import MultiheadAttention, projections_of
+from ...layers.attention import INPUT_PROJECTIONS, MultiheadAttention, projections_of
 from ...layers.packed import PackedModule
+from ...layers.trainable.loans import View
 from .base import HostKind
 from .customized import added_members, added_state, changed_behaviour
 
@@ -18,6 +20,10 @@ _STATE = frozenset(
 )
 
 
+def _third(index: int, whole: Tensor) -> Tensor:
+    return whole.narrow(0, index * len(whole) // 3, len(whole) // 3)
+
+
 class AttentionKind(HostKind):
     """``nn.MultiheadAttention`` keeps three projections in one tensor, and calls no layer."""
 
@@ -26,6 +32,15 @@ class AttentionKind(HostKind):
 
     def hidden_layers(self, host: Any) -> dict[str, nn.Module]:
         return {} if isinstance(host, MultiheadAttention) else dict(projections_of(host))
+
+    def sources(self, host: Any) -> dict[str, tuple[str, View | None]]:
+        sources: dict[str, tuple[str, View | None]] = {}
+        for index, name in enumerate(INPUT_PROJECTIONS):
+            sources[f"{name}.weight"] = f"{name}_weight", None
+            for part in ("weight", "bias"):
+                if getattr(host, f"in_proj_{part}") is not None:
+                    sources[f"{name}.{part}"] = f"in_proj_{part}", partial(_third, index)
+        return sources
 
     def obstacle(self, host: Any) -> str | None:
         reason = changed_behaviour(

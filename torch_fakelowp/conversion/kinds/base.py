@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from ...layers.packed import LayerParts, PackedModule
+from ...layers.trainable.loans import View
 from ...schemes import Config
 
 
@@ -69,6 +70,10 @@ class HostKind(ABC):
 
     def hidden_layers(self, host: nn.Module) -> dict[str, nn.Module]:
         """Views of the layers that will be its children once it is open, by name."""
+        return {}
+
+    def sources(self, host: nn.Module) -> dict[str, tuple[str, View | None]]:
+        """For each parameter of its hidden layers: the host's own, and how to view that."""
         return {}
 
     def obstacle(self, host: nn.Module) -> str | None:

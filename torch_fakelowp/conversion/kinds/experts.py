@@ -1,7 +1,9 @@
 """transformers' mixtures of experts, which keep all the experts' weights in one parameter."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...layers import expert_hosts
@@ -9,6 +11,7 @@ from ...layers.expert_hosts import ExpertsHost, Stored, by_expert
 from ...layers.experts import ExpertsLinear, PackedExperts
 from ...layers.packed import LayerParts, PackedModule
 from ...layers.subclasses import joined_class
+from ...layers.trainable.loans import View, loans_of
 from ...schemes import Config, PlainWeight
 from .base import HostKind, LayerKind
 from .customized import added_members, added_state, changed_behaviour
@@ -69,10 +72,16 @@ class ExpertsHostKind(HostKind):
     def is_open(self, host: nn.Module) -> bool:
         return isinstance(host, ExpertsHost)
 
-    def stored_names(self, host: nn.Module) -> dict[str, str]:
-        """Of a closed host, the parameter that holds each layer's weight."""
-        layout = _host_type(host)._layout(host)  # type: ignore[union-attr]
-        return {name: stored.weight for name, stored in layout.items()}
+    def sources(self, host: nn.Module) -> dict[str, tuple[str, View | None]]:
+        host_type: Any = _host_type(host)
+        count = host_type._count(host)
+        sources: dict[str, tuple[str, View | None]] = {}
+        for name, stored in host_type._layout(host).items():
+            view = partial(by_expert, stored=stored, count=count)
+            sources[f"{name}.weight"] = stored.weight, view
+            if stored.bias:
+                sources[f"{name}.bias"] = stored.bias, torch.flatten
+        return sources
 
     def hidden_layers(self, host: nn.Module) -> dict[str, nn.Module]:
         host_type = _host_type(host)
@@ -107,7 +116,7 @@ class ExpertsHostKind(HostKind):
     def finish(self, host: nn.Module) -> None:
         """A layer that is left gets the layout that loading gives it, and so the same bits."""
         for layer in host.children():
-            if isinstance(layer, ExpertsLinear):
+            if isinstance(layer, ExpertsLinear) and not loans_of(layer):
                 layer.weight.data = layer.weight.data.contiguous()
 
     def close(self, host: Any) -> nn.Module:

@@ -10,6 +10,7 @@ from ...layers.float_layers import linear_from
 from ...layers.recurrence import Direction
 from ...layers.recurrent import RECURRENT_TYPES, RecurrentHost, place_of
 from ...layers.subclasses import joined_class
+from ...layers.trainable.loans import View
 from .base import HostKind
 from .customized import added_members, added_state, changed_behaviour, clashing_members
 
@@ -93,6 +94,10 @@ class RecurrentKind(HostKind):
                 )
                 layers[path] = linear_from(weight, bias).train(host.training)
         return layers
+
+    def sources(self, host: nn.Module) -> dict[str, tuple[str, View | None]]:
+        places = {name: place_of(name) for name, _ in host.named_parameters(recurse=False)}
+        return {".".join(place): (name, None) for name, place in places.items() if place}
 
     def obstacle(self, host: nn.Module) -> str | None:
         members = _members_beyond_stock(host)

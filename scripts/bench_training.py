@@ -1,0 +1,95 @@
+"""Times a training step under int8, and BERT-base under each emulation, against float32.
+
+Run it with nothing else going on.
+"""
+
+import argparse
+import copy
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+import transformers
+from benchmark.report import markdown
+from benchmark.timing import Call, time_in_turns, use_threads
+from torch import Tensor, nn
+
+import torch_fakelowp as flp
+from torch_fakelowp.native.processor import cpu_name
+
+FLOAT = "float32"
+TRAINED = {"int8": flp.Int8Config(), "Rotated int8": flp.Int8Config(rotate=True)}
+OPTIMIZERS = {"SGD": torch.optim.SGD, "AdamW": torch.optim.AdamW}
+EMULATED = {
+    "fp16 sums": flp.Fp16Config(),
+    "fp16 with fp32 sums": flp.Fp16Config(accumulate="fp32"),
+    "H100, fp16": flp.TensorCoreConfig(),
+    "H100, e4m3": flp.TensorCoreConfig(inputs="e4m3"),
+    "A100, fp16": flp.TensorCoreConfig("A100"),
+}
+
+
+def bert(layers: int) -> Any:
+    """With random weights, in the shape of BERT-base."""
+    return transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers), False)
+
+
+def times_over_float(calls: dict[str, Call], seconds: float) -> dict[str, str]:
+    cells: dict[str, list[str]] = {name: [] for name in calls}
+    for threads in (1, 2):
+        use_threads(threads)
+        times = time_in_turns(calls, seconds)
+        for name, time in times.items():
+            cells[name].append(
+                f"{1e3 * time:.0f}" if name == FLOAT else f"{time / times[FLOAT]:.2f}x"
+            )
+    return {name: " / ".join(both) for name, both in cells.items()}
+
+
+def step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> None:
+    optimizer.zero_grad()
+    model(x)[0][..., 0].square().mean().backward()
+    optimizer.step()
+
+
+def training(seconds: float) -> Iterator[list[str]]:
+    yield ["Optimizer", "Rows", "float32, ms", *TRAINED]
+    encoder = bert(layers=2).encoder
+    for (name, optimizer_type), batch in product(OPTIMIZERS.items(), (1, 4)):
+        models = {FLOAT: copy.deepcopy(encoder)}
+        models |= {who: flp.convert(encoder, c, trainable=True) for who, c in TRAINED.items()}
+        x = torch.randn(batch, 128, 768)
+        calls: dict[str, Call] = {
+            who: partial(step, model, optimizer_type(model.parameters(), 1e-4), x)
+            for who, model in models.items()
+        }
+        yield [name, str(128 * batch), *times_over_float(calls, seconds).values()]
+
+
+@torch.no_grad()
+def emulation(seconds: float) -> Iterator[list[str]]:
+    yield ["Arithmetic", "Time"]
+    model, tokens = bert(layers=12).eval(), torch.randint(1000, 30000, (1, 128))
+    models = {FLOAT: model} | {
+        who: flp.convert(model, c, kinds="all") for who, c in EMULATED.items()
+    }
+    cells = times_over_float({who: partial(each, tokens) for who, each in models.items()}, seconds)
+    yield from ([who, cell + " ms" * (who == FLOAT)] for who, cell in cells.items())
+
+
+def main() -> None:
+    parts = {"training": training, "emulation": emulation}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=list(parts))
+    parser.add_argument("--seconds", type=float, default=5, help="for each comparison")
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    print(f"{cpu_name()}, {flp.isa()} kernels. Each figure is for one thread / two.")
+    for name in [arguments.only] if arguments.only else parts:
+        print(f"\n{markdown(list(parts[name](arguments.seconds)))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

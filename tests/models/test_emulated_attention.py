@@ -1,0 +1,139 @@
+"""The kind "attention" under the two emulating schemes, and what `compare` says of it."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from families import inputs_for, output_of, tiny, tiny_resnet
+from helpers import assert_same_bits, relative_error
+from journeys import check_graphs, check_storage
+from torch import nn
+
+import torch_fakelowp as flp
+from torch_fakelowp import reference
+from torch_fakelowp.layers.attention_products import AttentionProducts
+
+EMULATIONS = [
+    flp.Fp16Config(chunk=4),
+    flp.Fp16Config(accumulate="fp32", chunk=0, clamp=False),
+    flp.TensorCoreConfig("V100", accumulate="fp16"),
+    flp.TensorCoreConfig("A100", "bf16"),
+    flp.TensorCoreConfig("H100", "e4m3", promote=32),
+]
+every_emulation = pytest.mark.parametrize("config", EMULATIONS, ids=lambda config: config.label())
+ATEN_PRODUCTS = ("mm", "matmul", "linear", "conv", "attention", "transformer", "einsum")
+
+
+def expected_attention(config, query, key, value, mask, causal, scale):
+    options = {
+        name: value
+        for name, value in config.to_dict().items()
+        if name not in ("scheme", "bias_first")
+    }
+    matmul = partial(getattr(reference, f"{config.scheme}_matmul"), **options)
+    fp8 = "e4m3" if options.get("inputs") == "e4m3" else None
+    tensors = (None if t is None else t.numpy() for t in (query, key, value, mask))
+    return reference.emulated_attention(matmul, *tensors, causal=causal, scale=scale, fp8=fp8)
+
+
+@every_emulation
+@pytest.mark.parametrize("family", ["bert", "llama", "vit", "torch", "resnet"])
+def test_no_product_is_left_to_aten_and_attention_has_the_references_bits(config, family):
+    model = tiny_resnet() if family == "resnet" else tiny(family)
+    chip, x = flp.convert(model, config, kinds="all"), inputs_for(family.replace("resnet", "vit"))
+    padding = {}
+    if family in ("bert", "llama"):
+        padding = {"attention_mask": torch.arange(9) >= torch.tensor([[0], [2]])}
+    with torch.profiler.profile() as profile:
+        chip(x, **padding)
+    names = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert not [name for name in names if any(part in name for part in ATEN_PRODUCTS)]
+
+    calls = []
+    for module in chip.modules():
+        if isinstance(module, AttentionProducts):
+            module.register_forward_hook(lambda _, args, y: calls.append((args[:-1], y[0])))
+    assert relative_error(output_of(chip, x, **padding), output_of(model, x, **padding)) < 0.4
+    assert len(calls) == (0 if family == "resnet" else 2)
+    for args, mixed in calls:
+        assert_same_bits(mixed, expected_attention(config, *args))
+
+
+@every_emulation
+def test_a_cache_changes_no_bit_of_attention(config):
+    products = AttentionProducts(config)
+    query, key, value = torch.randn(2, 4, 37, 8), torch.randn(2, 2, 37, 8), torch.randn(2, 2, 37, 6)
+    whole = products(query, key, value, None, True, None, 0.0)[0]
+    step = products(query[:, :, 20:21], key[:, :, :21], value[:, :, :21], None, True, None, 0.0)[0]
+    assert_same_bits(step, whole[:, 20:21])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generating_and_saving(cache, tmp_path):
+    model, x = tiny("llama"), inputs_for("llama")
+    chip = flp.convert(model, flp.TensorCoreConfig(), kinds="all")
+    options = {"max_new_tokens": 4, "do_sample": False, "attention_mask": torch.ones_like(x)}
+    assert torch.equal(
+        chip.generate(x, cache_implementation=cache, **options), model.generate(x, **options)
+    )
+    chip.save_pretrained(tmp_path)
+    assert_same_bits(output_of(type(model).from_pretrained(tmp_path), x), output_of(chip, x))
+
+
+@pytest.mark.parametrize("config", EMULATIONS[::4], ids=lambda config: config.scheme)
+def test_torchs_attention_saves_scripts_and_compiles(config, tmp_path):
+    model = nn.MultiheadAttention(16, 2, add_bias_kv=True, dropout=0.5).eval()
+    args = (*torch.randn(3, 5, 2, 16), torch.arange(5) > torch.tensor([[9], [2]]))
+    chip = flp.convert(model, config, kinds="all")
+    assert "attention in " + config.label() in repr(flp.summary(chip))
+    check_storage(model, chip, args, tmp_path)
+    check_graphs(chip, args, tmp_path)
+    assert not torch.equal(chip(*args)[0], copy.deepcopy(chip).train()(*args)[0])
+
+
+def overflowing_attention():
+    """Its largest score is 4 * 240 * 240, and all else is small."""
+    model = nn.MultiheadAttention(4, 1, bias=False).eval()
+    model.in_proj_weight.data = torch.cat([240 * torch.eye(4), 240 * torch.eye(4), torch.eye(4)])
+    return model, [torch.tensor([[1.0, 1, 1, 1], [0.1, 0, 0, 0]])] * 3
+
+
+@pytest.mark.parametrize("config", [flp.Fp16Config(), *EMULATIONS[1:3]], ids=lambda c: c.label())
+def test_the_report_shows_an_overflow_in_the_scores(config):
+    model, args = overflowing_attention()
+    report = flp.compare(model, flp.convert(model, config, kinds="all"), *args)
+    rows = {row.name: row for row in report.layers}
+    assert rows["products.qk"].infinities == 1
+    assert rows["products.qk"].headroom == pytest.approx(65504 / 230400)
+    assert (rows["products.pv"].infinities, rows["products.pv"].calls) == (0, 1)
+    assert report.notes == ()
+
+
+def test_the_report_says_when_attention_was_not_emulated():
+    model, args = overflowing_attention()
+    assert "not emulated" in repr(flp.compare(model, flp.convert(model, flp.Fp16Config()), *args))
+    assert flp.compare(model, flp.convert(model), *args).notes == ()
+
+    model, x = tiny("llama"), inputs_for("llama")
+    chip = flp.convert(model, flp.Fp16Config(), kinds="all")
+    model.set_attn_implementation("eager")
+    report = flp.compare(model, chip, x)
+    rows = [row for row in report.layers if ".products." in row.name]
+    assert [(row.calls, row.accumulated_error < 0.02) for row in rows] == [(1, True)] * 4
+    assert model.config._attn_implementation == "eager"
+    chip.set_attn_implementation("eager")
+    assert "'eager'" in flp.compare(model, chip, x).notes[0]
+
+
+def test_attention_that_a_model_spells_out_is_reported_too():
+    class Own(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return (y @ y.mT).softmax(-1) @ y
+
+    model = Own(4, 4)
+    report = flp.compare(
+        model, flp.convert(model, flp.Fp16Config(), kinds="all"), torch.randn(2, 3, 4)
+    )
+    assert "code of its own" in report.notes[0]

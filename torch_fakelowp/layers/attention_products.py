@@ -1,0 +1,114 @@
+"""Attention as two emulated products, with a float32 softmax between them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..schemes import Config, Fp16Config, TensorCoreConfig
+
+_FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+class Product(nn.Module):
+    """``a @ b`` in float32, which is what `compare` holds the others against."""
+
+    __jit_ignored_attributes__ = ["config"]  # noqa: RUF012
+
+    def __init__(self, config: Config | None, sums_over_keys: bool) -> None:
+        super().__init__()
+        self.config: Any = config
+        self.sums_over_keys = sums_over_keys
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
+
+    def extra_repr(self) -> str:
+        return f"config={self.config}"
+
+
+class Fp16Product(Product):
+    def __init__(self, config: Fp16Config, sums_over_keys: bool) -> None:
+        super().__init__(config, sums_over_keys)
+        self._options = config.accumulate, config.chunk, config.clamp
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        accumulate, chunk, clamp = self._options
+        return torch.ops.fakelowp.fp16_matmul(a, b, accumulate=accumulate, chunk=chunk, clamp=clamp)
+
+
+def _fp8_scales(x: Tensor, dim: int, largest: float) -> Tensor:
+    peaks = x.detach().abs().amax(dim, keepdim=True)
+    return (peaks / largest).clamp(min=2.0**-149).masked_fill(peaks == 0, 1)
+
+
+class TensorCoreProduct(Product):
+    def __init__(self, config: TensorCoreConfig, sums_over_keys: bool) -> None:
+        super().__init__(config, sums_over_keys)
+        self._options = config.gpu, config.inputs, config.accumulate, config.promote
+        fp8 = _FP8_TYPES.get(config.inputs)
+        self._fp8_largest = torch.finfo(fp8).max if fp8 else 0.0
+
+    def _multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        gpu, inputs, accumulate, promote = self._options
+        return torch.ops.fakelowp.tensor_core_matmul(
+            a, b, gpu=gpu, inputs=inputs, accumulate=accumulate, promote=promote
+        )
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        if self._fp8_largest == 0 or b.numel() == 0:
+            return self._multiply(a, b)
+        # Each key has a scale of its own, so that a hidden or a later key changes no result.
+        b_scales = _fp8_scales(b, -1 if self.sums_over_keys else -2, self._fp8_largest)
+        a = a * b_scales.mT if self.sums_over_keys else a
+        a_scales = _fp8_scales(a, -1, self._fp8_largest)
+        y = self._multiply(a / a_scales, b / b_scales)
+        return y * (a_scales if self.sums_over_keys else a_scales * b_scales)
+
+
+_PRODUCT_TYPES: dict[type, Any] = {Fp16Config: Fp16Product, TensorCoreConfig: TensorCoreProduct}
+
+
+def emulates_attention(config: Config | None) -> bool:
+    return isinstance(config, tuple(_PRODUCT_TYPES))
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """The heads that share a key head become more rows of one matrix."""
+    return x.unflatten(1, (groups, x.size(1) // groups)).flatten(2, 3)
+
+
+def _ungrouped(y: Tensor, like: Tensor) -> Tensor:
+    return y.unflatten(2, (like.size(1) // y.size(1), like.size(2))).flatten(1, 2)
+
+
+class AttentionProducts(nn.Module):
+    """The child ``products`` of an attention module. Without a config it computes in float32."""
+
+    def __init__(self, config: Config | None) -> None:
+        super().__init__()
+        product_type = next(
+            (ours for cls, ours in _PRODUCT_TYPES.items() if isinstance(config, cls)), Product
+        )
+        self.qk = product_type(config, sums_over_keys=False)
+        self.pv = product_type(config, sums_over_keys=True)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
+        dropout: float,
+    ) -> tuple[Tensor, Tensor]:
+        """The result of the operator ``attention``, and the weights."""
+        factor = float(query.size(3)) ** -0.5 if scale is None else scale
+        scores = self.qk(_grouped(query.float(), key.size(1)), key.float().mT)
+        weights = torch.ops.fakelowp.attention_weights(
+            _ungrouped(scores, query), mask, causal=causal, scale=factor
+        )
+        weights = torch.dropout(weights, dropout, dropout > 0)
+        mixed = _ungrouped(self.pv(_grouped(weights, value.size(1)), value.float()), query)
+        return mixed.transpose(1, 2).to(query.dtype).contiguous(), weights.to(query.dtype)

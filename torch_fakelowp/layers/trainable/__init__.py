@@ -1,0 +1,1 @@
+"""Layers that keep their float weights, and compute as their packed forms would."""

@@ -1,0 +1,74 @@
+"""Keeps the blocks of a sparse layer that are zero at zero.
+
+They get no gradient, which is enough for most optimizers. One with momentum from earlier training,
+or one that mixes a matrix's entries, would still move them, so each step also puts them back.
+"""
+
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .gradients import with_weight_gradient
+
+_LAYERS: WeakSet[Any] = WeakSet()
+_BEFORE_STEP: WeakKeyDictionary[Any, list[tuple[Any, Tensor]]] = WeakKeyDictionary()
+
+
+def _in_zero_blocks(weight: Tensor, block: tuple[int, int]) -> Tensor:
+    """A mask in the shape of ``weight``, whose last dimension is the inputs."""
+    is_zero = weight.flatten(0, -2) == 0
+    rows, columns = is_zero.shape
+    height, width = min(block[0], max(rows, 1)), min(block[1], max(columns, 1))
+    padded = F.pad(is_zero, (0, -columns % width, 0, -rows % height), value=True)
+    blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    mask = blocks.all(3, keepdim=True).all(1, keepdim=True).expand_as(blocks)
+    return mask.reshape(padded.shape)[:rows, :columns].reshape(weight.shape)
+
+
+def _masked(block: tuple[int, int], grad: Tensor, weight: Tensor) -> Tensor:
+    return grad.masked_fill(_in_zero_blocks(weight, block), 0)
+
+
+def without_gradient_at_zeros(weight: Tensor, block: tuple[int, int]) -> Tensor:
+    values = weight.detach()
+    return with_weight_gradient(values, weight, partial(_masked, block), values)
+
+
+@torch.no_grad()
+def _note_zeros(optimizer: Any, *_: Any) -> None:
+    if not _LAYERS:
+        return
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    layers = [layer for layer in _LAYERS if layer._block() and id(layer._owner()) in stepped]
+    _BEFORE_STEP[optimizer] = [
+        (layer, _in_zero_blocks(layer._by_output(), layer._block())) for layer in layers
+    ]
+
+
+@torch.no_grad()
+def _restore_zeros(optimizer: Any, *_: Any) -> None:
+    for layer, zeros in _BEFORE_STEP.pop(optimizer, ()):
+        layer._by_output().masked_fill_(zeros, 0)
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_note_zeros)
+    register_optimizer_step_post_hook(_restore_zeros)
+
+
+def keep_zeros_of(layer: Any) -> None:
+    _watch_optimizers()
+    _LAYERS.add(layer)
+
+
+def forget(layer: Any) -> None:
+    _LAYERS.discard(layer)
