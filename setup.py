@@ -76,11 +76,12 @@ if sys.platform == "linux":
 elif Path(torch.__path__[0], "include", "omp.h").exists():
     compile_flags += ["-Xpreprocessor", "-fopenmp"]  # on macOS, torch brings the runtime
 
+core = (path for path in Path("csrc").rglob("*.cpp") if path.parent.name != "ops")
 setup(
     ext_modules=[
         CppExtension(
             "torch_fakelowp._C",
-            sources=sorted(str(path) for path in Path("csrc").rglob("*.cpp")),
+            sources=["csrc/ops/all.cpp", *sorted(map(str, core))],
             include_dirs=[str(Path("csrc").resolve())],
             # Unused, but another torch then makes ninja compile everything again.
             define_macros=[("FAKELOWP_TORCH", torch.__version__.partition("+")[0])],

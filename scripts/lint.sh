@@ -18,7 +18,8 @@ git ls-files -z 'csrc/*.h' ':!csrc/ops' ':!csrc/kernels/simd/avx*' ':!csrc/kerne
   | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
   c++ -std=c++20 -Icsrc -fsyntax-only -w -include {} -x c++ /dev/null
 torch="$(python -c 'import torch; print(torch.__path__[0])')"
-git ls-files -z 'csrc/*.cpp' 'tests/*.cpp' 'examples/*.cpp' | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
+{ printf 'csrc/ops/all.cpp\0'; git ls-files -z 'csrc/*.cpp' 'tests/*.cpp' 'examples/*.cpp' ':!csrc/ops'; } \
+  | xargs -0 -P "$(getconf _NPROCESSORS_ONLN)" -I {} \
   clang-tidy --quiet {} -- -std=c++20 -Icsrc -isystem "$torch/include" \
   -isystem "$torch/include/torch/csrc/api/include" \
   -idirafter "$(clang++ -print-resource-dir)/include"

@@ -35,8 +35,10 @@ constexpr uint32_t kZmmRegisters = 0xE0;
 }  // namespace
 
 bool cpu_has_avx2() {
-  return system_saves(kYmmRegisters) && has_all(cpuid(1).ecx, bit_AVX | bit_FMA | bit_F16C) &&
-         has_all(cpuid(7).ebx, bit_AVX2);
+  static const bool kHasAvx2 = system_saves(kYmmRegisters) &&
+                               has_all(cpuid(1).ecx, bit_AVX | bit_FMA | bit_F16C) &&
+                               has_all(cpuid(7).ebx, bit_AVX2);
+  return kHasAvx2;
 }
 
 bool cpu_has_avx_vnni() {

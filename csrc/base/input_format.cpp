@@ -4,13 +4,16 @@
 #include <limits>
 
 #include "base/narrow_float.h"
+#include "base/wide_vectors.h"
 
 namespace fakelowp {
 namespace {
 
 template <auto kNarrow, auto kWiden>
 void round_trip(float* values, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) values[i] = kWiden(kNarrow(values[i]));
+  on_wide_vectors([=] {
+    for (int64_t i = 0; i < count; ++i) values[i] = kWiden(kNarrow(values[i]));
+  });
 }
 
 // A NaN is made quiet first, or dropping its payload would leave an infinity.

@@ -85,10 +85,15 @@ class Steps final : public PanelScheme {
       round_to_format(sums.data, sums.rows * sums.stride, kFp16);
   }
 
+  void round_inputs(float* values, int64_t count) const {
+    if (core_.inputs != kFp16) return round_to_format(values, count, core_.inputs);
+    kernels_.floating.round_to_half(values, count, {});  // the same, by the processor's conversions
+  }
+
   bool rounds_inputs() const override { return true; }
 
   Dtype convert_panels(float* panels, int64_t count) override {
-    round_to_format(panels, count, core_.inputs);
+    round_inputs(panels, count);
     return Dtype::kFloat32;
   }
 
@@ -98,11 +103,11 @@ class Steps final : public PanelScheme {
       if (scales_ != nullptr) {
         for (int64_t k = 0; k < x.columns; ++k) values[k] /= scales_[row];
       }
-      round_to_format(values, x.columns, core_.inputs);
+      round_inputs(values, x.columns);
     }
     Scratch scratch;
     kernels_.floating.multiply_tensor_core.run(
-        {args, weight_.storage, core_.step, scratch.take<int32_t>(x.rows * x.stride)});
+        {args, weight_.storage, core_.step, scratch.take<int16_t>(x.rows * x.stride)});
   }
 
   const KernelSet& kernels_;

@@ -1,6 +1,7 @@
 #include "format/int8.h"
 
 #include "base/error.h"
+#include "base/wide_vectors.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
 
@@ -73,9 +74,16 @@ uint8_t find_pairing(const int8_t* band) {
 
 void store_band_sums(const Int8Weight& weight, int64_t panel, int64_t n,
                      std::span<const int8_t> row) {
-  for (const Range band : Pieces{{0, std::ssize(row)}, kBandDepth}) {
+  const auto sum_of = [](const int8_t* values, int64_t count) {
     int16_t sum = 0;
-    for (int64_t k = band.begin; k < band.end; ++k) sum = static_cast<int16_t>(sum + row[k]);
+    for (int64_t k = 0; k < count; ++k) sum = static_cast<int16_t>(sum + values[k]);
+    return sum;
+  };
+  for (const Range band : Pieces{{0, std::ssize(row)}, kBandDepth}) {
+    // With a constant count, the compiler makes no loop.
+    const int8_t* values = &row[band.begin];
+    const int16_t sum =
+        band.size() == kBandDepth ? sum_of(values, kBandDepth) : sum_of(values, band.size());
     const int64_t index = band.begin / kBandDepth;
     weight.band_sums.set(
         panel * weight.band_sums_per_panel() + (index / 2 * kPanelWidth + n) * 2 + index % 2, sum);
@@ -117,7 +125,8 @@ uint16_t find_word_depth(const Threads& threads, const QuantizedWeight& weight) 
   run_ranges(threads, weight.outputs, 1, static_cast<double>(weight.inputs) / 2, [&](Range part) {
     uint16_t depth = kLongest;
     for (int64_t output = part.begin; output < part.end; ++output) {
-      while (!fits(output, depth)) depth /= 2;  // what fits in whole runs fits in their halves
+      while (!on_wide_vectors([&] { return fits(output, depth); }))
+        depth /= 2;  // what fits in whole runs fits in their halves
       depths[output] = depth;
     }
   });
@@ -171,6 +180,7 @@ Int8Fields checked_fields(const Input& weight, const Int8PackOptions& options) {
 void put_row(std::span<const int8_t> row, int64_t n, void* panel) {
   auto* target = static_cast<int8_t*>(panel);
   int64_t k = 0;
+#pragma GCC unroll 8
   for (; k + kQuad <= std::ssize(row); k += kQuad) {
     std::memcpy(target + panel_offset(k, n), &row[k], kQuad);
   }
@@ -180,6 +190,7 @@ void put_row(std::span<const int8_t> row, int64_t n, void* panel) {
 void take_row(const void* panel, int64_t n, std::span<int8_t> row) {
   const auto* source = static_cast<const int8_t*>(panel);
   int64_t k = 0;
+#pragma GCC unroll 8
   for (; k + kQuad <= std::ssize(row); k += kQuad) {
     std::memcpy(&row[k], source + panel_offset(k, n), kQuad);
   }
@@ -283,7 +294,10 @@ void Int8Weight::unpack_row(int64_t output, float* row) const {
   }
   const float scale = tables.scales[output];
   const auto zero = static_cast<float>(fields.asymmetric != 0 ? tables.zero_points[output] : 0);
-  for (const int8_t value : integers) *row++ = (static_cast<float>(value) - zero) * scale;
+  on_wide_vectors([=] {
+    for (size_t k = 0; k < integers.size(); ++k)
+      row[k] = (static_cast<float>(integers[k]) - zero) * scale;
+  });
 }
 
 QuantizedWeight Int8Weight::unpack_quantized() const {
@@ -342,7 +356,7 @@ void pack_int8(const Threads& threads, const WeightSource& source, const Int8Pac
     run_ranges(threads, weight.groups * weight.group_panels, 1, cycles, [&](Range panels) {
       std::vector<int8_t> buffer;
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-        store_panel(quantized, weight, panel, buffer);
+        on_wide_vectors([&] { store_panel(quantized, weight, panel, buffer); });
       }
     });
   });

@@ -1,5 +1,6 @@
 #include "format/output_tables.h"
 
+#include "base/wide_vectors.h"
 namespace fakelowp {
 
 OutputTables::OutputTables(Sections& sections, int64_t outputs, bool asymmetric)
@@ -33,12 +34,22 @@ void OutputTables::load_scales(QuantizedWeight& weight) const {
 }
 
 void OutputTables::add_to_sums(int64_t output, std::span<const int8_t> values) const {
+  constexpr int64_t kInt16Run =
+      256;  // so many values cannot overflow narrow sums, which are quicker
   int32_t sum = sums[output];
   int32_t negative_sum = negative_sums[output];
-  for (const int8_t value : values) {
-    sum += value;
-    negative_sum += std::min<int16_t>(value, 0);
-  }
+  on_wide_vectors([&] {
+    for (const Range run : Pieces{{0, std::ssize(values)}, kInt16Run}) {
+      int16_t all = 0;
+      int16_t negatives = 0;
+      for (const int8_t value : values.subspan(run.begin, run.size())) {
+        all = static_cast<int16_t>(all + value);
+        negatives = static_cast<int16_t>(negatives + std::min<int8_t>(value, 0));
+      }
+      sum += all;
+      negative_sum += negatives;
+    }
+  });
   sums.set(output, sum);
   negative_sums.set(output, negative_sum);
 }

@@ -31,7 +31,7 @@ struct TensorCoreArgs {
   PanelArgs panels;  // its x holds rounded inputs, and its chunks are whole steps
   Dtype storage;
   TensorCoreStep step;
-  int32_t* x_exponents;  // scratch, laid out like x
+  int16_t* x_exponents;  // scratch, laid out like x
 };
 
 }  // namespace fakelowp

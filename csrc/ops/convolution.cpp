@@ -16,8 +16,6 @@
 namespace fakelowp::ops {
 namespace {
 
-using Sizes = at::IntArrayRef;
-
 // Small enough that no position along an axis can overflow.
 constexpr int64_t kLargestSetting = INT32_MAX;
 

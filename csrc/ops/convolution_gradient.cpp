@@ -11,8 +11,6 @@
 namespace fakelowp::ops {
 namespace {
 
-using Sizes = at::IntArrayRef;
-
 // The places of `conv`'s arguments.
 enum : uint8_t { kX, kPacked, kBias, kKernelSize, kStride, kPadding, kDilation, kGroups };
 
@@ -90,7 +88,8 @@ struct ConvolutionGradient : torch::autograd::Function<ConvolutionGradient> {
   }
 };
 
-void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+void conv_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                          c10::Stack* stack) {
   const BoxedCall call{&op, keys, stack};
   if (!wants_gradient(call.argument(kX)) && !wants_gradient(call.argument(kBias))) {
     return run_below_autograd(op, keys, stack);
@@ -104,7 +103,7 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
 
 void add_convolution_gradient(torch::Library& library, const char* schema) {
   implement_for(library, schema, c10::DispatchKey::Autograd,
-                torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
+                torch::CppFunction::makeFromBoxedFunction<conv_autograd_kernel>());
   define<image_gradient>(
       library,
       "_conv_gradient(Tensor grad, Tensor packed, SymInt[] x_shape, int[] kernel_size, "

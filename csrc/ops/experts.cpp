@@ -124,7 +124,8 @@ struct ExpertsGradient : torch::autograd::Function<ExpertsGradient> {
   }
 };
 
-void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+void experts_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                             c10::Stack* stack) {
   const BoxedCall call{&op, keys, stack};
   if (!wants_gradient(call.argument(0)) && !wants_gradient(call.argument(2)) &&
       !wants_gradient(call.argument(5))) {
@@ -146,7 +147,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       "Tensor? shares=None, str? gate=None, *, " FLP_SCHEME_OPTIONS ") -> Tensor";
   declare(library, kSchema, cpp_function<experts_linear_op>());
   implement_for(library, kSchema, c10::DispatchKey::Autograd,
-                torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
+                torch::CppFunction::makeFromBoxedFunction<experts_autograd_kernel>());
   define<slot_gradients>(library,
                          "_experts_gradient(Tensor grad, Tensor packed, Tensor experts, int count, "
                          "SymInt in_features) -> Tensor");

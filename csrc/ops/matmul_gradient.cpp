@@ -45,7 +45,8 @@ struct MatmulGradient : torch::autograd::Function<MatmulGradient> {
   }
 };
 
-void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+void matmul_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                            c10::Stack* stack) {
   const c10::ArrayRef<c10::IValue> given = torch::jit::last(*stack, op.schema().arguments().size());
   if (std::ranges::none_of(given, wants_gradient)) return run_below_autograd(op, keys, stack);
   const FinishedCall done(op, keys, stack);
@@ -58,7 +59,7 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
 
 void add_matmul_gradient(torch::Library& library, const char* schema) {
   implement_for(library, schema, c10::DispatchKey::Autograd,
-                torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
+                torch::CppFunction::makeFromBoxedFunction<matmul_autograd_kernel>());
 }
 
 }  // namespace fakelowp::ops

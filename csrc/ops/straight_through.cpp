@@ -117,7 +117,8 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
   }
 };
 
-void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+void linear_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                            c10::Stack* stack) {
   const BoxedCall call{&op, keys, stack};
   if (!wants_gradient(call.argument(0)) && !wants_gradient(call.argument(2))) {
     // No backward pass will come through here to raise.
@@ -152,7 +153,7 @@ void autocast_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
 
 void add_autograd_and_autocast(torch::Library& library, const char* schema) {
   implement_for(library, schema, c10::DispatchKey::Autograd,
-                torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
+                torch::CppFunction::makeFromBoxedFunction<linear_autograd_kernel>());
   add_autocast(library, schema);
 }
 

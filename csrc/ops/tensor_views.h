@@ -15,6 +15,7 @@ namespace fakelowp::ops {
 
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Sizes = at::IntArrayRef;
 
 // The one stride that walks all of these dimensions, if there is one.
 std::optional<int64_t> common_stride(const Tensor& x, Range dims);

@@ -11,6 +11,7 @@
 #include "base/float_environment.h"
 #include "base/narrow_float.h"
 #include "base/unaligned.h"
+#include "base/wide_vectors.h"
 #include "quant/float_rows.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
@@ -88,13 +89,15 @@ std::vector<double> column_spreads(const Threads& threads, const Input& weight) 
       std::array<double, kWidth> squares{};
       for (const Range rows : Pieces{{0, weight.rows}, kRowsReadTogether}) {
         read_floats(weight, rows, columns, floats.data(), kWidth);
-        for (int64_t row = 0; row < rows.size(); ++row) {
-          for (int64_t k = 0; k < columns.size(); ++k) {
-            const double value = floats[row * kWidth + k] * dampers[rows.begin + row];
-            sums[k] += value;
-            squares[k] += value * value;
+        on_wide_vectors([&] {
+          for (int64_t row = 0; row < rows.size(); ++row) {
+            for (int64_t k = 0; k < columns.size(); ++k) {
+              const double value = floats[row * kWidth + k] * dampers[rows.begin + row];
+              sums[k] += value;
+              squares[k] += value * value;
+            }
           }
-        }
+        });
       }
       for (int64_t k = 0; k < columns.size(); ++k) {
         const double mean = sums[k] / outputs;
@@ -204,8 +207,10 @@ QuantizedWeight quantize_rotated(const Threads& threads, const Input& weight,
                                  std::span<const float> factors, int64_t taps) {
   QuantizedWeight quantized(weight.rows, taps * std::ssize(factors));
   const auto quantize_row = [&](int64_t output, std::span<const double> row) {
-    quantized.scales[output] = scale_of(row);
-    round_row(row, quantized.scales[output], quantized.row(output));
+    on_wide_vectors([&] {
+      quantized.scales[output] = scale_of(row);
+      round_row(row, quantized.scales[output], quantized.row(output));
+    });
   };
   for_each_rotated_row(threads, weight, factors, quantize_row, taps);
   return quantized;
@@ -215,8 +220,9 @@ uint32_t largest_octet_square(const Threads& threads, const QuantizedWeight& wei
   std::vector<uint32_t> squares(weight.outputs + 1);
   run_ranges(threads, weight.outputs, 1, static_cast<double>(weight.inputs), [&](Range part) {
     for (int64_t output = part.begin; output < part.end; ++output) {
-      squares[output] =
-          largest_octet_square_in<int32_t>(std::span(weight.row(output), weight.inputs));
+      squares[output] = on_wide_vectors([&] {
+        return largest_octet_square_in<int32_t>(std::span(weight.row(output), weight.inputs));
+      });
     }
   });
   return std::ranges::max(squares);
@@ -224,14 +230,15 @@ uint32_t largest_octet_square(const Threads& threads, const QuantizedWeight& wei
 
 void unrotate(std::span<const int8_t> values, float scale, const uint8_t* factors, int64_t inputs,
               float* row) {
-  for_each_run(std::ssize(values), [&](Range run) {
+  const auto unrotate_run = [=](Range run) {
     std::array<int16_t, kLongestRun> sums;  // exact: 128 values of 8 bits
     std::copy_n(&values[run.begin], run.size(), sums.begin());
     multiply_by_hadamard(sums.data(), run.size());
     for (int64_t k = run.begin; k < std::min(run.end, inputs); ++k) {
       row[k] = static_cast<float>(sums[k - run.begin]) * read<float>(factors + 4 * k) * scale;
     }
-  });
+  };
+  on_wide_vectors([&] { for_each_run(std::ssize(values), unrotate_run); });
 }
 
 }  // namespace fakelowp

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/float_environment.h"
 #include "base/narrow_float.h"
+#include "base/wide_vectors.h"
 #include "quant/float_rows.h"
 #include "runtime/partition.h"
 
@@ -89,11 +90,15 @@ uint32_t QuantizedWeight::largest_row_norm(const Threads& threads) const {
   std::vector<uint32_t> norms(outputs);
   run_ranges(threads, outputs, 1, static_cast<double>(inputs) / 2, [&](Range part) {
     for (int64_t output = part.begin; output < part.end; ++output) {
-      uint32_t norm = 0;
-      for (const int8_t value : std::span(row(output), inputs)) {
-        norm += std::abs(value - zero_points[output]);
-      }
-      norms[output] = norm;
+      norms[output] = on_wide_vectors([&] {
+        const auto zero = static_cast<int8_t>(zero_points[output]);
+        // In this form the compiler finds the instruction for a sum of absolute differences.
+        const auto shifted = [](int8_t value) { return static_cast<uint8_t>(value ^ 0x80); };
+        uint32_t norm = 0;
+        for (const int8_t value : std::span(row(output), inputs))
+          norm += std::abs(shifted(value) - shifted(zero));
+        return norm;
+      });
     }
   });
   return norms.empty() ? 0 : *std::max_element(norms.begin(), norms.end());

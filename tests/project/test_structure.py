@@ -54,3 +54,9 @@ def test_kernels_include_nothing_inside_their_sets_code():
     assert marked
     for path in marked:
         assert "#include" not in path.read_text().partition("\nFLP_BEGIN_SET_CODE")[2], path
+
+
+def test_the_unit_of_operators_includes_every_file():
+    folder = ROOT / "csrc" / "ops"
+    included = re.findall(r'#include "ops/(.*)"', (folder / "all.cpp").read_text())
+    assert {*included, "all.cpp"} == {path.name for path in folder.glob("*.cpp")}

@@ -49,7 +49,8 @@ _COLUMNS = {
 
 
 def _json_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
+    shown = [(k, v) for k, v in pairs if (k, v) != ("notes", ())]
+    return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in shown}
 
 
 def check_plot_path(path: Any) -> None:

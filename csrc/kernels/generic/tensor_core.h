@@ -17,6 +17,7 @@ FLP_BEGIN_SET_CODE
 // infinity's or NaN's above.
 constexpr int32_t kZeroExponent = -1000;
 constexpr int32_t kSpecialExponent = 2000;
+constexpr int32_t kNoExponent = kZeroExponent - kSpecialExponent;  // for an odd count's spare half
 // Within this of 0, nothing in a step overflows or underflows float32.
 constexpr int32_t kSafeExponent = 90;
 
@@ -31,16 +32,26 @@ FLP_INLINE F32 power_of_two(I32 exponent) { return as<F32>(as<U32>(exponent + 12
 // A step's weights for one panel, decoded once for all rows.
 struct StepWeights {
   alignas(64) float values[kMostStepProducts][kPanelWidth];
-  alignas(64) int32_t exponents[kMostStepProducts][kPanelWidth];
+  // Two products' exponents share a lane, which halves the pass that finds the largest.
+  alignas(64) int16_t exponents[kMostStepProducts / 2][kPanelWidth][2];
   int64_t count;
+
+  // Stores the values, and returns their exponents.
+  template <Dtype kStorage>
+  FLP_INLINE U32 decode_vector(const uint8_t* source, int64_t k, int n, int32_t least) {
+    if (k == count) return as<U32>(I32{} + kNoExponent);
+    const F32 w = load_stored<kStorage>(source + (k * kPanelWidth + n) * size_of(kStorage));
+    store(&values[k][n], w);
+    return as<U32>(exponents_of(w, least));
+  }
 
   template <Dtype kStorage>
   FLP_INLINE void decode_as(const uint8_t* source, int32_t least) {
-    for (int64_t k = 0; k < count; ++k) {
+    for (int64_t k = 0; k < count; k += 2) {
       FLP_UNROLL for (int n = 0; n < kPanelWidth; n += kLanes) {
-        const F32 w = load_stored<kStorage>(source + (k * kPanelWidth + n) * size_of(kStorage));
-        store(&values[k][n], w);
-        store(&exponents[k][n], exponents_of(w, least));
+        const U32 first = decode_vector<kStorage>(source, k, n, least);
+        const U32 second = decode_vector<kStorage>(source, k + 1, n, least);
+        store(&exponents[k / 2][n], (first & 0xFFFFU) | second << 16);
       }
     }
   }
@@ -74,23 +85,26 @@ FLP_INLINE F32 round_step(const TensorCoreStep& step, U32 products, U32 c, I32 e
 // One step for kRows rows of one panel.
 template <int kRows>
 FLP_INLINE void add_step(const TensorCoreStep& step, const StepWeights& w, const float* x,
-                         const int32_t* x_exponents, int64_t x_stride, float* sums,
+                         const int16_t* x_exponents, int64_t x_stride, float* sums,
                          int64_t stride) {
   // Each vector of the tile, by its row and first column.
   constexpr int kVectors = kRows * kPanelVectors;
   const auto row = [](int i) { return i / kPanelVectors; };
   const auto column = [](int i) { return i % kPanelVectors * kLanes; };
 
+  I16 pairs[kVectors];
+  FLP_UNROLL for (I16& pair : pairs) pair = I16{} + int16_t{kZeroExponent};
+  for (int64_t k = 0; k < w.count; k += 2) {
+    FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      const auto of_x = as<I16>(U32{} + load<uint32_t>(x_exponents + row(i) * x_stride + k));
+      pairs[i] = max(pairs[i], of_x + load<I16>(&w.exponents[k / 2][column(i)]));
+    }
+  }
   I32 largest[kVectors];
   FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
-    largest[i] =
-        exponents_of(load<F32>(sums + row(i) * stride + column(i)), step.sum_min_exponent());
-  }
-  for (int64_t k = 0; k < w.count; ++k) {
-    FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
-      largest[i] = max(largest[i],
-                       x_exponents[row(i) * x_stride + k] + load<I32>(&w.exponents[k][column(i)]));
-    }
+    const I32 of_products = as<I32>(max(pairs[i], as<I16>(as<U32>(pairs[i]) << 16))) >> 16;
+    const F32 c = load<F32>(sums + row(i) * stride + column(i));
+    largest[i] = max(of_products, exponents_of(c, step.sum_min_exponent()));
   }
 
   I32 unsafe = {};
@@ -147,7 +161,8 @@ void multiply_tensor_core(const TensorCoreArgs& arguments) {
   const int64_t stride = args.totals.stride;
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t at = row * args.x_stride; at < row * args.x_stride + args.depth; at += kLanes) {
-      store(x_exponents + at, exponents_of(load<F32>(args.x + at), step.input_min_exponent));
+      const I32 exponents = exponents_of(load<F32>(args.x + at), step.input_min_exponent);
+      store(x_exponents + at, __builtin_convertvector(exponents, Narrow));
     }
   }
   StepWeights w;
