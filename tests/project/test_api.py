@@ -29,6 +29,7 @@ _available_isas() -> str[]
 _conv_gradient(Tensor grad, Tensor packed, SymInt[] x_shape, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor
 _describe(Tensor packed, bool verify) -> str
 _experts_gradient(Tensor grad, Tensor packed, Tensor experts, int count, SymInt in_features) -> Tensor
+_fingerprint(Tensor x) -> int
 _input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
 _isa() -> str
 _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
@@ -36,6 +37,7 @@ _use_isa(str name) -> ()
 apply_function(Tensor x, str function) -> Tensor
 attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None) -> Tensor
 attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None, Tensor(a!)? keys=None, Tensor(b!)? values=None) -> Tensor
+attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, float scale=1.) -> Tensor
 average_pixels(Tensor x) -> Tensor
 batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
 conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
@@ -102,7 +104,7 @@ apply_masks(model, masks)
 available_isas()
 choose_overrides(model, config, batches, *, max_error)
 compare(reference, converted, /, *args, **kwargs)
-convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False), *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',), calibration=None)
+convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False), *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',), calibration=None, trainable=False)
 describe(packed, *, verify=False)
 isa()
 library_path()

@@ -66,3 +66,8 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_training_and_emulation_examples_run(tmp_path):
+    assert run_blocks("docs/training.md", tmp_path, ["python"]) == "True\n"
+    assert "self_attn.products.qk" in run_blocks("docs/emulation.md", tmp_path, ["python"])
