@@ -11,6 +11,7 @@ from helpers import assert_same_bits, error_of, every_config
 from journeys import assert_same_results
 from test_experts import MODELS, X, mixture
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_fakelowp as flp
 
@@ -153,11 +154,12 @@ def test_copies_files_and_freezing_in_place(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["linear", "conv", "attention", "reading"])
-def test_tracing_compiling_and_exporting(name):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_tracing_compiling_and_exporting(name, fullgraph):
     model, x = example(name)
     chip = flp.convert(model, kinds="all", trainable=True)
     torch.compiler.reset()
-    compiled = torch.compile(chip, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(chip, backend="aot_eager", fullgraph=fullgraph)
     with torch.no_grad():
         for each in (torch.jit.trace(chip, x), torch.export.export(chip, (x,)).module()):
             assert_same_bits(each(x), chip(x))
@@ -223,3 +225,113 @@ def test_what_is_refused_leaves_the_model_as_it_was():
         False,
         False,
     ]
+
+
+class Using(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.layer, self.use = nn.Linear(32, 32), use
+
+    def forward(self, x):
+        return self.use(self.layer, x)
+
+
+class OwnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x)
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(context, grad):
+        return None, grad.T @ context.saved_tensors[0]
+
+
+def helper(layer, x):
+    return F.linear(x, layer.weight)
+
+
+def across_a_graph_break(layer, x):
+    weight = layer.weight
+    torch._dynamo.graph_break()
+    return F.linear(x, weight)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer, x: x @ layer.weight.transpose(0, 1),
+        lambda layer, x: F.linear(x, layer.weight[None].view(32, 32)),
+        lambda layer, x: F.linear(x.bfloat16(), layer.weight.bfloat16()).float(),
+        lambda layer, x: layer(x) + F.linear(x, layer.weight.data) + x @ layer.weight.detach().T,
+        lambda layer, x: x[:, :16] @ layer.weight.chunk(2)[1],
+        lambda layer, x: OwnLinear.apply(x, layer.weight),
+        lambda layer, x: checkpoint(F.linear, x, layer.weight, use_reentrant=True),
+        lambda layer, x: checkpoint(helper, layer, x, use_reentrant=True),
+        lambda layer, x: checkpoint(helper, layer, x, use_reentrant=False),
+    ],
+)
+def test_ways_to_use_the_weight(use):
+    model, x = Using(use), torch.randn(3, 32, requires_grad=True)
+    chip = flp.convert(model, flp.Int4Config(), trainable=True)
+    assert_same_bits(chip(x), flp.convert(chip)(x))
+    for each in (model, chip):
+        loss_of(each, x).backward()
+    torch.testing.assert_close(
+        chip.layer.weight.grad, model.layer.weight.grad, atol=0.03, rtol=0.01
+    )
+
+
+def test_compiling_with_graph_breaks():
+    x = torch.randn(3, 32)
+    attention = nn.MultiheadAttention(32, 4)
+    for model in (Using(across_a_graph_break), Wrapped(attention), Wrapped(nn.GRU(32, 8))):
+        chip = flp.convert(model, kinds="all", trainable=True)
+        for layer in (m for m in chip.modules() if isinstance(m, nn.Linear)):
+            layer.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+        torch.compiler.reset()
+        compiled, parameters = torch.compile(chip, backend="eager"), list(chip.parameters())
+        assert_same_bits(output_of(compiled, x), output_of(chip, x))
+        gradients = (
+            torch.autograd.grad(loss_of(each, x), parameters, allow_unused=True)
+            for each in (compiled, chip)
+        )
+        torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.copy_(weight.clamp(-5, 5)),
+        lambda weight: setattr(weight, "data", torch.renorm(weight.data, 2, 0, 5)),
+        lambda weight: setattr(weight, "data", weight.data.clamp_(-5, 5)),
+    ],
+)
+def test_a_forward_that_limits_its_weight_keeps_the_fine_values(write):
+    model = Using(torch.no_grad()(lambda layer, x: write(layer.weight)))
+    model.layer.weight.data[0, 0] = 9
+    chip = flp.convert(model, trainable=True)
+    chip(None)
+    assert chip.layer.weight[0, 0] <= 5
+    assert torch.equal(chip.layer.weight[1:], model.layer.weight[1:])
+
+
+def test_mamba_and_narrow_experts_freeze_with_the_same_bits():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MambaConfig(vocab_size=50, hidden_size=32, num_hidden_layers=1)
+    for model in (transformers.MambaForCausalLM(config).eval(), mixture("GptOss").bfloat16()):
+        chip = flp.convert(model, kinds="all", trainable=True)
+        assert_same_bits(chip(X).logits, flp.convert(chip)(X).logits)
+
+
+def test_resizing_pruning_and_optimizing():
+    chip = flp.convert(tiny("qwen2"), kinds="all", trainable=True)
+    chip.resize_token_embeddings(100)
+    assert all(layer.trainable for layer in flp.summary(chip).layers)
+    assert "trainable layers" in error_of(flp.optimize, chip)
+
+    chip = flp.convert(tiny("torch"), trainable=True)
+    masks, weight = flp.prune(chip, 0.5), chip.layers[0].self_attn.in_proj_weight
+    weight.data += 1
+    flp.apply_masks(chip, masks)
+    assert (weight == 0).float().mean() == 0.5

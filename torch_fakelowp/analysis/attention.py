@@ -51,7 +51,7 @@ def unemulated_note(converted: nn.Module) -> str:
     elif emulated_attention(converted) or not any(map(FINDERS[ATTENTION], converted.modules())):
         why = "The model computes it with code of its own, which convert cannot reach"
     else:
-        why = 'Convert with kinds="all" to emulate it'
+        why = 'Convert the float model with kinds="all" to emulate it'
     return (
         "attention, or another product of two activations, was not emulated, so an overflow in it "
         f"would not show here. {why}"

@@ -61,6 +61,7 @@ def _report(verb: str, decision: Decision) -> None:
     if not decision.swaps and not has_roles:
         done = sum(found.config is not None for found in decision.survey.layers)
         already = f"; {done} are converted already" if done else ""
+        already += "; to train those, convert to_float(model)" * bool(done and decision.trainable)
         raise ValueError(f"{verb} found no layer to convert{already}" + _listed(decision.reasons))
     if decision.advice:
         warnings.warn(f"{verb} {decision.advice}", stacklevel=_USERS_FRAME)

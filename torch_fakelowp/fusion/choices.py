@@ -129,6 +129,11 @@ def _narrow_to_four_bits(decision: Decision) -> None:
 
 def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decision:
     survey = Survey(model, EVERY_KIND)
+    if any(found.trainable for found in survey.layers):
+        raise ValueError(
+            "the model has trainable layers; freeze them with convert(model), or optimize "
+            "to_float(model)"
+        )
     selection = Selection(survey, Int8Config(rotate=True), exclude=exclude, kinds=EVERY_KIND)
     roles = choose_roles(survey, FINDERS, lambda *module: selection.choose_for(*module).reason)
     decision, chooser = Decision(survey, selection, roles=roles), _Chooser(survey, selection)

@@ -12,7 +12,9 @@ from ..conversion.kinds import EVERY_KIND
 from ..conversion.planning import Plan, Swap
 from ..conversion.restoring import restore_layers
 from ..conversion.swapping import carry_out
+from ..conversion.trainable import make_trainable
 from ..layers.packed import PackedModule
+from ..layers.trainable.layer import Trainable
 from ..schemes import Config
 
 _resize_token_embeddings = PreTrainedModel.resize_token_embeddings
@@ -29,10 +31,25 @@ def _pack_again(model: Any, before: dict[str, tuple[Config, Tensor]]) -> None:
     carry_out(Plan(survey, swaps, {}), model, packed)
 
 
+def _resize_trainable(model: Any, ends: tuple[Any, Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers may build a new head, which would be a float one."""
+    names = {module: name for name, module in model.named_modules()}
+    role = {}
+    for end in (end for end in ends if isinstance(end, Trainable)):
+        role[names[end]] = end.config.to_dict()
+        end._hand_back()
+    try:
+        return model.resize_token_embeddings(*args, **kwargs)
+    finally:
+        make_trainable(model, role)
+
+
 @wraps(_resize_token_embeddings)
 def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
     """They are float for as long as transformers' own method runs."""
     ends = (self.get_input_embeddings(), self.get_output_embeddings())
+    if any(isinstance(end, Trainable) for end in ends):
+        return _resize_trainable(self, ends, *args, **kwargs)
     tables = {memory_key(end.packed) for end in ends if isinstance(end, PackedModule)}
     if not tables:
         return _resize_token_embeddings(self, *args, **kwargs)

@@ -52,7 +52,8 @@ class PackedExperts(PackedModule):
 
     def forward(self, x: Tensor, experts: Tensor, shares: Tensor | None = None) -> Tensor:
         if shares is not None and self.needs_gradient(x, shares):
-            return add_shares(self.run(x, experts), shares, experts, self.num_experts)
+            results = self.run(x.float(), experts)  # the operator rounds only the total
+            return add_shares(results, shares, experts, self.num_experts).to(x.dtype)
         return self.run(x, experts, shares)
 
     def needs_gradient(self, *inputs: Tensor) -> bool:

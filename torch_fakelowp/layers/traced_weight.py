@@ -6,10 +6,11 @@ same operators into the graph.
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -18,7 +19,7 @@ from .weight_products import Convolve, Multiply, packed_product
 from .weight_sources import WeightSource
 
 # Properties and functions that never look at the values.
-_METADATA = frozenset(
+METADATA = frozenset(
     """
     shape dtype device layout ndim itemsize nbytes requires_grad grad grad_fn is_leaf names
     is_cpu is_cuda is_xpu is_mps is_meta is_sparse is_quantized is_nested is_mkldnn _version _base
@@ -29,8 +30,7 @@ _METADATA = frozenset(
     """.split()
 )
 _TRANSPOSES = ("T", "mT", "t")
-_CASTS = ("to", "float", "half", "bfloat16", "type_as")
-_SAME_VALUES = ("data", "detach", "contiguous")
+CASTS = ("to", "float", "half", "bfloat16", "type_as")
 WRITES = (
     *"__set__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__".split(),
     *(
@@ -39,6 +39,23 @@ WRITES = (
         if re.search("[^_]_$", name)
     ),
 )
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled_only_inline(function: Function) -> Function:
+    """After a graph break, torch.compile would compile it by itself. It does not look at a tensor's
+    attributes then, and so would reuse one layer's graph for the next."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def name_of(func: Any) -> str:
+    """Of a function, or of the property that it reads."""
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name == "__get__" else name
 
 
 def is_tracing() -> bool:
@@ -59,33 +76,29 @@ class TracedWeight(Tensor):
         return (whole.t() if self.transposed else whole).to(self.dtype)
 
     @classmethod
+    @compiled_only_inline
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, name = kwargs or {}, name_of(func)
         if (product := packed_product(func, args, kwargs)) is not None:
             return product
-        if name == "__get__":
-            name = func.__self__.__name__  # type: ignore[attr-defined]
         is_ours = len(args) > 0 and isinstance(args[0], cls)
-        if not cls._is_served(name):
-            return cls._use_otherwise(func, name, args, kwargs)
-        if name in _METADATA or (name in _CASTS and not is_ours):
+        if name in METADATA or (name in CASTS and not is_ours):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if is_ours and name in _SAME_VALUES:
-            return args[0]
+        if is_ours and name in ("data", "detach", "contiguous"):
+            return args[0] if name == "contiguous" else cls._detached(args[0])
         if is_ours and name in _TRANSPOSES and len(args[0].source.shape) == 2:
             return traced_weight(args[0].source, args[0].dtype, not args[0].transposed, cls)
-        if is_ours and name in _CASTS:
+        if is_ours and name in CASTS:
             like = func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
             return traced_weight(args[0].source, like.dtype, args[0].transposed, cls)
         return cls._use_otherwise(func, name, args, kwargs)
 
-    @staticmethod
-    def _is_served(name: str) -> bool:
-        """A subclass can have `_use_otherwise` take a function that needs no values here."""
-        return True
+    @classmethod
+    def _detached(cls, weight: Any) -> Any:
+        return weight
 
     @classmethod
     def _use_otherwise(cls, func: Any, name: str, args: Any, kwargs: Any) -> Any:

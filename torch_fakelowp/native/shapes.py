@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import allocate_size
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves
 
@@ -38,7 +39,13 @@ def _result(x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype) 
 
 def _data_dependent_size(source: Tensor) -> Any:
     """A plain meta tensor has no data and no symbols, and gets 0, as a layer's placeholder does."""
-    return torch.library.get_ctx().new_dynamic_size() if is_fake(source) else 0
+    if not is_fake(source):
+        return 0
+    context = torch.library.get_ctx()
+    if context._shape_env is None:
+        return context.new_dynamic_size()  # which raises
+    # That method would also break torch.compile's graph, in the middle of a trainable layer.
+    return allocate_size(context._shape_env)
 
 
 def _unpacked_columns(packed: Tensor) -> Any:

@@ -23,6 +23,8 @@ from .block_masks import keep_best_blocks, reconstruct
 
 def _weight_of(found: FoundLayer) -> Tensor | None:
     """None for a weight that is computed on each call, since writing to that changes nothing."""
+    if found.trainable:  # whose weight may be part of its host's
+        return found.layer._parameters["weight"]
     if found.hidden_in and parametrize.is_parametrized(found.hidden_in.module):
         return None
     return dict(found.layer.named_parameters(recurse=False)).get("weight")
@@ -99,7 +101,7 @@ def _prune_layers(
                     weight, inputs.moments if inputs else None, sparsity, block
                 )
             mask = shared[key].t() if found.read().transposed else shared[key]
-            masks[found.name] = mask.contiguous().view_as(found.layer.get_parameter("weight"))
+            masks[found.name] = mask.contiguous()
     return masks
 
 
@@ -140,7 +142,7 @@ def prune(
 @torch.no_grad()
 def apply_masks(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
     """Zeroes the pruned weights again. Call it after each optimizer step while fine-tuning."""
-    weights = {found.name: found.layer._parameters.get("weight") for found in Survey(model).layers}
+    weights = {found.name: _weight_of(found) for found in Survey(model).layers}
     pairs = []
     for name, mask in masks.items():
         weight = weights.get(name)

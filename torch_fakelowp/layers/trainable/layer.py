@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...schemes import Config, PlainWeight, SparseConfig
@@ -23,10 +24,11 @@ from ..conv import plain_kernel
 from ..experts import ExpertsLinear, add_shares
 from ..float_layers import is_transposed_linear
 from ..stand_ins import StandIn
-from ..traced_weight import is_tracing, traced_weight
+from ..traced_weight import compiled_only_inline, is_tracing, traced_weight
 from . import gradients, zeros
 from .loans import loans_of
-from .weight import TrainableSource, TrainableWeight
+from .source import TrainableSource
+from .weight import TracedTrainableWeight, TrainableWeight
 
 TRAINABLE = "trainable"
 
@@ -42,10 +44,17 @@ _LAST_PACKINGS: "WeakKeyDictionary[Trainable, _Packing]" = WeakKeyDictionary()
 
 
 def _is_inside_a_forward() -> bool:
+    """A checkpoint counts too, since it runs part of a forward again during the backward pass."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "forward":
+    while frame is not None:
+        if frame.f_code.co_name == "forward" or frame.f_globals is vars(checkpoint):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
+
+
+def _has_values() -> bool:
+    return not (is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 class Trainable(StandIn):
@@ -81,12 +90,19 @@ class Trainable(StandIn):
         return ", ".join(filter(None, [super().extra_repr(), f"config={self.config}, trainable"]))
 
     @property
+    @compiled_only_inline
     def weight(self) -> Tensor:
-        stored: Any = self._parameters["weight"]
+        if "weight" not in self._parameters:
+            raise RuntimeError(
+                f"layer {self._name!r} is trainable, so its weight has to stay a plain parameter. "
+                "For pruning, use torch_fakelowp.prune and apply_masks"
+            )
         if not (torch.compiler.is_dynamo_compiling() or _is_inside_a_forward()):
-            return stored
-        transposed = is_transposed_linear(self)
-        return traced_weight(TrainableSource(self), stored.dtype, transposed, TrainableWeight)
+            return self._parameters["weight"]  # type: ignore[return-value]
+        source, transposed = TrainableSource(self, self._trained()), is_transposed_linear(self)
+        if _has_values():
+            return TrainableWeight.of(source, source.trained.t() if transposed else source.trained)
+        return traced_weight(source, source.dtype, transposed, TracedTrainableWeight)
 
     @property
     def _scheme_options(self) -> SchemeOptions:
@@ -116,10 +132,11 @@ class Trainable(StandIn):
         by_row = isinstance(self, nn.EmbeddingBag)
         return self.config.pack(PlainWeight(weight.flatten(0, -2), by_row=by_row))
 
+    @compiled_only_inline
     def _packed(self) -> Tensor:
         """A write through ``.data`` leaves no trace on a tensor, so this checks the values."""
         weight = self._by_output().detach()
-        if is_tracing() or torch._C._are_functorch_transforms_active() or weight.is_meta:
+        if not _has_values() or weight.is_meta:
             return self._pack(weight)
         with _disable_current_modes():  # checkpointing expects the same calls when it recomputes
             form = weight.shape, weight.stride(), weight.dtype
@@ -133,7 +150,11 @@ class Trainable(StandIn):
         return last.packed
 
     def _advice(self) -> str | None:
-        return None if self._owner().is_meta else self.config.advice(self._packed())
+        if self._owner().is_meta:
+            return None
+        if self._block() and not self._by_output().any():
+            return "is all zeros, and a sparse layer keeps its zeros, so it will never learn"
+        return self.config.advice(self._packed())
 
 
 class TrainableExperts(Trainable, ExpertsLinear):  # type: ignore[misc]

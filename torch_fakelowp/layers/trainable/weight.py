@@ -1,121 +1,154 @@
 """What a ``forward`` gets for the ``.weight`` of a trainable layer."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..conv import conv_settings
-from ..float_layers import is_transposed_linear
-from ..nested import is_nested, map_rows
-from ..traced_weight import WRITES, TracedWeight
-from ..weight_products import Convolve, Multiply
-from ..weight_sources import WeightSource
-from . import gradients
-from .gradients import with_weight_gradient
+from ..traced_weight import (
+    CASTS,
+    METADATA,
+    WRITES,
+    TracedWeight,
+    compiled_only_inline,
+    name_of,
+    traced_weight,
+)
+from ..weight_products import Convolve, Multiply, packed_product
+from .gradients import unchanged, with_weight_gradient
+from .source import TrainableSource
 
-ops = torch.ops.fakelowp
+_OF_THE_PARAMETER = ("grad", "is_leaf", "register_hook")
+_VIEWS = frozenset(
+    """
+    data detach contiguous t T mT transpose swapaxes permute movedim view view_as reshape flatten
+    unflatten squeeze unsqueeze expand expand_as narrow select chunk split unbind __getitem__
+    """.split()
+)
 
 
-class TrainableSource(WeightSource):
-    """Each use has the packed layer's bits, and passes its gradient on to the float weight."""
+def _look_up(func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+    table: Any = args[1] if len(args) == 2 else None
+    if isinstance(table, TrainableWeight) and table._is_whole():
+        lookup = table.as_source().lookup_for(func)
+    elif isinstance(table, TracedTrainableWeight) and not table.transposed:
+        lookup = table.source.lookup_for(func)
+    else:
+        return None
+    return None if lookup is None else lookup(*args, **kwargs)
 
-    def __init__(self, layer: Any) -> None:
-        weight = layer._by_output()
-        super().__init__(tuple(weight.shape), weight.dtype, weight.device)
-        self.layer = layer
 
-    def parameter(self) -> Tensor:
-        return self.layer._parameters["weight"]
+def _form_of(tensor: Tensor) -> tuple[Any, ...]:
+    strides = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tensor.shape, strides, tensor.storage_offset()
 
-    def values(self) -> Tensor:
-        matrix = ops.unpack(self.layer._packed())
-        if isinstance(self.layer, nn.modules.conv._ConvNd):
-            outputs, channels, *kernel_size = self.shape
-            matrix = matrix.view(outputs, *kernel_size, channels).movedim(-1, 1)
-        return matrix.reshape(self.shape).to(self.dtype).contiguous()
 
-    def read(self) -> Tensor:
-        return with_weight_gradient(self.values(), self.layer._trained(), gradients.unchanged)
+class TrainableWeight(Tensor):
+    """A view of the float weight, so autograd and writes treat it as that.
 
-    def write(self, values: Tensor) -> None:
-        self.layer._by_output().copy_(values)
+    But a product with the whole of it is the scheme's, and any other read gets the values that the
+    packed form stands for. Both are as for a frozen layer's `PackedWeight`.
+    """
 
-    def multiplier(self) -> Multiply | None:
-        is_matrix = len(self.shape) == 2 and not isinstance(self.layer, nn.EmbeddingBag)
-        return self._multiply if is_matrix else None
+    source: TrainableSource
+    plain: Tensor  # the same view, as an ordinary tensor
+
+    @classmethod
+    def of(cls, source: TrainableSource, plain: Tensor) -> "TrainableWeight":
+        weight = plain.as_subclass(cls)
+        weight.source, weight.plain = source, plain
+        return weight
+
+    def _is_whole(self, transposed: bool = False) -> bool:
+        whole = self.source.trained
+        return _form_of(self.plain) == _form_of(whole.mT if transposed else whole)
+
+    def as_source(self, transposed: bool = False) -> TrainableSource:
+        """For a whole weight. The gradient goes to this very view, which may be detached."""
+        return TrainableSource(self.source.layer, self.plain.mT if transposed else self.plain)
+
+    def multiplier(self, transposed: bool) -> Multiply | None:
+        return self.as_source(transposed).multiplier() if self._is_whole(transposed) else None
 
     def convolver(self) -> Convolve | None:
-        return self._convolve if isinstance(self.layer, nn.modules.conv._ConvNd) else None
+        return self.as_source().convolver() if self._is_whole() else None
 
-    def lookup_for(self, func: Callable[..., Any]) -> Callable[..., Tensor] | None:
-        if isinstance(self.layer, nn.EmbeddingBag):
-            return self._pool if func is F.embedding_bag else None
-        return (
-            self._look_up if func is F.embedding and isinstance(self.layer, nn.Embedding) else None
-        )
+    def _within(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy of values in the whole weight's layout, and this view of it."""
+        whole, view = self.source.trained, self.plain
+        copy = values.new_empty_strided(whole.shape, whole.stride()).copy_(values)
+        offset = view.storage_offset() - whole.storage_offset()
+        return copy, copy.as_strided(view.shape, view.stride(), offset)
 
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if is_nested(x):
-            return map_rows(partial(self._multiply, bias=bias), x)
-        layer = self.layer
-        y = layer.config.multiply(x, layer._packed(), bias)
-        rule = (
-            gradients.of_transposed_linear if is_transposed_linear(layer) else gradients.of_linear
-        )
-        return with_weight_gradient(y, layer._trained(), rule, x)
+    def _read(self) -> Tensor:
+        return with_weight_gradient(self._within(self.source.values())[1], self.plain, unchanged)
 
-    def _convolve(self, x: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
-        layer, kernel_size = self.layer, self.shape[2:]
-        if x.dim() == len(kernel_size) + 1:
-            return self._convolve(x[None], bias, *args, **kwargs)[0].contiguous()
-        x, *settings = conv_settings(x, kernel_size, *args, **kwargs)
-        y = ops.conv(x, layer._packed(), bias, kernel_size, *settings, *layer._scheme_options)
-        rule = partial(gradients.of_convolution, self.shape, settings)
-        return with_weight_gradient(y, layer._trained(), rule, x)
+    def _assign(self, values: Tensor) -> None:
+        if isinstance(values, TrainableWeight):
+            if values.plain.is_set_to(self.plain):
+                return  # the last step of `weight.data += change`
+            values = values._read()
+        whole, view = self._within(self.source.values())
+        view.copy_(values.detach())
+        self.source.write(whole)
 
-    # A lookup is cheap, so the float one runs too, and gives its gradient with all its options.
+    def _derived(self, result: Tensor) -> Tensor | None:
+        """``result`` as a weight, if it is a view of this one or this one in another type."""
+        layer, whole = self.source.layer, self.source.trained
+        if result.dtype == whole.dtype and torch._C._is_alias_of(result, whole):  # type: ignore[attr-defined]
+            return self.of(self.source, result)
+        if result.dtype != whole.dtype and result.is_floating_point() and result.is_cpu:
+            for transposed in (False, True):
+                if self._is_whole(transposed) and result.shape == self.plain.shape:
+                    return self.of(
+                        TrainableSource(layer, result.mT if transposed else result), result
+                    )
+        return None
 
-    def _look_up(self, indices: Tensor, _weight: Tensor, **options: Any) -> Tensor:
-        y = ops.embedding(indices, self.layer._packed(), self.shape[1], self.dtype)
-        plain = F.embedding(indices, self.layer._trained(), **options)
-        return with_weight_gradient(y, plain, gradients.unchanged)
+    @classmethod
+    @compiled_only_inline
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        for serve in (packed_product, _look_up):
+            if (result := serve(func, args, kwargs)) is not None:
+                return result
+        plain_args, plain_kwargs = tree_map_only(cls, lambda w: w.plain, (args, kwargs))
+        own = args[0] if args and isinstance(args[0], cls) else None
+        if own is not None and name in _OF_THE_PARAMETER:
+            leaf = own.plain if own.plain.is_leaf else own.source.layer._parameters["weight"]
+            return func(leaf, *args[1:], **kwargs)
+        if own is not None and (name == "copy_" or func == Tensor.data.__set__):  # type: ignore[attr-defined]
+            own._assign(args[1])
+            return own
+        if name in METADATA or (name in WRITES and (own is not None or not args)):
+            result = func(*plain_args, **plain_kwargs)
+            return own if own is not None and result is own.plain else result
+        if own is not None and (name in _VIEWS or name in CASTS):
+            results = tree_map_only(Tensor, own._derived, func(*plain_args, **plain_kwargs))
+            if all(result is not None for result in tree_leaves(results)):
+                return results
+        args, kwargs = tree_map_only(cls, cls._read, (args, kwargs))
+        return func(*args, **kwargs)
 
-    def _pool(self, indices: Tensor, _weight: Tensor, **options: Any) -> Tensor:
-        if is_nested(indices):
-            raise TypeError("a trainable EmbeddingBag takes no nested input; pass its offsets")
-        names = ("offsets", "mode", "per_sample_weights", "include_last_offset", "padding_idx")
-        table = self.layer._packed(), self.shape[1], self.dtype
-        y = ops.embedding_bag(indices, *table, *[options[name] for name in names])
-        if options["per_sample_weights"] is not None:  # y has their gradient already
-            options["per_sample_weights"] = options["per_sample_weights"].detach()
-        plain = F.embedding_bag(indices, self.layer._trained(), **options)
-        return with_weight_gradient(y, plain, gradients.unchanged)
 
+class TracedTrainableWeight(TracedWeight):
+    """For tracers and torch.func, whose tensors cannot become a subclass."""
 
-# These are about the parameter, and not about its values.
-_OF_THE_PARAMETER = frozenset("data grad requires_grad is_leaf register_hook".split())
-
-
-class TrainableWeight(TracedWeight):
     source: TrainableSource
 
     @classmethod
     def _use_otherwise(cls, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        is_ours = len(args) > 0 and isinstance(args[0], cls)
-        if is_ours and (name in _OF_THE_PARAMETER or name in WRITES):
-            weight = args[0].source.layer._by_output()
-            is_as_stored = args[0].transposed == is_transposed_linear(args[0].source.layer)
-            target = args[0].source.parameter() if is_as_stored else args[0]._oriented(weight)
-            return func(target, *args[1:], **kwargs)
-        is_table = len(args) == 2 and isinstance(args[1], cls)
-        if is_table and (lookup := args[1].source.lookup_for(func)) is not None:
-            return lookup(*args, **kwargs)
+        if (result := _look_up(func, args, kwargs)) is not None:
+            return result
+        if name in WRITES and len(args) > 0 and isinstance(args[0], cls):
+            raise RuntimeError(f"cannot trace {name}, which writes to a trainable layer's weight")
         return cls._with_values(func, args, kwargs)
 
-    @staticmethod
-    def _is_served(name: str) -> bool:
-        return name != "detach" and name not in _OF_THE_PARAMETER
+    @classmethod
+    def _detached(cls, weight: Any) -> Any:
+        source = TrainableSource(weight.source.layer, weight.source.trained.detach())
+        return traced_weight(source, weight.dtype, weight.transposed, cls)
