@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Builds the torch-free tester in several ways, and checks that each gives the committed digests.
 # Usage: scripts/test_isas.sh [STEP...]
-# Steps: gcc clang arm-gcc arm-clang simde asan tsan fuzz. The default is all that this host needs;
-# on Debian or Ubuntu, `install` fetches the tools. FUZZ_SECONDS sets the length of the fuzzer's run.
+# Steps: gcc clang arm-gcc arm-clang simde asan tsan fuzz. The default is all that this host needs,
+# less clang and arm-clang, since the sanitizers' builds check Clang's digests already.
+# On Debian or Ubuntu, `install` fetches the tools. FUZZ_SECONDS sets the length of the fuzzer's run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -31,8 +32,8 @@ check() { # label, the set that must be the last one available (or "any"), comma
 }
 
 check_arm() { # folder
-  check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester" &
-  check "$1, qemu with i8mm" neon_i8mm qemu-aarch64 -cpu max,sve=off,pauth=off "build/native/$1/tester"
+  check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester" --emulated &
+  check "$1, qemu with i8mm" neon_i8mm qemu-aarch64 -cpu max,sve=off,pauth=off "build/native/$1/tester" --emulated
   wait $!
   # That ran every set. A CPU in between has only to choose rightly.
   [ "$(qemu-aarch64 -cpu neoverse-n1 "build/native/$1/tester" --sets)" = "sets: portable neon neon_dot" ]
@@ -48,7 +49,7 @@ run_step() {
       build gcc g++ -O3
       check gcc any build/native/gcc/tester
       if [ "$(uname -m)" = x86_64 ]; then
-        check "gcc, qemu Nehalem" portable qemu-x86_64 -cpu Nehalem build/native/gcc/tester
+        check "gcc, qemu Nehalem" portable qemu-x86_64 -cpu Nehalem build/native/gcc/tester --emulated
       fi
       ;;
     clang) build clang clang++ -O2; check clang any build/native/clang/tester ;;
@@ -80,9 +81,9 @@ run_step() {
 }
 
 if [ $# -eq 0 ]; then
-  set -- gcc clang
+  set -- gcc
   if [ "$(uname -m)" = x86_64 ]; then
-    set -- "$@" arm-gcc arm-clang
+    set -- "$@" arm-gcc
     grep -qw avx512_vnni /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo || set -- "$@" simde
   fi
   set -- "$@" asan tsan fuzz

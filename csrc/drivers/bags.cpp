@@ -18,7 +18,8 @@ void pool_bags(const Cpu& cpu, const Table& table, const BagsCall& call) {
   const int64_t rows_each = std::ssize(call.indices) / bags + 1;
   const int64_t job_bags =
       std::min(ceil_div(kJobRows, rows_each), ceil_div(bags, cpu.threads.count));
-  const auto cycles = static_cast<double>(job_bags * rows_each * (20 + table.row_bytes / 4));
+  const int64_t row_cycles = 20 + table.row_bytes / 4;
+  const auto cycles = static_cast<double>(job_bags * rows_each * row_cycles);
   const int64_t ahead = ceil_div(kBytesAhead, table.row_bytes + 64);
   run_jobs(cpu.threads, ceil_div(bags, job_bags), cycles, [&](int64_t job) {
     const bool is_direct = call.y.dtype == Dtype::kFloat32;

@@ -134,7 +134,7 @@ Tensor run_convolution(const Tensor& given, const AnyProduct& weight, const Sett
                     dtype,
                     patches.input_pixels(),
                     channels,
-                    patches.input_pixels() > 1 ? *pixel_stride(x) : x.stride(0),
+                    patches.input_pixels() > 1 ? pixel_stride(x).value_or(0) : x.stride(0),
                     channels > 1 ? x.stride(1) : 1};
   convolve(current_cpu(), weight,
            {{image, x.size(0), x.stride(0)}, patches, groups, epilogue, last});

@@ -91,12 +91,10 @@ uint32_t QuantizedWeight::largest_row_norm(const Threads& threads) const {
   run_ranges(threads, outputs, 1, static_cast<double>(inputs) / 2, [&](Range part) {
     for (int64_t output = part.begin; output < part.end; ++output) {
       norms[output] = on_wide_vectors([&] {
-        const auto zero = static_cast<int8_t>(zero_points[output]);
-        // In this form the compiler finds the instruction for a sum of absolute differences.
-        const auto shifted = [](int8_t value) { return static_cast<uint8_t>(value ^ 0x80); };
+        // Not as a difference of unsigned bytes, which is faster: GCC 12 for Arm gets that wrong.
+        const int32_t zero = zero_points[output];
         uint32_t norm = 0;
-        for (const int8_t value : std::span(row(output), inputs))
-          norm += std::abs(shifted(value) - shifted(zero));
+        for (const int8_t value : std::span(row(output), inputs)) norm += std::abs(value - zero);
         return norm;
       });
     }

@@ -3,7 +3,7 @@
 // bytes and outputs. Those must agree between builds; the Python tests tie the same kernels to the
 // NumPy reference.
 //
-// Usage: tester [--concurrent | --sets]
+// Usage: tester [--concurrent | --emulated | --sets]
 #include <cfenv>
 #include <cmath>
 #include <future>
@@ -177,7 +177,15 @@ uint64_t seed_for(const Scheme& scheme, Shape shape) {
   return mix(mix(mix(seed, shape.m), shape.k), shape.n);
 }
 
-uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
+std::vector<int64_t> thread_counts(std::string_view option, Shape shape) {
+  if (option == "--concurrent") return {3};
+  if (option == "--emulated") return {2};  // an emulator takes very long to start a thread
+  if (shape.m == 70) return {1, 2, 3, 16, 64};
+  return {1, 2, 3, 16};
+}
+
+uint64_t check_scheme(const Scheme& scheme, std::string_view option) {
+  const bool concurrent = option == "--concurrent";
   const std::span<const KernelSet> sets = available_kernel_sets();
   uint64_t digest = 0;
   Tally tally;
@@ -186,8 +194,7 @@ uint64_t check_scheme(const Scheme& scheme, bool concurrent) {
     const uint64_t expected = Case(scheme, shape, seed, 1).run(sets.front(), 1, &tally);
     const Case test(scheme, shape, seed, 3);
     for (const KernelSet& set : sets) {
-      for (const int64_t threads : {1, 2, 3, 16, 64}) {
-        if (concurrent ? threads != 3 : threads == 64 && shape.m != 70) continue;
+      for (const int64_t threads : thread_counts(option, shape)) {
         const uint64_t actual =
             concurrent ? run_concurrently(test, set, threads) : test.run(set, threads);
         require(actual == expected, scheme.name, " at M = ", shape.m, ", K = ", shape.k,
@@ -206,10 +213,9 @@ void run_all(std::string_view option) {
   for (const KernelSet& set : available_kernel_sets()) std::cout << ' ' << set.name;
   std::cout << '\n' << std::hex << std::setfill('0');
   if (option == "--sets") return;
-  const bool concurrent = option == "--concurrent";
   check_that_threads_go_where_they_pay();
   for (const Scheme& scheme : schemes()) {
-    std::cout << std::setw(16) << check_scheme(scheme, concurrent) << ' ' << scheme.name << '\n';
+    std::cout << std::setw(16) << check_scheme(scheme, option) << ' ' << scheme.name << '\n';
   }
 }
 

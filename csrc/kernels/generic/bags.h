@@ -74,7 +74,8 @@ FLP_INLINE void pool_columns(const BagArgs& args, int64_t first, int64_t width) 
         F32& sum = sums[half][v];
         if constexpr (kTakesMax) {
           const F32 value = level * factor;
-          sum = (value > sum) | (magnitude_bits(value) > 0x7F800000) ? value : sum;  // NaN wins
+          const I32 wins = (value > sum) | (magnitude_bits(value) > 0x7F800000);  // NaN does too
+          sum = wins ? value : sum;
         } else {
           sum = fma(level, factor, sum);
         }
