@@ -32,8 +32,8 @@ check() { # label, the set that must be the last one available (or "any"), comma
 }
 
 check_arm() { # folder
-  check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester" --emulated &
-  check "$1, qemu with i8mm" neon_i8mm qemu-aarch64 -cpu max,sve=off,pauth=off "build/native/$1/tester" --emulated
+  check "$1, qemu Cortex-A53" neon qemu-aarch64 -cpu cortex-a53 "build/native/$1/tester" --two-threads &
+  check "$1, qemu with i8mm" neon_i8mm qemu-aarch64 -cpu max,sve=off,pauth=off "build/native/$1/tester" --two-threads
   wait $!
   # That ran every set. A CPU in between has only to choose rightly.
   [ "$(qemu-aarch64 -cpu neoverse-n1 "build/native/$1/tester" --sets)" = "sets: portable neon neon_dot" ]
@@ -49,7 +49,7 @@ run_step() {
       build gcc g++ -O3
       check gcc any build/native/gcc/tester
       if [ "$(uname -m)" = x86_64 ]; then
-        check "gcc, qemu Nehalem" portable qemu-x86_64 -cpu Nehalem build/native/gcc/tester --emulated
+        check "gcc, qemu Nehalem" portable qemu-x86_64 -cpu Nehalem build/native/gcc/tester --two-threads
       fi
       ;;
     clang) build clang clang++ -O2; check clang any build/native/clang/tester ;;
@@ -60,9 +60,9 @@ run_step() {
       ;;
     simde)
       build simde g++ "-O1 -DFAKELOWP_SANITIZING -DFAKELOWP_EMULATE_VNNI"
-      check "gcc, SIMDe" avx512 build/native/simde/tester
+      check "gcc, SIMDe" avx512 build/native/simde/tester --two-threads
       ;;
-    asan) build asan clang++ "$ASAN"; check "ASan and UBSan" any build/native/asan/tester ;;
+    asan) build asan clang++ "$ASAN"; check "ASan and UBSan" any build/native/asan/tester --two-threads ;;
     tsan)
       build tsan clang++ "$SANITIZE -fsanitize=thread"
       # TSan cannot place its shadow memory under some kernels' address randomization.

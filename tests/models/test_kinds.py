@@ -78,7 +78,7 @@ def test_kinds_that_a_config_cannot_serve():
         )
     summary = flp.summary(flp.convert(model, flp.Fp16Config(), kinds="all"))
     assert summary.layers[0].reason == "Fp16Config cannot serve the kind 'embedding'"
-    assert summary.modules[0].reason == "Fp16Config cannot serve the kind 'attention'"
+    assert (summary.modules[0].reason, summary.modules[0].config) == (None, flp.Fp16Config())
 
 
 def test_attention_alone_changes_only_last_bits_and_no_other_model(tmp_path):

@@ -3,7 +3,7 @@
 // bytes and outputs. Those must agree between builds; the Python tests tie the same kernels to the
 // NumPy reference.
 //
-// Usage: tester [--concurrent | --emulated | --sets]
+// Usage: tester [--concurrent | --two-threads | --sets]
 #include <cfenv>
 #include <cmath>
 #include <future>
@@ -179,7 +179,7 @@ uint64_t seed_for(const Scheme& scheme, Shape shape) {
 
 std::vector<int64_t> thread_counts(std::string_view option, Shape shape) {
   if (option == "--concurrent") return {3};
-  if (option == "--emulated") return {2};  // an emulator takes very long to start a thread
+  if (option == "--two-threads") return {2};  // for emulators and ASan, which are slow
   if (shape.m == 70) return {1, 2, 3, 16, 64};
   return {1, 2, 3, 16};
 }
