@@ -93,7 +93,7 @@ def opcheck_cases():
         "norm": ((x, X[0], X[1]), {}),
         "apply_function": ((X.t().requires_grad_(), "gelu"), {}),
         "rotary_tables": ((torch.arange(3), X[0]), {}),
-        "attention_weights": (torch.randn(2, 2, 3, 5, requires_grad=True),),
+        "attention_weights": ((heads.clone().requires_grad_(),), {"causal": True}),
         "attention": (
             (heads.clone().requires_grad_(), heads[:, :1], heads[:, 1:]),
             {"causal": True},
