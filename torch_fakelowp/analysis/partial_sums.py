@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..layers.experts import rows_by_slot
 from ..native.library import ops
 from ..schemes.base import Fp16Sums
 
 _BLOCK = 32  # products; every step divides it
 _SUMS_AT_ONCE = 1 << 20
 
-# a (..., M, K), b (..., K, N), and a bias of N.
+# An M by K matrix, a K by N one, and a bias of N.
 Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
@@ -74,7 +75,7 @@ def _of_convolution(x: Tensor, packed: Tensor, bias: Any, *settings: Any) -> Ite
 def _of_experts(
     x: Tensor, packed: Tensor, bias: Any, experts: Tensor, count: int, *_: Any
 ) -> Iterator[Operands]:
-    rows = x if x.dim() == 3 else x[:, None].expand(-1, experts.shape[1], -1)
+    rows = rows_by_slot(x, experts)
     biases = [None] * count if bias is None else bias.chunk(count)
     for expert, weight in enumerate(ops.unpack(packed).chunk(count)):
         yield rows[experts == expert], weight.T, biases[expert]

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from ..conversion.kinds.conv import CONVOLUTIONS
 from ..layers.packed import PackedModule
 from ..layers.stand_ins import original_type
+from ..layers.traced_weight import name_of
 from .puppets import Puppets
 
 # These return one tensor, whichever way their operands are laid out. The first kind gives it as
@@ -88,7 +89,7 @@ class _Symbol(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = name_of(func)
         symbol = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         if name in ("ndim", "dim") and symbol.known_dimensions:
             return symbol.known_dimensions

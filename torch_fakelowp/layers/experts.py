@@ -14,6 +14,10 @@ from torch import Tensor, nn
 from .packed import PackedModule
 
 
+def rows_by_slot(x: Tensor, experts: Tensor) -> Tensor:
+    return x if x.dim() == 3 else x[:, None].expand(-1, experts.shape[1], -1)
+
+
 def add_shares(results: Tensor, shares: Tensor, experts: Tensor, count: int) -> Tensor:
     """In the operator's order, which is by expert."""
     dtype = torch.promote_types(results.dtype, torch.float32)
@@ -34,7 +38,7 @@ class ExpertsLinear(nn.Module):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor, experts: Tensor, shares: Tensor | None = None) -> Tensor:
-        rows = x if x.dim() == 3 else x[:, None].expand(-1, experts.shape[1], -1)
+        rows = rows_by_slot(x, experts)
         biases: Any = (
             [None] * self.num_experts if self.bias is None else self.bias.chunk(self.num_experts)
         )

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
+from ..experts import rows_by_slot
+
 # From the result's gradient and the saved inputs, the weight's gradient.
 Rule = Callable[..., Tensor]
 
@@ -58,5 +60,5 @@ def of_convolution(shape: tuple[int, ...], settings: Any, grad: Tensor, x: Tenso
 
 
 def of_experts(count: int, grad: Tensor, x: Tensor, experts: Tensor) -> Tensor:
-    rows = x if x.dim() == 3 else x[:, None].expand(-1, experts.shape[1], -1)
+    rows = rows_by_slot(x, experts)
     return torch.stack([of_linear(grad[experts == i], rows[experts == i]) for i in range(count)])
