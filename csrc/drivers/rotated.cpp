@@ -139,6 +139,7 @@ void run_task(const KernelSet& kernels, const Input& input, QuantizedRows::Prolo
   const bool is_wide = !sums_fit_32_bits(call, all.row_norm);
   const bool splits = !is_wide && kernels.integer.split_rows != nullptr &&
                       !(all.are_int4 && parts.slab_rows() == 1);
+  const int tile_rows = kernels.integer.multiply_rotated.tuning.tile.rows;
   Scratch scratch;
   QuantizedRows x(
       kernels.integer, call,
@@ -149,7 +150,7 @@ void run_task(const KernelSet& kernels, const Input& input, QuantizedRows::Prolo
     for (const RotatedProduct& product : products) {
       prologue.factors = product.weight->factors.bytes;
       if (x.load(slab, prologue) && splits) {
-        kernels.integer.split_rows(x.bytes(slab.size()), all.octet_square);
+        kernels.integer.split_rows(x.bytes(slab.size()), tile_rows, all.octet_square);
       }
       const Range outputs = all.share_of(*product.weight, panels);
       if (outputs.size() == 0) continue;

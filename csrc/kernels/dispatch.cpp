@@ -19,12 +19,8 @@ std::vector<KernelSet> find_kernel_sets() {
   if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_avx_vnni()) sets.push_back(avx_vnni_kernels());
 #endif
 #ifdef FAKELOWP_HAS_AVX512
-  if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_avx512_vnni()) {
-    sets.push_back(avx512_kernels());
-  } else if (cpu_has_avx512()) {  // Skylake, where only the integer kernels lack an instruction
-    const KernelSet wide = avx512_kernels();
-    sets.push_back({"avx512_floats", avx2_kernels().integer, wide.floating, wide.store});
-  }
+  if (!kEmulatesVnni && cpu_has_avx512()) sets.push_back(avx512bw_kernels());
+  if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_avx512_vnni()) sets.push_back(avx512_kernels());
 #endif
 #ifdef FAKELOWP_HAS_NEON
   sets.push_back(neon_kernels());

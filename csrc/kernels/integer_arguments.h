@@ -88,7 +88,7 @@ struct ScaledArgs {
   StoreArgs store;
 };
 
-// A row of bytes after `split_rows`; x86/split_rows.h explains the parts.
+// A row of bytes after `split_rows`; x86/split_sums.h explains the parts.
 struct SplitRow {
   struct Summary {
     uint32_t leftover_bytes;

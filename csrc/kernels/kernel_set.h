@@ -42,7 +42,7 @@ struct IntegerKernels {
   // `multiply_bytes` for rotated rows, with the results scaled and stored straight from registers.
   // If the set has `split_rows`, the rows of bytes have to pass through that first.
   ProductKernel<ScaledArgs> multiply_rotated;
-  void (*split_rows)(Sheet<uint8_t> rows, uint32_t largest_octet_square);
+  void (*split_rows)(Sheet<uint8_t> rows, int tile_rows, uint32_t largest_octet_square);
 
   // For four-bit codes: `multiply_rotated` on one row that is not split, or int8 panels for more.
   void (*multiply_codes)(const ScaledArgs& args);

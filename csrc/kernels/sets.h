@@ -26,6 +26,7 @@ namespace fakelowp {
 KernelSet portable_kernels();
 KernelSet avx2_kernels();
 KernelSet avx_vnni_kernels();
+KernelSet avx512bw_kernels();
 KernelSet avx512_kernels();
 KernelSet neon_kernels();
 KernelSet neon_dot_kernels();

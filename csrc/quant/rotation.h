@@ -27,7 +27,7 @@ constexpr int64_t kLongestRun = 128;
 constexpr int64_t kShortestRun = 32;
 
 // Of each 16 inputs, the first two of every four make one octet, and the rest another. AVX2 sums an
-// octet in 16 bits, which is faster the smaller the weights' octets are (kernels/x86/split_rows.h).
+// octet in 16 bits, which is faster the smaller the weights' octets are (kernels/x86/split_sums.h).
 constexpr int64_t kOctetSpan = 16;
 
 // One for each padded input. Layers that read the same x may share those of their stacked weights.

@@ -28,8 +28,10 @@ int64_t multiply_floats(int64_t rounds, int wide, int threads) {
 int64_t multiply_bytes(int64_t rounds, int wide, int vnni, int threads) {
   const int64_t products = rounds * 12 * (wide != 0 ? 64 : 32);
 #pragma omp parallel num_threads(threads) firstprivate(rounds)
-  if (wide != 0) {
+  if (wide != 0 && vnni != 0) {
     REPEAT(TWELVE("vpdpbusd", "zmm"));
+  } else if (wide != 0) {
+    REPEAT(TWELVE("vpmaddubsw", "zmm"));
   } else if (vnni != 0) {
 #ifdef AVX_VNNI  // older assemblers lack it
     REPEAT(TWELVE("%{vex%} vpdpbusd", "ymm"));

@@ -40,8 +40,8 @@ class Limits:
 
     def peaks(self, threads: int) -> dict[str, Call]:
         """Each thread of a call makes the number of products that ``products`` gives."""
-        arguments = (ctypes.c_int64(ROUNDS), int(flp.isa() == "avx512"))
-        vnni = int(flp.isa() == "avx_vnni")
+        arguments = (ctypes.c_int64(ROUNDS), int(flp.isa().startswith("avx512")))
+        vnni = int(flp.isa() in ("avx_vnni", "avx512"))
         return {
             "float peak": partial(self._library.multiply_floats, *arguments, threads),
             "int8 peak": partial(self._library.multiply_bytes, *arguments, vnni, threads),
@@ -49,7 +49,7 @@ class Limits:
 
     @staticmethod
     def available() -> bool:
-        return flp.isa() in ("avx2", "avx_vnni", "avx512")
+        return flp.isa().startswith("avx")
 
     def reading(self, packed: Tensor, threads: int) -> Call:
         address, size = ctypes.c_void_p(packed.data_ptr()), ctypes.c_int64(packed.numel())

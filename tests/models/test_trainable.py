@@ -170,7 +170,27 @@ def test_tracing_compiling_and_exporting(name, fullgraph):
             *(torch.autograd.grad(loss_of(each, x), parameters) for each in (compiled, chip))
         )
         step(chip, x)
-    assert "freeze" in error_of(torch.jit.script, chip)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Linear(32, 8), (3, 32)),
+        (lambda: nn.Sequential(nn.Conv1d(4, 8, 3), nn.ReLU(), nn.Linear(30, 8)), (2, 4, 32)),
+        (lambda: nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), (2, 5, 32)),
+    ],
+)
+def test_scripting_gives_the_frozen_model_and_leaves_this_one_training(make, shape):
+    chip, x = flp.convert(make().eval(), kinds="all", trainable=True), torch.randn(shape)
+    for each in (chip, copy.deepcopy(chip), pickle.loads(pickle.dumps(chip))):
+        step(each, x)
+        modules = list(each.modules())
+        with torch.no_grad():
+            assert_same_bits(torch.jit.script(each)(x), each(x))
+        assert "freeze" in error_of(torch.jit.script, nn.Sequential(each))
+        assert list(each.modules()) == modules
+    assert b"fakelowp" not in pickle.dumps(flp.to_float(chip))
+    assert b"freezing" not in pickle.dumps(flp.convert(chip))
 
 
 def test_a_weight_is_packed_again_only_when_it_has_changed():

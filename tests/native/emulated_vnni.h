@@ -3,6 +3,10 @@
 
 #include <immintrin.h>
 
+#include <array>
+#include <cmath>
+#include <cstdint>
+
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
@@ -45,6 +49,19 @@ inline __m512i cvttps_epi32(__m512 floats) {
       .joined();
 }
 
+inline __m512 cvt_roundepi32_ps(__m512i integers, int /*toward zero*/) {
+  std::array<float, 16> floats{};
+  for (int lane = 0; const double exact : __builtin_bit_cast(std::array<int32_t, 16>, integers)) {
+    const auto nearest = static_cast<float>(exact);
+    floats[lane++] = std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0F) : nearest;
+  }
+  return __builtin_bit_cast(__m512, floats);
+}
+
+inline __m512 range_ps(__m512 a, __m512 b, int /*larger magnitude*/) {
+  return _mm512_max_ps(_mm512_abs_ps(a), _mm512_abs_ps(b));
+}
+
 template <typename Vector>
 Vector vpdpbusd(Vector sums, Vector a, Vector b) {
   if constexpr (sizeof(Vector) == 64) {
@@ -65,6 +82,8 @@ Vector vpdpwssd(Vector sums, Vector a, Vector b) {
 
 }  // namespace emulated
 
+#undef _mm512_cvt_roundepi32_ps
+#undef _mm512_range_ps
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
@@ -75,3 +94,5 @@ Vector vpdpwssd(Vector sums, Vector a, Vector b) {
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph emulated::cvtps_ph
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
+#define _mm512_cvt_roundepi32_ps emulated::cvt_roundepi32_ps
+#define _mm512_range_ps emulated::range_ps

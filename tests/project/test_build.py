@@ -17,7 +17,7 @@ NEEDS = {
     "portable": set(),
     "avx2": AVX2,
     "avx_vnni": AVX2 | {"avx_vnni"},
-    "avx512_floats": AVX512,
+    "avx512bw": AVX512,
     "avx512": AVX512 | {"avx512_vnni"},
     "neon": {"asimd"},
     "neon_dot": {"asimddp"},
@@ -30,8 +30,6 @@ def test_every_set_that_the_system_says_the_cpu_can_run_is_available():
     listed = re.search(r"^(?:flags|Features)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     flags = set(listed[1].split())
     expected = [name for name, needs in NEEDS.items() if needs <= flags]
-    if "avx512" in expected:
-        expected.remove("avx512_floats")
     assert flp.available_isas() == expected
 
 

@@ -1,15 +1,25 @@
 """Turns trainable layers into packed ones with the same bits."""
 
+import sys
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from ..layers.trainable.layer import CANNOT_SCRIPT, Trainable
 from ..layers.trainable.loans import end_loans
 from .copying import copy_model
 from .finding import FoundLayer, Survey
 from .planning import Plan, Swap, weights_to_drop
 from .swapping import carry_out, finish_hosts
+
+# torch.jit.script compiles what this returns, in the place of the module that has it.
+SCRIPT_HOOK = "__prepare_scriptable__"
+
+
+def _trains(model: nn.Module) -> bool:
+    return any(isinstance(module, Trainable) for module in model.modules())
 
 
 def freeze(survey: Survey, layers: Collection[FoundLayer], inplace: bool) -> nn.Module:
@@ -31,6 +41,9 @@ def freeze(survey: Survey, layers: Collection[FoundLayer], inplace: bool) -> nn.
         end_loans(model.get_submodule(names[0]))
     model = carry_out(plan, model, packed)
     finish_hosts(plan, model)
+    for module in model.modules():
+        if SCRIPT_HOOK in vars(module) and not _trains(module):
+            del vars(module)[SCRIPT_HOOK]
     return model
 
 
@@ -39,3 +52,18 @@ def frozen(model: nn.Module) -> nn.Module:
     survey = Survey(model)
     layers = [found for found in survey.layers if found.trainable]
     return freeze(survey, layers, inplace=False) if layers else model
+
+
+def _frozen_for_script(model: nn.Module) -> nn.Module:
+    """torch recurses into a module's parts, and stores what they return in the user's own module.
+
+    So only the outermost module can answer with a copy.
+    """
+    is_part = sys._getframe(1).f_code is sys._getframe(2).f_code
+    if is_part and _trains(model):
+        raise RuntimeError(CANNOT_SCRIPT)
+    return frozen(model)
+
+
+def script_as_frozen(model: nn.Module) -> None:
+    vars(model)[SCRIPT_HOOK] = partial(_frozen_for_script, model)

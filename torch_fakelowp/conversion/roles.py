@@ -24,6 +24,7 @@ from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import LENDS, end_loans
 from ..schemes import config_from_dict
 from .finding import Survey
+from .freezing import SCRIPT_HOOK
 from .kinds.attention import AttentionKind
 from .planning import Roles
 from .swapping import put
@@ -139,6 +140,7 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
 def take_back_roles(model: nn.Module) -> None:
     for module in list(model.modules()):
         vars(module).pop(_LEFT, None)
+        vars(module).pop(SCRIPT_HOOK, None)
         end_loans(module)
         if isinstance(module, StandIn):
             module._hand_back()

@@ -13,6 +13,7 @@ from ..layers.trainable.layer import Trainable, TrainableExperts
 from ..layers.trainable.loans import lend
 from ..schemes import config_from_dict
 from .finding import REASON, FoundLayer, Survey
+from .freezing import script_as_frozen
 from .kinds import EVERY_KIND
 from .planning import Swap, hosts_to_open
 from .swapping import replace_module
@@ -49,3 +50,4 @@ def make_trainable(model: nn.Module, role: Mapping[str, Any]) -> None:
         vars(layer).pop(REASON, None)
         layer._name = found.name
         layer._configure(config_from_dict(role[found.name]))
+    script_as_frozen(model)

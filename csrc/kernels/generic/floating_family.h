@@ -20,12 +20,6 @@ ProductKernel<PanelArgs> fused_kernel() {
   return {multiply_panels<FusedArithmetic<kStorage>, Set::kFloats.tile>, Set::kFloats};
 }
 
-template <typename Set, template <bool> typename Arithmetic>
-HalfSumKernels half_sum_kernels() {
-  return {.chunked = {multiply_panels<Arithmetic<false>, Set::kHalfSums.tile>, Set::kHalfSums},
-          .unchunked = {multiply_panels<Arithmetic<true>, Set::kHalfSums.tile>, Set::kHalfSums}};
-}
-
 template <Dtype kStorage>
 HeadReader head_reader() {
   return {copy_rows<kStorage>, make_panels<kStorage>};
@@ -33,14 +27,17 @@ HeadReader head_reader() {
 
 template <typename Set>
 FloatingKernels floating_kernels() {
+  constexpr Tuning kHalves = Set::kHalfSums;
   return {
       .round_to_half = round_to_half,
       .store_halves = store_halves,
       .multiply_float32 = fused_kernel<Set, Dtype::kFloat32>(),
       .multiply_float16 = fused_kernel<Set, Dtype::kFloat16>(),
       .multiply_bfloat16 = fused_kernel<Set, Dtype::kBFloat16>(),
-      .half_sums = half_sum_kernels<Set, HalfArithmetic>(),
-      .bounded_half_sums = half_sum_kernels<Set, BoundedHalfArithmetic>(),
+      .half_sums = {{multiply_panels<HalfArithmetic<false>, kHalves.tile>, kHalves},
+                    {multiply_panels<HalfArithmetic<true>, kHalves.tile>, kHalves}},
+      .bounded_half_sums = {{multiply_bounded_halves<false, kHalves.tile>, kHalves},
+                            {multiply_bounded_halves<true, kHalves.tile>, kHalves}},
       .multiply_tensor_core = {multiply_tensor_core<Set::kTensorCore.tile.rows>, Set::kTensorCore},
       .normalize = normalize,
       .head_readers = {head_reader<Dtype::kFloat32>(), head_reader<Dtype::kFloat16>(),

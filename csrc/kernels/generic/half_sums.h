@@ -2,10 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 #include <cstdint>
 
+#include "base/float_environment.h"
 #include "base/narrow_float.h"
 #include "kernels/floating_arguments.h"
+#include "kernels/generic/floating.h"
 #include "kernels/simd/primitives.h"
 
 FLP_BEGIN_SET_CODE
@@ -60,12 +63,15 @@ struct HalfArithmetic {
   FLP_INLINE static F32 fold(F32 total, F32 sum) { return to_half(flush(total) + sum); }
 };
 
-// The same bits without conversions, provided that all is finite and nothing overflows.
+// The same bits without conversions, provided that all is finite and nothing overflows. It has to
+// run under FlushingArithmetic.
+//
 // Both roundings rest on one fact: the last place of 8192 v in float32 is that of v in fp16.
+// Products are scaled so that fp16's smallest normal is float32's, and the processor then flushes
+// them at no cost.
 template <bool kFlushSums>
 struct BoundedHalfArithmetic : HalfArithmetic<kFlushSums> {
-  // 8192 times the least product that rounds up to the smallest normal, and so is not flushed.
-  static constexpr uint32_t kLeastShift = bits_of(8192 * (kHalfMinNormal - 0x1p-25F));
+  static constexpr float kScale = FLT_MIN / kHalfMinNormal;
 
   struct Weights {
     F32 value;
@@ -74,22 +80,30 @@ struct BoundedHalfArithmetic : HalfArithmetic<kFlushSums> {
 
   FLP_INLINE static Weights load_weights(const uint8_t* source) {
     const F32 value = HalfArithmetic<kFlushSums>::load_weights(source);
-    return {value, value * 8192.0F};
+    return {value * kScale, value * (8192 * kScale)};
   }
 
   FLP_INLINE static F32 add(F32 sum, F32 x, Weights w) {
     // A product has 22 bits, so `shift` is an even number of last places and ties go to even.
     // Any shift in [0.5, 1) rounds as for subnormals; 0.75 stays inside with either sign.
-    const I32 magnitude = magnitude_bits(x * w.shifted);
-    const auto shift = as<F32>(max(magnitude, as<I32>(splat(0.75F))));
-    const F32 unflushed = fma(x, w.value, shift) - shift;
-    const F32 product = magnitude > int32_t{kLeastShift - 1} ? unflushed : F32{};
+    const F32 shift = magnitude_at_least(x * w.shifted, splat(0.75F * kScale));
+    const F32 product = fma(x, w.value, shift) - shift;
     // 8192 v - fl(8191 v) is v rounded to 11 bits. (With 8193, a v just under a power of two would
     // round at the wrong place.) A subnormal sum is exact, and has fewer bits than that.
-    const F32 exact = sum + product;
+    const F32 exact = fma(product, splat(1 / kScale), sum);
     const F32 rounded = fma(exact, splat(8192.0F), exact * -8191.0F);
     return kFlushSums ? flush(rounded) : rounded;
   }
 };
+
+template <bool kFlushSums, TileShape kTile>
+void multiply_bounded_halves(const PanelArgs& args) {
+  if constexpr (kCanFlushToZero) {
+    const FlushingArithmetic flushing;
+    multiply_panels<BoundedHalfArithmetic<kFlushSums>, kTile>(args);
+  } else {
+    multiply_panels<HalfArithmetic<kFlushSums>, kTile>(args);
+  }
+}
 
 FLP_END_SET_CODE

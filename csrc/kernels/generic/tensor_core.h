@@ -20,14 +20,17 @@ constexpr int32_t kSpecialExponent = 2000;
 constexpr int32_t kNoExponent = kZeroExponent - kSpecialExponent;  // for an odd count's spare half
 // Within this of 0, nothing in a step overflows or underflows float32.
 constexpr int32_t kSafeExponent = 90;
+// The exponents of x carry float32's bias, so that a product's compares directly with a sum's bits.
+constexpr int32_t kBias = 127;
 
 FLP_INLINE I32 exponents_of(F32 values, int32_t least) {
   const I32 magnitude = magnitude_bits(values);
-  const I32 finite = max((magnitude >> 23) - 127, I32{} + least);
+  const I32 finite = max((magnitude >> 23) - kBias, I32{} + least);
   return magnitude == 0 ? kZeroExponent : magnitude > 0x7F7FFFFF ? kSpecialExponent : finite;
 }
 
-FLP_INLINE F32 power_of_two(I32 exponent) { return as<F32>(as<U32>(exponent + 127) << 23); }
+FLP_INLINE F32 power_of_two(I32 biased) { return as<F32>(as<U32>(biased) << 23); }
+FLP_INLINE F32 inverse_of_power(F32 power) { return as<F32>((2U * kBias << 23) - as<U32>(power)); }
 
 // A step's weights for one panel, decoded once for all rows.
 struct StepWeights {
@@ -67,19 +70,23 @@ struct StepWeights {
   }
 };
 
-// Adds C onto the products' units and rounds the sum. Sets `unsafe` where that cannot be trusted.
-FLP_INLINE F32 round_step(const TensorCoreStep& step, U32 products, U32 c, I32 exponent,
-                          I32& unsafe) {
-  const U32 sum = products + c;  // the products alone always fit
-  const auto magnitude = as<I32>(as<I32>(sum) < 0 ? -sum : sum);
-  unsafe |= as<I32>((sum ^ products) & (sum ^ c)) | magnitude;
-  // With the first bit that float32 drops cleared, converting rounds toward zero.
-  const F32 truncated = to_float(magnitude & ~(magnitude >> 24) & INT32_MAX);
-  const U32 bits = as<U32>(truncated) | (sum & 0x80000000U);
-  const F32 unit = power_of_two(exponent - step.fraction_bits);
-  if (!step.half_sums) return as<F32>(bits & step.sum_mask()) * unit;
-  const I32 inexact = truncate(truncated) != magnitude;
-  return to_half(as<F32>(bits | as<U32>(inexact) >> 31) * unit);
+// The biased exponent that a step aligns to, given two of its products' in each lane, and C. An
+// infinity or NaN in C needs no care, since its exponent is unsafe anyway.
+FLP_INLINE I32 step_exponent(const TensorCoreStep& step, I16 pairs, F32 c) {
+  const I32 of_products = as<I32>(max(pairs, as<I16>(as<U32>(pairs) << 16))) >> 16;
+  const I32 of_c = max(magnitude_bits(c) >> 23, I32{} + (step.sum_min_exponent() + kBias));
+  const I32 largest = magnitude_bits(c) != 0 ? max(of_products, of_c) : of_products;
+  const I32 floored = max(largest, I32{} + (step.least_exponent + kBias));
+  return largest > kZeroExponent / 2 ? floored : I32{} + kBias;  // zeros alone align to anything
+}
+
+// Rounds a step's sum, which is in units of 1 / gain.
+FLP_INLINE F32 round_step(const TensorCoreStep& step, I32 sum, F32 gain) {
+  const F32 truncated = to_float_toward_zero(sum);
+  const auto bits = as<U32>(truncated);
+  if (!step.half_sums) return as<F32>(bits & step.sum_mask()) * inverse_of_power(gain);
+  const I32 inexact = truncate(truncated) != sum;
+  return to_half(as<F32>(bits | as<U32>(inexact) >> 31) * inverse_of_power(gain));
 }
 
 // One step for kRows rows of one panel.
@@ -100,22 +107,15 @@ FLP_INLINE void add_step(const TensorCoreStep& step, const StepWeights& w, const
       pairs[i] = max(pairs[i], of_x + load<I16>(&w.exponents[k / 2][column(i)]));
     }
   }
-  I32 largest[kVectors];
-  FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
-    const I32 of_products = as<I32>(max(pairs[i], as<I16>(as<U32>(pairs[i]) << 16))) >> 16;
-    const F32 c = load<F32>(sums + row(i) * stride + column(i));
-    largest[i] = max(of_products, exponents_of(c, step.sum_min_exponent()));
-  }
-
-  I32 unsafe = {};
+  U32 farthest = {};  // above the least safe exponent; one below that wraps around
   F32 gains[kVectors];
   FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
-    const I32 exponent =
-        largest[i] < kZeroExponent / 2 ? 0 : max(largest[i], I32{} + step.least_exponent);
-    unsafe |= (kSafeExponent - exponent) | (kSafeExponent + exponent);
-    largest[i] = exponent;
-    gains[i] = power_of_two(step.fraction_bits - exponent);
+    const F32 c = load<F32>(sums + row(i) * stride + column(i));
+    const I32 exponent = step_exponent(step, pairs[i], c);
+    farthest = max(farthest, as<U32>(exponent - (kBias - kSafeExponent)));
+    gains[i] = power_of_two(2 * kBias + step.fraction_bits - exponent);
   }
+  I32 unsafe = farthest > 2 * kSafeExponent;
 
   U32 units[kVectors] = {};
   for (int64_t k = 0; k < w.count; ++k) {
@@ -128,7 +128,9 @@ FLP_INLINE void add_step(const TensorCoreStep& step, const StepWeights& w, const
   F32 results[kVectors];
   FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
     const auto c = as<U32>(truncate(load<F32>(sums + row(i) * stride + column(i)) * gains[i]));
-    results[i] = round_step(step, units[i], c, largest[i], unsafe);
+    const U32 sum = units[i] + c;
+    unsafe |= as<I32>((sum ^ units[i]) & (sum ^ c));  // it overflowed; the products alone cannot
+    results[i] = round_step(step, as<I32>(sum), gains[i]);
   }
   if (!any_negative(unsafe)) [[likely]] {
     FLP_UNROLL for (int i = 0; i < kVectors; ++i) {
@@ -162,7 +164,7 @@ void multiply_tensor_core(const TensorCoreArgs& arguments) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t at = row * args.x_stride; at < row * args.x_stride + args.depth; at += kLanes) {
       const I32 exponents = exponents_of(load<F32>(args.x + at), step.input_min_exponent);
-      store(x_exponents + at, __builtin_convertvector(exponents, Narrow));
+      store(x_exponents + at, __builtin_convertvector(exponents + kBias, Narrow));
     }
   }
   StepWeights w;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/simd/composed.h"
 #include "kernels/simd/contract.h"
 #include "kernels/simd/x86_shuffles.h"
 

@@ -20,6 +20,10 @@ FLP_BEGIN_SET_CODE
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c);
 // Toward zero. Out of range, a lane may hold anything.
 FLP_INLINE I32 truncate(F32 values);
+// Toward zero, and so exact up to 2^24.
+FLP_INLINE F32 to_float_toward_zero(I32 values);
+// The larger of |values| and `least`, for finite values and a positive `least`.
+FLP_INLINE F32 magnitude_at_least(F32 values, F32 least);
 // float16 to float32, and back with ties to even. Subnormals are kept; a NaN may change payload.
 inline F32 widen_halves(Narrow halves);
 inline Narrow narrow_to_halves(F32 floats);

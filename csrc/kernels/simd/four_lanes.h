@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/unaligned.h"
+#include "kernels/simd/composed.h"
 #include "kernels/simd/contract.h"
 
 FLP_BEGIN_SET_CODE

@@ -11,6 +11,7 @@
 #include "kernels/generic/integer_family.h"
 #include "kernels/generic/store_family.h"
 #include "kernels/x86/split_rows.h"
+#include "kernels/x86/split_sums.h"
 
 namespace fakelowp {
 namespace {
@@ -34,7 +35,7 @@ struct Avx2 {
 KernelSet avx2_kernels() {
   IntegerKernels integer = integer_kernels<Avx2>();
   integer.multiply_rotated = {multiply_scaled<SplitSums<Avx2::kRotated.tile>>, Avx2::kRotated};
-  integer.split_rows = split_rows<Avx2::kRotated.tile.rows>;
+  integer.split_rows = split_rows;
   return {"avx2", integer, floating_kernels<Avx2>(), store_kernels()};
 }
 

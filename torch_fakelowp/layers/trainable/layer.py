@@ -31,6 +31,10 @@ from .source import TrainableSource
 from .weight import TracedTrainableWeight, TrainableWeight
 
 TRAINABLE = "trainable"
+CANNOT_SCRIPT = (
+    "TorchScript takes a trainable model only whole, as convert returned it. To script a part of "
+    "one, or a module around it, freeze that first with torch_fakelowp.convert(module)"
+)
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,7 @@ class Trainable(StandIn):
         self._configure(self.config)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        raise RuntimeError(
-            "TorchScript cannot train a converted layer; freeze the model first, with "
-            "torch_fakelowp.convert(model), or trace it"
-        )
+        raise RuntimeError(CANNOT_SCRIPT)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"config={self.config}, trainable"]))

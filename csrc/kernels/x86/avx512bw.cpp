@@ -1,0 +1,47 @@
+// AVX-512 without VNNI, as on Skylake. It has the float kernels of the VNNI set, and the integer
+// kernels of AVX2, of which it widens those that whole models spend their time in.
+#include "kernels/sets.h"
+
+#ifdef FAKELOWP_HAS_AVX512
+
+#define FLP_LANES 16
+#define FLP_PRIMITIVES "kernels/simd/avx512bw.h"
+#define FLP_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own intrinsics
+#endif
+
+#include "kernels/generic/bands.h"
+#include "kernels/generic/int4.h"
+#include "kernels/generic/int8_tiles.h"
+#include "kernels/generic/quantize.h"
+#include "kernels/generic/rotate.h"
+#include "kernels/x86/split_sums.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr Tuning kRotated = {.tile = {6, 2}, .products_per_cycle = 45};
+constexpr Tuning kBands = {.tile = {6, 2}, .products_per_cycle = 45};
+
+}  // namespace
+
+KernelSet avx512bw_kernels() {
+  KernelSet set = avx512_kernels();
+  set.name = "avx512bw";
+  set.integer = avx2_kernels().integer;
+  set.integer.measure_row = measure_row;
+  set.integer.quantize_bytes = quantize_bytes;
+  set.integer.quantize_bands = quantize_bands;
+  set.integer.rotate_row = rotate_row;
+  set.integer.multiply_bands = {multiply_sums<BandSums<kBands.tile>>, kBands};
+  set.integer.multiply_rotated = {multiply_scaled<SplitSums<kRotated.tile>>, kRotated};
+  set.integer.multiply_codes = multiply_codes;
+  set.integer.expand_codes = expand_codes;
+  return set;
+}
+
+}  // namespace fakelowp
+
+#endif
