@@ -44,9 +44,12 @@ void PanelProduct::start(Range rows, Range columns) {
 
 Sheet<float> PanelProduct::rows_of(const Input& x, Range k, bool copy) {
   x_.columns = k.size();
-  // A few rows, or short ones, cannot crowd each other out of the cache.
+  // A few rows, or short ones, cannot crowd each other out of the cache. Nor can rows that lie back
+  // to back at an uneven stride, as gathered patches do.
+  const bool are_spread = x_.rows <= tile_rows_ || x.row_stride <= kSlabDepth / 2 ||
+                          (x.row_stride == k.size() && x.row_stride % (kSlabDepth / 2) != 0);
   const bool is_in_place = x.has_float_rows() && (x.picked_rows == nullptr || x_.rows == 1);
-  if (!copy && is_in_place && (x_.rows <= tile_rows_ || x.row_stride <= kSlabDepth / 2)) {
+  if (!copy && is_in_place && are_spread) {
     auto* first = static_cast<float*>(const_cast<void*>(x.address(rows_.begin, k.begin)));
     return {first, x_.rows, x_.columns, x.row_stride};
   }

@@ -81,7 +81,7 @@ struct Patches {
         std::memcpy(place, pixels.row(stretch.pixel), stretch.taps * channels * sizeof(Value));
       } else {
         for (int64_t tap = 0; tap < stretch.taps; ++tap) {
-          std::copy_n(pixels.row(stretch.pixel + tap), channels, place + tap * channels);
+          copy_pixel(pixels.row(stretch.pixel + tap), channels, place + tap * channels);
         }
       }
     });
@@ -92,6 +92,17 @@ struct Patches {
   Axis columns;
 
  private:
+  // A group's channels are often one cache line, which takes less time to copy than a call does.
+  template <typename Value>
+  static void copy_pixel(const Value* pixel, int64_t channels, Value* target) {
+    constexpr size_t kLine = 64;
+    if (channels * sizeof(Value) == kLine) {
+      std::memcpy(target, pixel, kLine);
+    } else {
+      std::copy_n(pixel, channels, target);
+    }
+  }
+
   // The first pixel of the input's line that a line of the output sees with a line of the kernel.
   int64_t start_of(int64_t line, int64_t kernel_line) const {
     const auto position = [](const Axis& axis, int64_t output, int64_t tap) {

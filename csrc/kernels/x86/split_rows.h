@@ -55,6 +55,16 @@ FLP_INLINE U32 pairs_that_overflow(U32 x, uint16_t limit) {
   }
 }
 
+// Both rules at once, and quickly. A byte of -128 has its square overestimated.
+FLP_INLINE bool obeys_rules(U32 x, uint16_t limit) {
+  const auto magnitudes = as<U32>(_mm256_abs_epi8(raw(x)));
+  const U16 norms = across_octets<SaturatingSum>(multiply_pairs(magnitudes, magnitudes));
+  const __m256i pairs = _mm256_abs_epi16(raw(pair_sums(x)));
+  const __m256i excess = _mm256_subs_epu16(raw(norms), raw(U16{} + limit)) |
+                         _mm256_subs_epu16(pairs, raw(U16{} + 128));
+  return _mm256_testz_si256(excess, excess) != 0;
+}
+
 class LeftoverList {
  public:
   FLP_INLINE explicit LeftoverList(uint8_t* start) : start_(start), end_(start) {}
@@ -87,15 +97,17 @@ inline SplitRow::Summary split_row(uint8_t* row, SplitRow layout, uint16_t limit
   LeftoverList leftovers(row + layout.leftovers());
   for (int64_t k = 0; k < layout.inputs; k += kBandDepth) {
     auto x = load<U32>(row + k);
-    const U32 saturating = bytes_that_saturate(x);
-    const U32 overflowing = pairs_that_overflow(x ^ saturating, limit);
-    leftovers.append(saturating, k / kQuad);
-    leftovers.append(overflowing, k / kQuad);
-    x ^= saturating ^ overflowing;
-    store(row + k, x);
+    if (!obeys_rules(x, limit)) {
+      const U32 saturating = bytes_that_saturate(x);
+      const U32 overflowing = pairs_that_overflow(x ^ saturating, limit);
+      leftovers.append(saturating, k / kQuad);
+      leftovers.append(overflowing, k / kQuad);
+      x ^= saturating ^ overflowing;
+      store(row + k, x);
+    }
     const auto biases = as<U32>(-across_octets<WrappingSum>(pair_sums(x)) * 128);
-    write(row + layout.biases() + k / kOctetSpan * 4, biases[0]);
-    write(row + layout.biases() + k / kOctetSpan * 4 + 4, biases[kSpanQuads]);
+    const __m256i both = _mm256_permutevar8x32_epi32(raw(biases), raw(lane_numbers() * kSpanQuads));
+    write(row + layout.biases() + k / kOctetSpan * 4, both[0]);
   }
   return leftovers.summary();
 }

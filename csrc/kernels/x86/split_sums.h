@@ -40,6 +40,10 @@ template <TileShape kTile>
 struct SplitSums {
   static constexpr TileShape kShape = kTile;
   static constexpr bool kWidens = false;
+  // The panels whose words are summed together, as many as the registers hold. GCC would spill each
+  // broadcast of x to keep it for a second round.
+  template <int kPanels>
+  static constexpr int kHeld = kLanes == 16 ? kPanels : 1;
 
   template <int kRows, int kPanels>
   FLP_INLINE static void sum(const Int8Args& args, TilePlace place,
@@ -53,7 +57,7 @@ struct SplitSums {
     for (int64_t bands = args.bands; bands > 0; --bands) {
       lookahead.fetch_band(tile);
       FLP_UNROLL for (int span = 0; span < kBandQuads / kSpanQuads; ++span) {
-        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        FLP_UNROLL for (int p = 0; p < kPanels; p += kHeld<kPanels>) {
           add_span(tile, p, span * kSpanQuads, bias_at + 4 * span, sums);
         }
       }
@@ -62,7 +66,7 @@ struct SplitSums {
     }
     // Last, when their weights are in cache.
     tile.advance(-args.bands * kBandQuads);
-    FLP_UNROLL for (int p = 0; p < kPanels; ++p) add_leftovers(tile, p, layout, sums);
+    add_leftovers(tile, layout, sums);
   }
 
   // From memory each time on AVX2, where the tile has no register to spare.
@@ -75,16 +79,20 @@ struct SplitSums {
   }
 
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_span(const Int8Operands<kRows, kPanels>& tile, int p, int first_quad,
-                                  int64_t bias_at, Accumulators<U32, kRows, kPanels>& sums) {
-    U16 words[kRows][kPanelVectors];
+  FLP_INLINE static void add_span(const Int8Operands<kRows, kPanels>& tile, int first_panel,
+                                  int first_quad, int64_t bias_at,
+                                  Accumulators<U32, kRows, kPanels>& sums) {
+    constexpr int kVectors = kHeld<kPanels> * kPanelVectors;
+    U16 words[kRows][kVectors];
     FLP_UNROLL for (int quad = first_quad; quad < first_quad + kSpanQuads; ++quad) {
       const U32 flip = constant<0x80 * kEachByte>();
-      U32 w[kPanelVectors];
-      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) w[v] = tile.weights_at(p, quad, v) ^ flip;
+      U32 w[kVectors];
+      FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        w[v] = tile.weights_at(first_panel + v / kPanelVectors, quad, v % kPanelVectors) ^ flip;
+      }
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {
         const U32 x = tile.x_at(r, quad * kQuad);
-        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
           const U16 so_far = quad == first_quad ? as<U16>(tile.x_at(r, bias_at)) : words[r][v];
           U16 word = so_far + multiply_pairs(w[v], x);
           pin(word);
@@ -94,29 +102,35 @@ struct SplitSums {
     }
     const U32 ones = constant<kEachWord>();
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums.at[r][p][v] = dot_words(sums.at[r][p][v], as<U32>(words[r][v]), ones);
+      FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        U32& sum = sums.at[r][first_panel + v / kPanelVectors][v % kPanelVectors];
+        sum = dot_words(sum, as<U32>(words[r][v]), ones);
       }
     }
   }
 
   template <int kRows, int kPanels>
-  FLP_INLINE static void add_leftovers(const Int8Operands<kRows, kPanels>& tile, int p,
-                                       SplitRow layout, Accumulators<U32, kRows, kPanels>& sums) {
+  FLP_INLINE static void add_leftovers(const Int8Operands<kRows, kPanels>& tile, SplitRow layout,
+                                       Accumulators<U32, kRows, kPanels>& sums) {
+    constexpr int kVectors = kPanels * kPanelVectors;
     FLP_UNROLL for (int r = 0; r < kRows; ++r) {
       const U32 bias = tile.x_at(r, layout.summary() + offsetof(SplitRow::Summary, bias));
-      FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums.at[r][p][v] += bias;
+      FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums.at[r][v / kPanelVectors][v % kPanelVectors] += bias;
+      }
     }
     // One length serves all, since the sweep takes the same rows together as `split_rows` did.
     const int64_t end = layout.leftovers() + read<uint32_t>(tile.x[0] + layout.summary());
     for (int64_t at = layout.leftovers(); at < end; at += sizeof(SplitRow::Leftover)) {
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-        const uint8_t* line = tile.weights[p] + read<uint32_t>(tile.x[r] + at);
+        const auto line = read<uint32_t>(tile.x[r] + at);
         const U32 x = tile.x_at(r, at + offsetof(SplitRow::Leftover, quad));
-        FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          const U32 w = load<U32>(line + v * kVectorBytes) ^ 0x80 * kEachByte;
-          sums.at[r][p][v] =
-              dot_words(sums.at[r][p][v], as<U32>(multiply_pairs(w, x)), splat(kEachWord));
+        FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+          FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            const U32 w = load<U32>(tile.weights[p] + line + v * kVectorBytes) ^ 0x80 * kEachByte;
+            sums.at[r][p][v] =
+                dot_words(sums.at[r][p][v], as<U32>(multiply_pairs(w, x)), splat(kEachWord));
+          }
         }
       }
     }
