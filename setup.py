@@ -10,14 +10,26 @@ from pathlib import Path
 
 from setuptools import setup
 
-OLDEST_TORCH = (2, 13)
+OLDEST_TORCH = (2, 9)
 INSTALL_TORCH = f"{sys.executable} -m pip install 'torch>={OLDEST_TORCH[0]}.{OLDEST_TORCH[1]}'"
+
+
+def users_python_path() -> str:
+    """pip replaces PYTHONPATH for an isolated build. On Linux, its own process has the user's."""
+    installer = Path("/proc", str(os.getppid()))
+    try:
+        entries = os.fsdecode((installer / "environ").read_bytes()).split("\0")
+        folder = (installer / "cwd").resolve()
+    except OSError:
+        return ""
+    given = dict(entry.partition("=")[::2] for entry in entries).get("PYTHONPATH", "")
+    return os.pathsep.join(str(folder / path) for path in given.split(os.pathsep) if path)
 
 
 def reveal_users_packages() -> None:
     """pip's isolated build hides the user's torch, which is the one to build against."""
-    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
-    environment = {name: value for name, value in os.environ.items() if name not in hiding}
+    environment = os.environ | {"PYTHONPATH": users_python_path()}
+    environment.pop("PYTHONNOUSERSITE", None)
     query = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.path))"]
     output = subprocess.run(query, env=environment, capture_output=True, text=True, check=True)
     sys.path += [
@@ -33,7 +45,7 @@ except ModuleNotFoundError as error:
     sys.exit(
         f"torch_fakelowp is built against your torch, but: {error}.\n"
         f"Install it first: {INSTALL_TORCH}\n"
-        "With uv, add --no-build-isolation; with python -m build, --no-isolation."
+        "If you have it, add --no-build-isolation, or --no-isolation for python -m build."
     )
 if torch.__version__ < OLDEST_TORCH:
     sys.exit(f"torch {torch.__version__} is too old for torch_fakelowp. Run: {INSTALL_TORCH}")
@@ -64,17 +76,13 @@ class Build(BuildExtension):
         library.with_name("built_for_torch.txt").write_text(torch.__version__)
 
 
+# These come after CFLAGS, and so undo a -ffast-math or -Ofast there. Even when linking, those would
+# add code that makes the whole process flush subnormals.
+link_flags = ["-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations"]
 # Fusing a multiply with an add would change bits; the kernels write each FMA that they want.
-compile_flags = ["-O3", "-g0", "-std=c++20", "-ffp-contract=off", "-fvisibility=hidden"]
+compile_flags = [*link_flags, "-ffp-contract=off", "-g0", "-std=c++20", "-fvisibility=hidden"]
 # Python's own flags ask for wrapping signed arithmetic, which hinders loop optimization.
 compile_flags += ["-fno-wrapv"]
-link_flags = []
-# Without OpenMP, at::parallel_for silently runs on one thread.
-if sys.platform == "linux":
-    compile_flags += ["-fopenmp"]
-    link_flags += ["-fopenmp"]
-elif Path(torch.__path__[0], "include", "omp.h").exists():
-    compile_flags += ["-Xpreprocessor", "-fopenmp"]  # on macOS, torch brings the runtime
 
 core = (path for path in Path("csrc").rglob("*.cpp") if path.parent.name != "ops")
 setup(

@@ -17,6 +17,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# On macOS, torch starts with no engine for the quantized layers that some tests convert.
+if torch.backends.quantized.engine == "none":
+    torch.backends.quantized.engine = "qnnpack"
+
 
 @pytest.fixture(autouse=True)
 def clean_state():

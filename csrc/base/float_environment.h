@@ -2,6 +2,10 @@
 
 #include <cstdint>
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "-ffast-math and its parts would change the results; build without them"
+#endif
+
 namespace fakelowp {
 
 // The register that says how this thread rounds, and what it does with subnormals.
