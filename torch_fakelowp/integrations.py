@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .layers.packed import NEW_LAYER_HOOKS, PackedModule
+from .version import OLDEST_TRANSFORMERS_TO_SHARE, is_at_least
 
 
 def _refuse_to_save(module_name: str, class_name: str, library: str) -> None:
@@ -40,7 +41,7 @@ def _refuse_to_save(module_name: str, class_name: str, library: str) -> None:
 
 def _register_with_transformers() -> None:
     version = sys.modules["transformers"].__version__
-    if int(version.partition(".")[0]) >= 5:
+    if is_at_least(version, OLDEST_TRANSFORMERS_TO_SHARE):
         importlib.import_module(".hf", __package__)
     else:
         _refuse_to_save("transformers.modeling_utils", "PreTrainedModel", f"transformers {version}")

@@ -11,8 +11,9 @@ from helpers import run_python, tiny_bert
 from torch import nn
 
 import torch_fakelowp as flp
-from torch_fakelowp.cli.commands import main, read_samples
+from torch_fakelowp.cli import main
 from torch_fakelowp.cli.pretrained import tokenize
+from torch_fakelowp.cli.samples import read_samples
 
 
 def test_demo_without_transformers_says_so_and_runs(monkeypatch, capsys):
@@ -155,7 +156,7 @@ def test_ctrl_c_prints_no_traceback(folder, monkeypatch, capsys):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("torch_fakelowp.cli.commands.compare_on_batches", interrupt)
+    monkeypatch.setattr("torch_fakelowp.cli.compare.compare_on_batches", interrupt)
     capsys.readouterr()
     assert main("compare m --text text".split()) == 130
     assert capsys.readouterr() == ("", "")

@@ -5,7 +5,13 @@ lists the layers in its config. So transformers finds, shards and ties them as i
 and without this plug-in it raises for the shape instead of drawing random weights.
 """
 
-from . import parameterless, quantizer, resizing, saving  # noqa: F401  (they register themselves)
-from .config import QuantizationConfig
+import transformers
+
+from ..version import OLDEST_TRANSFORMERS_TO_SHARE, check_transformers
+
+check_transformers(transformers.__version__, OLDEST_TRANSFORMERS_TO_SHARE)
+
+from . import parameterless, quantizer, resizing, saving  # noqa: E402, F401  (they register)
+from .config import QuantizationConfig  # noqa: E402
 
 __all__ = ["QuantizationConfig"]

@@ -1,8 +1,9 @@
-"""Replaces a file in one step, or not at all."""
+"""Replaces a file or a folder whole, or not at all."""
 
 import fcntl
 import hashlib
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -38,35 +39,76 @@ def _lock(folder: Path) -> IO[str]:
 
 
 def _clear(folder: Path) -> None:
-    for file in folder.iterdir():
-        if file.name != "lock":
-            file.unlink()
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        elif entry.name != "lock":
+            entry.unlink()
+
+
+def _hidden_name(target: Path) -> str:
+    return f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.partial"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which becomes ``path`` at the end.
-
-    It lies in a hidden folder whose name follows from ``path``, so the next save finds and removes
-    whatever a killed one left.
-    """
-    target = path.resolve()
-    folder = target.with_name(
-        f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.partial"
-    )
+def _hidden_folder(place: Path, target: Path) -> Iterator[Path]:
+    """Its name follows from ``target``, so the next save removes whatever a killed one left."""
+    folder = place / _hidden_name(target)
     with _lock(folder):
         try:
             _clear(folder)
-            partial = folder / "file"
-            partial.touch()
-            mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
-            yield partial
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.chmod(mode)
-            partial.replace(target)
+            yield folder
         finally:
             _clear(folder)
             (folder / "lock").unlink()
             with suppress(OSError):  # the next save has moved in
                 folder.rmdir()
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to, which becomes ``path`` at the end."""
+    target = path.resolve()
+    with _hidden_folder(target.parent, target) as hidden:
+        partial = hidden / "file"
+        partial.touch()
+        mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
+        yield partial
+        _sync(partial)
+        partial.chmod(mode)
+        partial.replace(target)
+
+
+def contents_of(folder: Path) -> list[Path]:
+    """Less what `replacing_folder` keeps there while it works."""
+    return [entry for entry in folder.iterdir() if entry.name != _hidden_name(folder.resolve())]
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which becomes ``path`` at the end.
+
+    A folder that exists may be a mount point or someone's working directory. So it stays, and only
+    its contents are exchanged.
+    """
+    target = path.resolve()
+    place = next(folder for folder in (target, *target.parents) if folder.exists())
+    with _hidden_folder(place, target) as hidden:
+        (partial := hidden / "new").mkdir()
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            _sync(file)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial.rename(target)
+            return
+        (old := hidden / "old").mkdir()
+        for entry in contents_of(target):
+            entry.rename(old / entry.name)
+        for entry in list(partial.iterdir()):
+            entry.rename(target / entry.name)

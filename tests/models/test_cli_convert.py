@@ -1,0 +1,199 @@
+"""`fakelowp convert` and `fakelowp bench`."""
+
+import json
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from families import tiny
+from helpers import assert_same_bits, tiny_bert, tiny_llama
+
+import torch_fakelowp as flp
+from torch_fakelowp.cli import convert, main
+from torch_fakelowp.cli.subject import Subject
+
+transformers = pytest.importorskip("transformers")
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+SIZES["num_attention_heads"] = 2
+
+
+def language_model():
+    _, tokenizer = tiny_bert("BertModel")
+    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]
+    model = tiny_llama(vocab_size=len(tokenizer))
+    model.generation_config.repetition_penalty = 1.25
+    return model, tokenizer
+
+
+def whisper():
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "d_model": 32}
+    sizes = {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "decoder_start_token_id"], 0)
+    config = transformers.WhisperConfig(
+        vocab_size=20, max_source_positions=50, eos_token_id=1, **heads, **sizes, **tokens
+    )
+    listener = transformers.WhisperFeatureExtractor(chunk_length=1)
+    tokenizer = transformers.WhisperTokenizer({c: i for i, c in enumerate("abcdefgh")}, [])
+    model = transformers.WhisperForConditionalGeneration(config)
+    return model, transformers.WhisperProcessor(listener, tokenizer)
+
+
+def picture_size():
+    return transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+
+
+def clip():
+    config = transformers.CLIPConfig(
+        text_config=SIZES | {"vocab_size": 10, "eos_token_id": 3, "bos_token_id": 2},
+        vision_config=SIZES | {"image_size": 16, "patch_size": 4},
+    )
+    return transformers.CLIPModel(config), transformers.CLIPProcessor(
+        picture_size(), language_model()[1]
+    )
+
+
+MODELS = {
+    "encoder": lambda: tiny_bert("BertModel"),
+    "language": language_model,
+    "vision": lambda: (tiny("vit"), picture_size()),
+    "speech": whisper,
+    "two towers": clip,
+}
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch, capsys):
+    """Puts a model into the folder `m` of a new working directory."""
+    monkeypatch.chdir(tmp_path)
+
+    def put(kind="encoder", name="m"):
+        for part in MODELS[kind]():
+            part.save_pretrained(name)
+        capsys.readouterr()
+
+    return put
+
+
+def snapshot():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_folder_holds_the_optimized_model_and_all_that_prepares_its_inputs(kind, save, capsys):
+    save(kind)
+    assert main(["convert", "m", "new/out"]) == 0
+    printed = capsys.readouterr()
+    assert re.findall(r"^(\w+).* \.\.\.$", printed.err, re.M) == ["Loading", "Optimizing", "Saving"]
+    assert float(re.search(r"Size: .*\nError of the output: ([\d.]+)%", printed.out)[1]) < 10
+    subject = Subject("m")
+    given, written = ({path.name for path in Path(each).iterdir()} for each in ("m", "new/out"))
+    assert written == given | {"fakelowp.json"}
+    loaded, (inputs,) = type(subject.model).from_pretrained("new/out"), subject.inputs(["the film"])
+    with torch.no_grad():
+        assert_same_bits(loaded(**inputs)[0], flp.optimize(subject.model)(**inputs)[0])
+    assert kind != "language" or loaded.generation_config.repetition_penalty == 1.25
+
+    assert main(["bench", "m"]) == 0
+    table = capsys.readouterr().out.partition("\n\n")[2]
+    labels = ["time", "time"][: 1 + (kind == "language")]
+    assert [line.split()[0] for line in table.splitlines()] == [
+        "float32",
+        *labels,
+        "weights",
+        "error",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["encoder", "language"])
+def test_four_bits_calibrate_on_the_text_that_is_not_scored(kind, save, capsys):
+    save(kind)
+    weights = {}
+    for name, lines in {"none": "", "a": "good film", "b": "bad film", "c": "good the is"}.items():
+        Path("text").write_text(lines.replace(" ", "\n"))
+        assert main(["convert", "m", name, "--bits", "4", *["--text", "text"] * bool(lines)]) == 0
+        weights[name] = Path(name, "model.safetensors").read_bytes()
+    assert weights["none"] != weights["a"] == weights["b"] != weights["c"]
+    assert '"int4"' in Path("a/config.json").read_text()
+    assert "without calibration" not in capsys.readouterr().err
+
+
+def test_a_sentence_model_keeps_its_pooling(save):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    save(name="base")
+    model = sentence_transformers.SentenceTransformer("base")
+    model[1] = type(model[1])(32, "cls")
+    model.save("m")
+    assert main(["convert", "m", "out"]) == 0
+    loaded = sentence_transformers.SentenceTransformer("out")
+    assert loaded.encode("the film") == pytest.approx(model.encode("the film"), abs=0.05)
+    Path("m/modules.json").write_text(json.dumps([{"path": "../base"}]))
+    assert main(["convert", "m", "other"]) == 1
+    assert not Path("other").exists()
+
+
+def test_only_an_empty_folder_or_an_untouched_conversion_is_replaced(save, capsys):
+    save()
+    save(name="other")
+    Path("out").mkdir()
+    for bits in ("8", "4"):
+        assert main(["convert", "m", "out", "--bits", bits]) == 0
+        assert ('"int4"' in Path("out/config.json").read_text()) == (bits == "4")
+
+    def assert_refused(command, cause):
+        before = snapshot()
+        capsys.readouterr()
+        assert main(["convert", *command.split()]) == 1
+        assert cause in capsys.readouterr().err
+        assert snapshot() == before
+
+    assert_refused("m m", "will not overwrite m: it is not empty")
+    assert_refused("m .", "it is not empty")
+    assert_refused("m m/config.json/out", "config.json is a file")
+    assert_refused("other out", "it holds a conversion of m")
+    assert_refused("out again", "out is quantized already")
+    Path("out/notes").mkdir()
+    Path("out/notes/mine").write_text("mine")
+    assert_refused("m out", "its file notes/mine was added or changed")
+    Path("out/notes/mine").unlink()
+    Path("out/tokenizer_config.json").write_text("{}")
+    assert_refused("m out", "its file tokenizer_config.json was added or changed")
+
+
+def fill_the_disk(*_):
+    raise OSError("No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [(fill_the_disk, 1), (lambda *_: signal.raise_signal(signal.SIGTERM), 130)]
+)
+def test_a_run_that_stops_while_saving_leaves_nothing(fault, status, save, monkeypatch):
+    save()
+    assert main(["convert", "m", "old"]) == 0
+    before = snapshot()
+    monkeypatch.setattr(convert, "write_record", fault)
+    for folder in ("old", "new/out"):
+        assert main(["convert", "m", folder]) == status
+        assert snapshot() == before
+
+
+def test_what_a_model_lacks_is_named(save, capsys):
+    save("vision")
+    Path("text").write_text("words")
+    assert main(["convert", "m", "out", "--text", "text"]) == 1
+    assert "m does not read text" in capsys.readouterr().err
+    Path("m/preprocessor_config.json").unlink()
+    assert main(["bench", "m"]) == 1
+    assert "m has no tokenizer or processor" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["convert m out", "bench m", "demo --model m"])
+def test_an_old_transformers_is_named(command, save, monkeypatch, capsys):
+    import transformers as current  # which replaces its own module as it loads
+
+    monkeypatch.setattr(current, "__version__", "4.55.4")
+    assert main(command.split()) == 1
+    assert re.search(
+        r"needs transformers \S+ or later, and you have 4.55.4", capsys.readouterr().err
+    )

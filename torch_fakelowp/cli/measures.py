@@ -1,0 +1,46 @@
+"""The time, size and error that the commands report."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..analysis.distance import Distance, float_tensors
+from ..conversion.summary import summary
+from ..display.progress import progress
+
+
+def best_times(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The calls take turns, so that a noisy moment hits them alike."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in progress(range(rounds), "Timing", "round"):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
+def weight_bytes(model: nn.Module) -> int:
+    found = summary(model)
+    return found.nbytes + sum(weight.nbytes for weight in found.other_weights)
+
+
+@torch.no_grad()
+def results_of(model: nn.Module, inputs: Sequence[Mapping[str, Any]]) -> list[Tensor]:
+    """Each call's first output. Logits lose their mean, which would hide most of an error."""
+    results = []
+    for arguments in inputs:
+        output = model(**arguments)
+        first = next(float_tensors(output))
+        is_choice = first is getattr(output, "logits", None) and first.size(-1) > 1
+        results.append(first - first.mean(-1, keepdim=True) if is_choice else first)
+    return results
+
+
+def relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    distance = Distance()
+    distance.add_outputs(actual, expected)
+    return distance.relative_error
