@@ -33,7 +33,8 @@ library=torch_fakelowp/_C.abi3.so
 if [ ! -e "$library" ] || [ -n "$(find csrc setup.py .venv/installed-base -newer "$library")" ]; then
   echo "Building the operators" >&2
   mkdir -p build
-  python setup.py build_ext --inplace >build/log.txt 2>&1 || { cat build/log.txt >&2; exit 1; }
+  python setup.py build_ext --inplace --build-temp build/objects >build/log.txt 2>&1 ||
+    { cat build/log.txt >&2; exit 1; }
   touch "$library"
 fi
 # Lets the scripts and examples import the package from this folder.

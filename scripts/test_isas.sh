@@ -1,19 +1,27 @@
 #!/usr/bin/env bash
 # Builds the torch-free tester in several ways, and checks that each gives the committed digests.
 # Usage: scripts/test_isas.sh [STEP...]
-# Steps: gcc clang arm-gcc arm-clang simde asan tsan fuzz. The default is all that this host needs,
-# less clang and arm-clang, since the sanitizers' builds check Clang's digests already.
-# On Debian or Ubuntu, `install` fetches the tools. FUZZ_SECONDS sets the length of the fuzzer's run.
+#
+#   library            the very objects that scripts/setup.sh compiled, at every thread count
+#   gcc, clang         the same, compiled anew
+#   arm-gcc, arm-clang under qemu
+#   simde              the VNNI sets, under emulation
+#   asan, tsan, fuzz   Clang's sanitizers, and the fuzzer of packed bytes
+#   others             all that this host needs beside `library`; the default is both
+#   operators          csrc/ops too under ASan and UBSan: its tests, and the fuzzer of its arguments
+#   install            fetches the tools, on Debian or Ubuntu
+#
+# FUZZ_SECONDS sets the length of a fuzzer's run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-SANITIZE="-O1 -gline-tables-only -DFAKELOWP_SANITIZING"
+SANITIZE="-O1 -fPIC -gline-tables-only -DFAKELOWP_SANITIZING"
 ASAN="$SANITIZE -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp"
 ASAN+=" -fno-sanitize-recover=all"
 
-build() { # folder, compiler, flags, program
+build() { # folder, compiler, flags, program, further variables for make
   make -s -j"$(getconf _NPROCESSORS_ONLN)" -f tests/native/Makefile \
-    OUT="build/native/$1" CXX="$2" FLAGS="$3" "build/native/$1/${4:-tester}"
+    OUT="build/native/$1" CXX="$2" FLAGS="$3" "build/native/$1/${4:-tester}" "${@:5}"
 }
 
 check() { # label, the set that must be the last one available (or "any"), command
@@ -39,19 +47,42 @@ check_arm() { # folder
   [ "$(qemu-aarch64 -cpu neoverse-n1 "build/native/$1/tester" --sets)" = "sets: portable neon neon_dot" ]
 }
 
+check_host() { # folder
+  check "$1" any "build/native/$1/tester"
+  if [ "$(uname -m)" = x86_64 ]; then
+    check "$1, qemu Nehalem" portable qemu-x86_64 -cpu Nehalem "build/native/$1/tester" --two-threads
+  fi
+}
+
+check_operators() {
+  local folder="$PWD/build/native/asan/package" python="$PWD/.venv/bin/python" runtime
+  # torch is compiled without the tables that the check of virtual calls reads.
+  build asan clang++ "$ASAN -fno-sanitize=vptr,function" operators.so \
+    TORCH="$("$python" -c 'import torch; print(torch.__path__[0])')"
+  rm -rf "$folder" && mkdir "$folder" && cp -r torch_fakelowp tests pyproject.toml "$folder"
+  cp build/native/asan/operators.so "$folder/torch_fakelowp/_C.abi3.so"
+  runtime="$(clang++ -print-file-name="libclang_rt.asan-$(uname -m).so")"
+  (
+    cd "$folder"
+    export LD_PRELOAD="$runtime $(clang++ -print-file-name=libstdc++.so)" PYTHONPATH="$folder"
+    export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024
+    "$python" tests/argument_fuzzer.py "${FUZZ_SECONDS:-20}"
+    FAKELOWP_EXAMPLES=10 "$python" -m pytest -q --capture=sys tests/ops -k "not portable"
+  )
+}
+
 run_step() {
   case $1 in
     install)
       apt-get update -qq
       apt-get install -y -qq make g++ clang libclang-rt-dev libsimde-dev qemu-user g++-aarch64-linux-gnu >/dev/null
       ;;
-    gcc)
-      build gcc g++ -O3
-      check gcc any build/native/gcc/tester
-      if [ "$(uname -m)" = x86_64 ]; then
-        check "gcc, qemu Nehalem" portable qemu-x86_64 -cpu Nehalem build/native/gcc/tester --two-threads
-      fi
+    library)
+      scripts/setup.sh
+      build library "${CXX:-c++}" -O1 tester CORE_OUT=build/objects
+      check_host library
       ;;
+    gcc) build gcc g++ -O3; check_host gcc ;;
     clang) build clang clang++ -O2; check clang any build/native/clang/tester ;;
     arm-gcc) build arm-gcc aarch64-linux-gnu-g++ "-O3 -static"; check_arm arm-gcc ;;
     arm-clang)
@@ -76,16 +107,17 @@ run_step() {
         { tail -n 60 build/native/fuzz.log; exit 1; }
       echo "fuzzer: $(tail -n 1 build/native/fuzz.log)"
       ;;
+    operators) scripts/setup.sh models test; check_operators ;;
+    others)
+      if [ "$(uname -m)" = x86_64 ]; then
+        run_step arm-gcc
+        grep -qw avx512_vnni /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo || run_step simde
+      fi
+      for each in asan tsan fuzz; do run_step "$each"; done
+      ;;
     *) echo "unknown step: $1" >&2 && exit 2 ;;
   esac
 }
 
-if [ $# -eq 0 ]; then
-  set -- gcc
-  if [ "$(uname -m)" = x86_64 ]; then
-    set -- "$@" arm-gcc
-    grep -qw avx512_vnni /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo || set -- "$@" simde
-  fi
-  set -- "$@" asan tsan fuzz
-fi
+[ $# -gt 0 ] || set -- library others
 for step in "$@"; do run_step "$step"; done

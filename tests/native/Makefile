@@ -1,9 +1,11 @@
 # Builds the torch-free core with the tester or the fuzzer. scripts/test_isas.sh picks the flags.
 # Usage: make -f tests/native/Makefile OUT=folder CXX=compiler FLAGS=flags folder/tester
+# CORE_OUT can name a folder where the core has been compiled already.
 
+CORE_OUT ?= $(OUT)
 CORE := $(filter-out csrc/ops/%,$(wildcard csrc/kernels/*/*.cpp csrc/*/*.cpp))
-CORE += tests/native/schemes.cpp tests/native/layer_kinds.cpp
-OBJECTS := $(CORE:%.cpp=$(OUT)/%.o)
+CORE_OBJECTS := $(CORE:%.cpp=$(CORE_OUT)/%.o)
+OBJECTS := $(CORE_OBJECTS) $(OUT)/tests/native/schemes.o $(OUT)/tests/native/layer_kinds.o
 COMMON := -std=c++20 -ffp-contract=off -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -pthread -Icsrc $(FLAGS)
 
 $(OUT)/tester: $(OBJECTS) $(OUT)/tests/native/tester.o
@@ -11,6 +13,12 @@ $(OUT)/tester: $(OBJECTS) $(OUT)/tests/native/tester.o
 
 $(OUT)/fuzzer: $(OBJECTS) $(OUT)/tests/native/fuzzer.o
 	$(CXX) $(COMMON) -fsanitize=fuzzer $^ -o $@
+
+# The operators too, for which TORCH has to name torch's folder.
+$(OUT)/operators.so: $(CORE_OBJECTS) $(OUT)/csrc/ops/all.o
+	$(CXX) $(COMMON) -shared $^ -L$(TORCH)/lib -lc10 -ltorch_cpu -o $@
+
+$(OUT)/csrc/ops/all.o: COMMON += -isystem $(TORCH)/include -isystem $(TORCH)/include/torch/csrc/api/include
 
 ifneq ($(findstring FAKELOWP_EMULATE_VNNI,$(FLAGS)),)
 $(OUT)/csrc/kernels/x86/avx512.o $(OUT)/csrc/kernels/x86/avx_vnni.o: \
@@ -22,4 +30,4 @@ $(OUT)/%.o: %.cpp
 	@mkdir -p $(@D)
 	$(CXX) $(COMMON) -MMD -MP -c $< -o $@
 
--include $(OBJECTS:.o=.d) $(OUT)/tests/native/tester.d $(OUT)/tests/native/fuzzer.d
+-include $(wildcard $(OUT)/*/*/*.d $(OUT)/*/*/*/*.d)

@@ -186,14 +186,17 @@ std::vector<int64_t> thread_counts(std::string_view option, Shape shape) {
 
 uint64_t check_scheme(const Scheme& scheme, std::string_view option) {
   const bool concurrent = option == "--concurrent";
-  const std::span<const KernelSet> sets = available_kernel_sets();
+  std::span<const KernelSet> sets = available_kernel_sets();
+  if (concurrent) sets = sets.last(1);  // the drivers share the work alike in every set
+  // The portable set is by far the slowest, so a slow run has it only for the expected result.
+  const size_t skipped = !option.empty() && sets.size() > 1 ? 1 : 0;
   uint64_t digest = 0;
   Tally tally;
   for (const Shape shape : kShapes) {
     const uint64_t seed = seed_for(scheme, shape);
     const uint64_t expected = Case(scheme, shape, seed, 1).run(sets.front(), 1, &tally);
     const Case test(scheme, shape, seed, 3);
-    for (const KernelSet& set : sets) {
+    for (const KernelSet& set : sets.subspan(skipped)) {
       for (const int64_t threads : thread_counts(option, shape)) {
         const uint64_t actual =
             concurrent ? run_concurrently(test, set, threads) : test.run(set, threads);
@@ -213,7 +216,7 @@ void run_all(std::string_view option) {
   for (const KernelSet& set : available_kernel_sets()) std::cout << ' ' << set.name;
   std::cout << '\n' << std::hex << std::setfill('0');
   if (option == "--sets") return;
-  check_that_threads_go_where_they_pay();
+  if (option.empty()) check_that_threads_go_where_they_pay();
   for (const Scheme& scheme : schemes()) {
     std::cout << std::setw(16) << check_scheme(scheme, option) << ' ' << scheme.name << '\n';
   }
