@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "base/error.h"
+#include "base/hash.h"
 
 namespace fakelowp {
 namespace {
@@ -11,16 +12,13 @@ constexpr std::array<char, 8> kMagic = {'F', 'A', 'K', 'E', 'L', 'O', 'W', 'P'};
 constexpr int64_t kSectionAlignment = 64;
 constexpr int64_t kMaxBytes = int64_t{1} << 56;
 
-// Each step is a bijection of the state, so a change to any one word always shows.
 uint64_t checksum_of(Packed packed) {
-  uint64_t state = packed.size();
-  const auto mix = [&state](uint64_t word) {
-    state = std::rotl((state ^ word) * 0x9E3779B97F4A7C15ULL, 29);
-  };
-  mix(read<uint64_t>(packed.data));
+  uint64_t state = absorb(packed.size(), read<uint64_t>(packed.data));
   int64_t offset = offsetof(Header, version);
-  for (; offset + 8 <= packed.size(); offset += 8) mix(read<uint64_t>(packed.data + offset));
-  for (; offset < packed.size(); ++offset) mix(packed.data[offset]);
+  for (; offset + 8 <= packed.size(); offset += 8) {
+    state = absorb(state, read<uint64_t>(packed.data + offset));
+  }
+  for (; offset < packed.size(); ++offset) state = absorb(state, packed.data[offset]);
   return state;
 }
 

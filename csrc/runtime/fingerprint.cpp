@@ -1,9 +1,9 @@
 #include "runtime/fingerprint.h"
 
 #include <algorithm>
-#include <bit>
 #include <vector>
 
+#include "base/hash.h"
 #include "base/index.h"
 #include "base/unaligned.h"
 #include "runtime/partition.h"
@@ -12,11 +12,6 @@ namespace fakelowp {
 namespace {
 
 constexpr int64_t kBlockBytes = int64_t{1} << 18;
-
-// Each step can be undone, so a change to one word always shows.
-uint64_t absorb(uint64_t state, uint64_t word) {
-  return std::rotl((state ^ word) * 0x9E3779B97F4A7C15U, 29);
-}
 
 uint64_t fingerprint_block(std::span<const uint8_t> bytes) {
   constexpr int kChains = 8;  // since each step waits for the one before it

@@ -29,11 +29,15 @@ PROJECTIONS = (*INPUT_PROJECTIONS, "out_proj")
 _SETTINGS = "embed_dim kdim vdim num_heads head_dim dropout batch_first add_zero_attn training"
 
 
+def third_of(index: int, whole: Tensor) -> Tensor:
+    return whole.narrow(0, index * len(whole) // 3, len(whole) // 3)
+
+
 def _view(parameter: Any, index: int) -> Any:
     """One third of a fused parameter."""
     if parameter is None:
         return None
-    return nn.Parameter(parameter.detach().chunk(3)[index], parameter.requires_grad)
+    return nn.Parameter(third_of(index, parameter.detach()), parameter.requires_grad)
 
 
 def projections_of(attention: nn.MultiheadAttention) -> dict[str, nn.Linear]:

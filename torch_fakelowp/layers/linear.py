@@ -73,6 +73,7 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]  # `weigh
         return self._call_operator(input, self.bias, self.relu)
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Through the layer's own attributes, which is quicker than asking the config."""
         call = partial(self._call_operator, bias=bias, relu=False)
         return map_rows(call, x) if is_nested(x) else call(x)
 
@@ -125,6 +126,7 @@ class Int8Linear(PackedLinear):
     config_type = Int8Config
 
     def _call_options(self) -> dict[str, Any]:
+        # TorchScript needs these three even in a rotated layer, whose operator takes none.
         config: Any = self.config
         return super()._call_options() | {
             "activations": config.effective_activations,

@@ -1,8 +1,9 @@
 """Chooses which blocks of one weight to zero."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from ..schemes.sparse_blocks import as_blocks, spread
 
 # Shares of an input's energy. They keep the correction sane on little calibration data.
 DAMPING = 0.05
@@ -13,14 +14,11 @@ RAMP_STEPS = 14
 
 def keep_best_blocks(scores: Tensor, sparsity: float, block: tuple[int, int]) -> Tensor:
     """A mask, shaped like ``scores``, without the blocks whose scores add up to the least."""
-    rows, columns = scores.shape
-    height, width = min(block[0], max(rows, 1)), min(block[1], max(columns, 1))
-    padded = F.pad(scores, (0, -columns % width, 0, -rows % height))
-    totals = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
+    blocks = as_blocks(scores, block)
+    totals = blocks.sum((1, 3))
     kept = torch.ones(totals.numel(), dtype=torch.bool)
     kept[totals.flatten().argsort(stable=True)[: round(sparsity * len(kept))]] = False
-    mask = kept.view_as(totals).repeat_interleave(height, 0).repeat_interleave(width, 1)
-    return mask[:rows, :columns]
+    return spread(kept.view_as(totals), blocks, scores.shape).contiguous()
 
 
 def reconstruct(

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ...layers.attention import INPUT_PROJECTIONS, MultiheadAttention, projections_of
+from ...layers.attention import INPUT_PROJECTIONS, MultiheadAttention, projections_of, third_of
 from ...layers.packed import PackedModule
 from ...layers.trainable.loans import View
 from .base import HostKind
@@ -18,10 +18,6 @@ _STATE = frozenset(
     "in_proj_weight in_proj_bias q_proj_weight k_proj_weight v_proj_weight "
     "bias_k bias_v out_proj".split()
 )
-
-
-def _third(index: int, whole: Tensor) -> Tensor:
-    return whole.narrow(0, index * len(whole) // 3, len(whole) // 3)
 
 
 class AttentionKind(HostKind):
@@ -39,7 +35,7 @@ class AttentionKind(HostKind):
             sources[f"{name}.weight"] = f"{name}_weight", None
             for part in ("weight", "bias"):
                 if getattr(host, f"in_proj_{part}") is not None:
-                    sources[f"{name}.{part}"] = f"in_proj_{part}", partial(_third, index)
+                    sources[f"{name}.{part}"] = f"in_proj_{part}", partial(third_of, index)
         return sources
 
     def obstacle(self, host: Any) -> str | None:

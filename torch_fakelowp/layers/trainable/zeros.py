@@ -9,13 +9,13 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from ...schemes.sparse_blocks import as_blocks, spread
 from .gradients import with_weight_gradient
 
 _LAYERS: WeakSet[Any] = WeakSet()
@@ -24,13 +24,9 @@ _BEFORE_STEP: WeakKeyDictionary[Any, list[tuple[Any, Tensor]]] = WeakKeyDictiona
 
 def _in_zero_blocks(weight: Tensor, block: tuple[int, int]) -> Tensor:
     """A mask in the shape of ``weight``, whose last dimension is the inputs."""
-    is_zero = weight.flatten(0, -2) == 0
-    rows, columns = is_zero.shape
-    height, width = min(block[0], max(rows, 1)), min(block[1], max(columns, 1))
-    padded = F.pad(is_zero, (0, -columns % width, 0, -rows % height), value=True)
-    blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    mask = blocks.all(3, keepdim=True).all(1, keepdim=True).expand_as(blocks)
-    return mask.reshape(padded.shape)[:rows, :columns].reshape(weight.shape)
+    is_kept = weight.flatten(0, -2) != 0
+    blocks = as_blocks(is_kept, block)
+    return spread(~blocks.any(3).any(1), blocks, is_kept.shape).reshape(weight.shape)
 
 
 def _masked(block: tuple[int, int], grad: Tensor, weight: Tensor) -> Tensor:
