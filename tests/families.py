@@ -90,7 +90,7 @@ def fused_calls(run):
     """How many blocks ran fused."""
     with torch.profiler.profile() as profile:
         run()
-    return sum(e.count for e in profile.key_averages() if e.key == "fakelowp::attention_block")
+    return sum(e.count for e in profile.key_averages() if e.key.endswith("attention_block"))
 
 
 def reasons_of(model, role="fused"):

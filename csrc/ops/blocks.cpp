@@ -30,7 +30,7 @@ Layers open_layers(at::TensorList packed, at::TensorList biases) {
   return layers;
 }
 
-// The arguments that both operators start with.
+// The arguments that all the operators start with.
 struct BlockArguments {
   BlockArguments(const Tensor& x, at::TensorList packed, at::TensorList biases,
                  const OptionalTensor& norm_weight, const OptionalTensor& norm_bias, double eps,
@@ -101,21 +101,23 @@ Heads view_angles(const OptionalTensor& angles, const char* name, HeadShape shap
   return {view.first, shape[0], 1, view.head_stride, 0};
 }
 
-Tensor attention_block_op(const Tensor& x, at::TensorList packed, at::TensorList biases,
-                          const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
-                          double eps, bool center, bool norm_first, int64_t head_size, double scale,
-                          const OptionalTensor& mask, bool causal, int64_t window,
-                          const OptionalTensor& cos, const OptionalTensor& sin,
-                          const OptionalTensor& query_norm, const OptionalTensor& key_norm,
-                          const OptionalTensor& keys, const OptionalTensor& values) {
-  return named("attention_block", [&] {
+// `keys` and `values` are undefined if there is no cache.
+Tensor cached_attention_block_op(const Tensor& x, const Tensor& keys, const Tensor& values,
+                                 at::TensorList packed, at::TensorList biases,
+                                 const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
+                                 double eps, bool center, bool norm_first, int64_t head_size,
+                                 double scale, const OptionalTensor& mask, bool causal,
+                                 int64_t window, const OptionalTensor& cos,
+                                 const OptionalTensor& sin, const OptionalTensor& query_norm,
+                                 const OptionalTensor& key_norm) {
+  return named(keys.defined() ? "cached_attention_block" : "attention_block", [&] {
     require(packed.size() == 2 || packed.size() == 4, "packed has ", packed.size(),
             " weights, expected query, key, value and output, or the first three as one");
     require(x.dim() == 3, "x has shape ", x.sizes(), ", expected (batch, positions, features)");
     require(cos.has_value() == sin.has_value(), "cos and sin come together");
-    require(keys.has_value() == values.has_value(), "keys and values come together");
+    require(keys.defined() == values.defined(), "keys and values come together");
     const BlockArguments given(x, packed, biases, norm_weight, norm_bias, eps, center, norm_first);
-    const int64_t length = keys && keys->dim() == 4 ? keys->size(2) : x.size(1);
+    const int64_t length = keys.defined() && keys.dim() == 4 ? keys.size(2) : x.size(1);
     require(length >= x.size(1), "keys has ", length, " positions, too few for the ", x.size(1),
             " of x");
     const HeadShape cached{x.size(0), check_heads(given, head_size), length, head_size};
@@ -129,9 +131,9 @@ Tensor attention_block_op(const Tensor& x, at::TensorList packed, at::TensorList
                        .query_norm = view_bias(query_norm, head_size, "query_norm"),
                        .key_norm = view_bias(key_norm, head_size, "key_norm")};
     // Without a cache, keys and values are still rounded as a cache of x's type would round them.
-    const bool rounds = !keys && x.element_size() < 4;
-    const auto cache_for = [&](const OptionalTensor& cache) {
-      return rounds ? empty(cached, x.scalar_type()) : cache.value_or(Tensor());
+    const bool rounds = !keys.defined() && x.element_size() < 4;
+    const auto cache_for = [&](const Tensor& cache) {
+      return rounds ? empty(cached, x.scalar_type()) : cache;
     };
     const Tensor key_cache = cache_for(keys);
     const Tensor value_cache = cache_for(values);
@@ -142,6 +144,18 @@ Tensor attention_block_op(const Tensor& x, at::TensorList packed, at::TensorList
     attention_block(current_cpu(), given.block, self);
     return given.tensors.result;
   });
+}
+
+// An operator of its own, because Inductor fails on one whose writable arguments are all None.
+Tensor attention_block_op(const Tensor& x, at::TensorList packed, at::TensorList biases,
+                          const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
+                          double eps, bool center, bool norm_first, int64_t head_size, double scale,
+                          const OptionalTensor& mask, bool causal, int64_t window,
+                          const OptionalTensor& cos, const OptionalTensor& sin,
+                          const OptionalTensor& query_norm, const OptionalTensor& key_norm) {
+  return cached_attention_block_op(x, {}, {}, packed, biases, norm_weight, norm_bias, eps, center,
+                                   norm_first, head_size, scale, mask, causal, window, cos, sin,
+                                   query_norm, key_norm);
 }
 
 }  // namespace
@@ -156,8 +170,14 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       "attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, "
       "Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, "
       "Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, "
-      "Tensor? query_norm=None, Tensor? key_norm=None, Tensor(a!)? keys=None, "
-      "Tensor(b!)? values=None) -> Tensor");
+      "Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor");
+  define<cached_attention_block_op>(
+      library,
+      "cached_attention_block(Tensor x, Tensor(a!) keys, Tensor(b!) values, Tensor[] packed, "
+      "Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, "
+      "bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, "
+      "int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, "
+      "Tensor? key_norm=None) -> Tensor");
 }
 
 }  // namespace fakelowp::ops

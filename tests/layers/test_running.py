@@ -99,7 +99,11 @@ def opcheck_cases():
             {"causal": True},
         ),
         "feed_forward_block": ((X, [square] * 3, *block[2:], "silu"), {}),
-        "attention_block": ((*block, 16, 0.25), {"keys": heads.clone(), "values": heads.clone()}),
+        "attention_block": ((*block, 16, 0.25), {}),
+        "cached_attention_block": (
+            (X[None], heads.clone(), heads.clone(), *block[1:], 16, 0.25),
+            {},
+        ),
         "fp16_linear": ((x, ops.fp16_pack(w), bias), {"relu": True}),
         "int8_linear": ((x, int8, bias), {}),
         "sparse_linear": ((x, sparse), {}),

@@ -97,11 +97,13 @@ def test_attention(isa, seed, shape, cached, sharers, options, threads):
 
     x = torch.randn(2, length, width)
     expected = half.around(work, x)
-    if cached is not None:
+    arguments = (*half.arguments, size, 0.3)
+    if cached is None:
+        assert_same_bits(ops.attention_block(x, *arguments, **extras), expected)
+    else:
         room = torch.cat([past, torch.full((2, 2, 2, length + 5, size), torch.nan)], 3)
-        extras["keys"], extras["values"] = room[..., :-5, :]
-    assert_same_bits(ops.attention_block(x, *half.arguments, size, 0.3, **extras), expected)
-    if cached is not None:
+        result = ops.cached_attention_block(x, *room[..., :-5, :], *arguments, **extras)
+        assert_same_bits(result, expected)
         assert_same_bits(room[..., :-5, :], torch.stack(caches))
         assert room[..., -5:, :].isnan().all()
 
@@ -118,5 +120,5 @@ def test_bad_input_names_its_cause():
     assert "heads of size 3" in error_of(ops.attention_block, x, *good, 3, 1.0)
     assert "cos and sin come together" in error_of(ops.attention_block, x, *good, 4, 1.0, cos=x)
     for cache, cause in (((1, 2, 2, 4), "too few"), ((1, 1, 3, 4), "expected [1, 2, 3, 4]")):
-        caches = {"keys": torch.ones(cache), "values": torch.ones(cache)}
-        assert cause in error_of(ops.attention_block, x, *good, 4, 1.0, **caches)
+        caches = torch.ones(2, *cache)
+        assert cause in error_of(ops.cached_attention_block, x, *caches, *good, 4, 1.0)

@@ -36,10 +36,11 @@ _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
 _use_isa(str name) -> ()
 apply_function(Tensor x, str function) -> Tensor
 attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None) -> Tensor
-attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None, Tensor(a!)? keys=None, Tensor(b!)? values=None) -> Tensor
+attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, float scale=1.) -> Tensor
 average_pixels(Tensor x) -> Tensor
 batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
+cached_attention_block(Tensor x, Tensor(a!) keys, Tensor(b!) values, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, str? function=None, Tensor? addend=None, bool channels_last=True) -> Tensor
 embedding(Tensor indices, Tensor packed, int features, ScalarType dtype) -> Tensor

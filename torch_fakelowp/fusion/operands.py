@@ -1,4 +1,4 @@
-"""Gathers a block's tensors and options as the two block operators take them."""
+"""Gathers a block's tensors and options as the block operators take them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from .exact import ExactFunction, ExactNorm
 from .families import Family
 
 _attention_block, _feed_forward_block = ops.attention_block.default, ops.feed_forward_block.default
+_cached_attention_block = ops.cached_attention_block.default
 
 
 def exact_gelu(x: Tensor) -> Tensor:
@@ -106,7 +107,6 @@ class Operands:
         angles: tuple[Tensor | None, ...] = (None, None),
         cache: tuple[Tensor, ...] = (),
     ) -> Tensor:
-        x = _attention_block(
-            x, *self.first_half, mask, is_causal, 0, *angles, *self.head_norms, *cache
-        )
+        attend = _cached_attention_block if cache else _attention_block
+        x = attend(x, *cache, *self.first_half, mask, is_causal, 0, *angles, *self.head_norms)
         return _feed_forward_block(x, *self.second_half)

@@ -274,7 +274,9 @@ def _tensors_in(*arguments: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
 
 
-@_register("norm", "feed_forward_block", "attention_block", "attention_weights")
+@_register(
+    "norm", "feed_forward_block", "attention_block", "cached_attention_block", "attention_weights"
+)
 def _like_x(x: Tensor, *rest: Any, **_: Any) -> Tensor:
     return _empty(x.shape, x.dtype, x, *_tensors_in(rest))
 
