@@ -5,7 +5,7 @@
 #   library            the very objects that scripts/setup.sh compiled, at every thread count
 #   gcc, clang         the same, compiled anew
 #   arm-gcc, arm-clang under qemu
-#   simde              the VNNI sets, under emulation
+#   simde              the VNNI and AMX sets, under emulation
 #   asan, tsan, fuzz   Clang's sanitizers, and the fuzzer of packed bytes
 #   others             all that this host needs beside `library`; the default is both
 #   operators          csrc/ops too under ASan and UBSan: its tests, and the fuzzer of its arguments
@@ -91,7 +91,7 @@ run_step() {
       ;;
     simde)
       build simde g++ "-O1 -DFAKELOWP_SANITIZING -DFAKELOWP_EMULATE_VNNI"
-      check "gcc, SIMDe" avx512 build/native/simde/tester --two-threads
+      check "gcc, SIMDe" amx build/native/simde/tester --two-threads
       ;;
     asan) build asan clang++ "$ASAN"; check "ASan and UBSan" any build/native/asan/tester --two-threads ;;
     tsan)
@@ -111,7 +111,7 @@ run_step() {
     others)
       if [ "$(uname -m)" = x86_64 ]; then
         run_step arm-gcc
-        grep -qw avx512_vnni /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo || run_step simde
+        grep -qw amx_int8 /proc/cpuinfo && grep -qw avx_vnni /proc/cpuinfo || run_step simde
       fi
       for each in asan tsan fuzz; do run_step "$each"; done
       ;;

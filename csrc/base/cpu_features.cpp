@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstdint>
 
@@ -31,6 +33,18 @@ bool system_saves(uint32_t register_files) {
 
 constexpr uint32_t kYmmRegisters = 0x06;
 constexpr uint32_t kZmmRegisters = 0xE0;
+constexpr uint32_t kMatrixRegisters = 0x60000;
+
+// Linux wants to be asked, since these registers make each signal's stack frame 8 KB larger.
+bool system_grants_matrices() {
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kMatrixData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kMatrixData) == 0;
+#else
+  return false;
+#endif
+}
 
 }  // namespace
 
@@ -55,6 +69,13 @@ bool cpu_has_avx512() {
 bool cpu_has_avx512_vnni() {
   constexpr uint32_t kVnni = 1U << 11;
   return cpu_has_avx512() && has_all(cpuid(7).ecx, kVnni);
+}
+
+bool cpu_has_amx() {
+  constexpr uint32_t kTilesAndInt8 = 3U << 24;
+  static const bool kHasAmx = cpu_has_avx512_vnni() && has_all(cpuid(7).edx, kTilesAndInt8) &&
+                              system_saves(kMatrixRegisters) && system_grants_matrices();
+  return kHasAmx;
 }
 
 bool cpu_is_intel() {

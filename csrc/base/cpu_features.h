@@ -7,6 +7,7 @@ bool cpu_has_avx2();  // with FMA and F16C
 bool cpu_has_avx_vnni();
 bool cpu_has_avx512();  // F, BW, DQ and VL
 bool cpu_has_avx512_vnni();
+bool cpu_has_amx();  // its int8 products; Linux is asked for them on the first call
 bool cpu_has_neon_dot();
 bool cpu_has_neon_i8mm();
 

@@ -11,7 +11,8 @@ namespace fakelowp {
 namespace {
 
 constexpr int64_t kSlabBytes = 320 << 10;
-constexpr int64_t kLeastSlabRows = 12;  // so that a few tiles share each reading of the weights
+constexpr int64_t kLeastSlabRows =
+    16;  // no tile has more, and most share their weights with a second
 constexpr int64_t kMostSlabRows = 132;
 // A sheet of this many results stays in L1 until the epilogue has finished with it.
 constexpr int64_t kSheetResults = 4096;

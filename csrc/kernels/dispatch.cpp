@@ -22,6 +22,9 @@ std::vector<KernelSet> find_kernel_sets() {
   if (!kEmulatesVnni && cpu_has_avx512()) sets.push_back(avx512bw_kernels());
   if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_avx512_vnni()) sets.push_back(avx512_kernels());
 #endif
+#ifdef FAKELOWP_HAS_AMX
+  if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_amx()) sets.push_back(amx_kernels());
+#endif
 #ifdef FAKELOWP_HAS_NEON
   sets.push_back(neon_kernels());
 #endif

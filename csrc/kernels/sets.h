@@ -11,6 +11,10 @@
 #if __has_include(<avx512vnniintrin.h>)
 #define FAKELOWP_HAS_AVX512
 #endif
+// Compilers and assemblers learned AMX together with AVX-VNNI.
+#if defined(FAKELOWP_HAS_AVX_VNNI) && defined(FAKELOWP_HAS_AVX512) && defined(__linux__)
+#define FAKELOWP_HAS_AMX
+#endif
 #elif defined(__aarch64__)
 #define FAKELOWP_HAS_NEON
 #if defined(__clang__) || __GNUC__ >= 8
@@ -28,11 +32,12 @@ KernelSet avx2_kernels();
 KernelSet avx_vnni_kernels();
 KernelSet avx512bw_kernels();
 KernelSet avx512_kernels();
+KernelSet amx_kernels();
 KernelSet neon_kernels();
 KernelSet neon_dot_kernels();
 KernelSet neon_i8mm_kernels();
 
-// The native tester can supply the instructions of the VNNI sets as plain functions over AVX2.
+// The native tester can supply the instructions of VNNI and AMX as plain functions over AVX2.
 #ifdef FAKELOWP_EMULATE_VNNI
 constexpr bool kEmulatesVnni = true;
 #else

@@ -8,7 +8,6 @@ namespace fakelowp {
 
 // No tile is wider, even when it has few rows and registers to spare.
 constexpr int kMostTilePanels = 4;
-constexpr int kMostTileRows = 12;
 
 // A tile is the part of the output that a kernel keeps in registers: rows of x by panels.
 struct TileShape {

@@ -21,9 +21,9 @@ $(OUT)/operators.so: $(CORE_OBJECTS) $(OUT)/csrc/ops/all.o
 $(OUT)/csrc/ops/all.o: COMMON += -isystem $(TORCH)/include -isystem $(TORCH)/include/torch/csrc/api/include
 
 ifneq ($(findstring FAKELOWP_EMULATE_VNNI,$(FLAGS)),)
-$(OUT)/csrc/kernels/x86/avx512.o $(OUT)/csrc/kernels/x86/avx_vnni.o: \
+$(addprefix $(OUT)/csrc/kernels/x86/,amx.o avx512.o avx_vnni.o): \
 	COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
-	-include tests/native/emulated_vnni.h
+	-include tests/native/emulated_vnni.h -include tests/native/emulated_amx.h
 endif
 
 $(OUT)/%.o: %.cpp

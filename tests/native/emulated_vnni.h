@@ -1,4 +1,4 @@
-// Included ahead of the two VNNI sets to run them on AVX2: SIMDe, and what SIMDe 0.7.4 lacks.
+// Included ahead of the VNNI sets to run them on AVX2: SIMDe, and what SIMDe 0.7.4 lacks.
 #pragma once
 
 #include <immintrin.h>

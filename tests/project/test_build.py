@@ -19,6 +19,7 @@ NEEDS = {
     "avx_vnni": AVX2 | {"avx_vnni"},
     "avx512bw": AVX512,
     "avx512": AVX512 | {"avx512_vnni"},
+    "amx": AVX512 | {"avx512_vnni", "amx_int8"},
     "neon": {"asimd"},
     "neon_dot": {"asimddp"},
     "neon_i8mm": {"asimddp", "i8mm"},

@@ -16,6 +16,8 @@
 
 FLP_BEGIN_SET_CODE
 
+constexpr int kMostTileRows = 12;  // in a set that splits its rows
+
 // Gives every word of an octet the combination of all four.
 template <typename Combine>
 FLP_INLINE U16 across_octets(U16 words) {

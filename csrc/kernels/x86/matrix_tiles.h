@@ -1,0 +1,179 @@
+// Rotated products on the matrix unit. Sixteen lines of a panel are just what it takes as a matrix
+// of weights, so nothing is packed anew, and its sums are those of every other set.
+//
+// A tile is two groups of rows by two panels, which fills the eight registers:
+//
+//                    | 6: weights | 7: weights |
+//     | 4: x, upper  | 0: sums    | 1: sums    |
+//     | 5: x, lower  | 2: sums    | 3: sums    |
+//
+// The unit works beside the vector pipes. So while it sums one tile, they scale the one before.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/generic/int8.h"
+#include "kernels/generic/store.h"
+#include "kernels/integer_arguments.h"
+#include "kernels/simd/amx.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
+
+using TileSums = U32[2 * kMatrixRows][2];
+
+// A tile's sums, on their way from the matrix unit to the results.
+class WaitingSums {
+ public:
+  FLP_INLINE WaitingSums(const ScaledArgs& args, const TileSums& sums) : args_(args), sums_(sums) {}
+
+  template <int kPanels>
+  FLP_INLINE void expect(Range rows, int64_t first_panel) {
+    rows_ = rows;
+    next_ = sums_;
+    y_ = args_.store.y + rows.begin * args_.store.y_stride + first_panel * kPanelWidth;
+    is_wide_ = kPanels == 2;
+    FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const int64_t n = (first_panel + p) * kPanelWidth;
+      panels_[p] = {load<U32>(args_.weight_sums + 4 * n),
+                    load<F32>(args_.scales.weight_scales + 4 * n), load<F32>(args_.store.bias + n)};
+    }
+  }
+
+  // The arithmetic of IntoResults, on the next few rows.
+  FLP_INLINE void store_rows(int64_t count) {
+    for (const int64_t end = std::min(rows_.begin + count, rows_.end); rows_.begin < end;) {
+      const F32 left = result(0);
+      if (is_wide_) store(y_ + kPanelWidth, result(1));
+      store(y_, left);
+      ++rows_.begin, ++next_, y_ += args_.store.y_stride;
+    }
+  }
+
+ private:
+  struct Panel {
+    U32 weight_sums;
+    F32 weight_scales;
+    F32 bias;
+  };
+
+  FLP_INLINE F32 result(int p) const {
+    prefetch<Into::kL2>(y_, (2 + p) * kVectorBytes);
+    const U32 sum = (*next_)[p] + splat_at(args_.shifts + rows_.begin) * panels_[p].weight_sums;
+    return scale_sums(to_float(as<I32>(sum)), panels_[p].weight_scales, args_.scales, rows_.begin) +
+           panels_[p].bias;
+  }
+
+  const ScaledArgs& args_;
+  const TileSums& sums_;
+  Range rows_;  // that are still to be stored
+  const U32 (*next_)[2] = nullptr;
+  float* y_ = nullptr;
+  bool is_wide_ = false;
+  Panel panels_[2] = {};
+};
+
+class MatrixSweep {
+ public:
+  FLP_INLINE MatrixSweep(const ScaledArgs& args, TileSums& sums)
+      : product_(args.product),
+        groups_(ceil_div(product_.sums.rows, kMatrixRows)),
+        height_(ceil_div(product_.sums.rows, groups_)),
+        step_depth_(product_.bands % 2 == 0 ? 2 * kBandDepth : kBandDepth),
+        steps_(product_.bands * kBandDepth / step_depth_),
+        panel_bytes_(product_.bands * kBandQuads * kQuadBytes),
+        rows_stored_each_step_(ceil_div(2 * height_, std::max<int64_t>(steps_, 1))),
+        sums_(sums),
+        waiting_(args, sums) {}
+
+  FLP_INLINE void run() {
+    const MatrixUnit unit(shapes());
+    const int64_t panels = ceil_div(product_.sums.columns, kPanelWidth);
+    for (int64_t panel = 0; panel + 2 <= panels; panel += 2) sweep_rows<2>(panel);
+    if (panels % 2 == 1) sweep_rows<1>(panels - 1);
+    waiting_.store_rows(2 * height_);
+  }
+
+ private:
+  FLP_INLINE MatrixShapes shapes() const {
+    MatrixShapes shapes;
+    for (int index = 0; index < 8; ++index) {
+      shapes.rows[index] = index < 6 ? height_ : step_depth_ / kQuad;
+      shapes.row_bytes[index] = index == 4 || index == 5 ? step_depth_ : kMatrixRowBytes;
+    }
+    return shapes;
+  }
+
+  // All groups have one height, so the last may overlap the one before it.
+  FLP_INLINE int64_t first_row(int64_t group) const {
+    return std::min(group * height_, product_.sums.rows - height_);
+  }
+
+  template <int kPanels>
+  FLP_INLINE void sweep_rows(int64_t panel) {
+    // Between them, the tiles of these panels fetch the next ones. Four-bit codes are half as long.
+    const bool is_expanded = product_.upcoming != 0;
+    ahead_ = panel * panel_bytes_ + (is_expanded ? product_.upcoming : kPanels * panel_bytes_);
+    lines_each_step_ = ceil_div((is_expanded ? 1 : 2) * step_depth_ / kQuad, ceil_div(groups_, 2));
+    for (int64_t group = 0; group + 2 <= groups_; group += 2) tile<2, kPanels>(group, panel);
+    if (groups_ % 2 == 1) tile<1, kPanels>(groups_ - 1, panel);
+  }
+
+  template <int kGroups, int kPanels>
+  FLP_INLINE void tile(int64_t group, int64_t panel) {
+    const int64_t upper = first_row(group);
+    const int64_t drop = first_row(group + kGroups - 1) - upper;
+    const int64_t stride = product_.x_stride;
+    const uint8_t* x = product_.x + upper * stride;
+    const uint8_t* weights = product_.weights + panel * panel_bytes_;
+    clear_matrix<0>(), clear_matrix<1>(), clear_matrix<2>(), clear_matrix<3>();
+    for (int64_t step = 0; step < steps_; ++step) {
+      stream_matrix<4>(x, stride);
+      load_matrix<6>(weights, kQuadBytes);
+      multiply_matrices<0, 4, 6>();
+      if constexpr (kPanels == 2) {
+        load_matrix<7>(weights + panel_bytes_, kQuadBytes);
+        multiply_matrices<1, 4, 7>();
+      }
+      if constexpr (kGroups == 2) {
+        stream_matrix<5>(x + drop * stride, stride);
+        multiply_matrices<2, 5, 6>();
+        if constexpr (kPanels == 2) multiply_matrices<3, 5, 7>();
+      }
+      x += step_depth_;
+      weights += step_depth_ * kPanelWidth;
+      for (int64_t line = 0; line < lines_each_step_; ++line, ahead_ += kQuadBytes) {
+        prefetch<Into::kL2>(product_.weights, ahead_);
+      }
+      waiting_.store_rows(rows_stored_each_step_);
+    }
+    waiting_.store_rows(2 * height_);  // there is a rest only if K is 0
+    waiting_.expect<kPanels>({upper, upper + drop + height_}, panel);
+    constexpr int64_t kStride = sizeof(sums_[0]);
+    store_matrix<0>(&sums_[0][0], kStride);
+    if constexpr (kPanels == 2) store_matrix<1>(&sums_[0][1], kStride);
+    if constexpr (kGroups == 2) store_matrix<2>(&sums_[drop][0], kStride);
+    if constexpr (kGroups * kPanels == 4) store_matrix<3>(&sums_[drop][1], kStride);
+  }
+
+  Int8Args product_;
+  int64_t groups_;
+  int64_t height_;
+  int64_t step_depth_;
+  int64_t steps_;
+  int64_t panel_bytes_;
+  int64_t rows_stored_each_step_;
+  int64_t lines_each_step_ = 0;
+  int64_t ahead_ = 0;  // the next line to fetch, from the first panel
+  TileSums& sums_;
+  WaitingSums waiting_;
+};
+
+inline void multiply_on_matrix_unit(const ScaledArgs& args) {
+  // Apart from the sweep, whose other members can then stay in registers.
+  TileSums sums;
+  MatrixSweep(args, sums).run();
+}
+
+FLP_END_SET_CODE
