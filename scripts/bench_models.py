@@ -1,7 +1,7 @@
 """Times optimized models against OpenVINO, ONNX Runtime and llama.cpp, and checks the targets.
 
-It installs the first two into this environment, and builds the third. Run it with nothing else
-going on.
+It installs the first two into this environment, and builds the third. It writes results.md,
+results.json and models.png to --output. Run it with nothing else going on.
 """
 
 import argparse
@@ -17,7 +17,7 @@ def main() -> None:
         "--only",
         metavar="REGEX",
         default="",
-        help='time only matching models, such as "135M 4 bits"',
+        help='time only matching models, such as "135M|BERT"',
     )
     parser.add_argument("--seconds", type=float, default=3, help="the least time for each figure")
     parser.add_argument("--output", type=Path, default=Path("build/bench_models"))

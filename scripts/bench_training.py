@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 from benchmark.report import markdown
-from benchmark.timing import Call, time_in_turns, use_threads
+from benchmark.timing import Call, time_on_each_count
 from torch import Tensor, nn
 
 import torch_fakelowp as flp
@@ -37,14 +37,9 @@ def bert(layers: int) -> Any:
 
 
 def times_over_float(calls: dict[str, Call], seconds: float) -> dict[str, str]:
-    cells: dict[str, list[str]] = {name: [] for name in calls}
-    for threads in (1, 2):
-        use_threads(threads)
-        times = time_in_turns(calls, seconds)
-        for name, time in times.items():
-            cells[name].append(
-                f"{1e3 * time:.0f}" if name == FLOAT else f"{time / times[FLOAT]:.2f}x"
-            )
+    times = time_on_each_count(calls, seconds)
+    cells = {name: [f"{each[name] / each[FLOAT]:.2f}x" for each in times] for name in calls}
+    cells[FLOAT] = [f"{1e3 * each[FLOAT]:.0f}" for each in times]
     return {name: " / ".join(both) for name, both in cells.items()}
 
 

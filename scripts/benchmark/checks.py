@@ -12,25 +12,15 @@ import torch_fakelowp as flp
 from torch_fakelowp.cli.pretrained import load_text_model
 
 from .contestants import OURS, quantize_dynamic, trained_like
+from .goals import Goal
 from .timing import Call, time_in_turns
-
-Row = list[str]
-HEADER = ["Check", "Target", "Measured", "Met"]
-
-
-def at_most(what: str, value: float, limit: float) -> Row:
-    return [what, f"<= {limit}", f"{value:.3f}", "yes" if value <= limit else "**no**"]
-
-
-def at_least(what: str, value: float, limit: float) -> Row:
-    return [what, f">= {limit}", f"{value:.3f}", "yes" if value >= limit else "**no**"]
 
 
 def _ours(name: str, k: int, n: int) -> Any:
     return OURS[name].build(OURS[name].float_layer(trained_like(k, n)))(1)
 
 
-def overhead() -> Iterator[Row]:
+def overhead() -> Iterator[Goal]:
     names, x = (
         ["int8", "rotated", "sparse 1x4 80%", "fp16, fp32 sums", "float32"],
         torch.randn(1, 64),
@@ -38,18 +28,17 @@ def overhead() -> Iterator[Row]:
     layers = {name: _ours(name, 64, 64) for name in names} | {"": trained_like(64, 64)}
     seconds = time_in_turns({name: partial(layer, x) for name, layer in layers.items()}, 1)
     for name in names:
-        yield at_most(
-            f"{name} at M = 1, K = N = 64: time over nn.Linear's", seconds[name] / seconds[""], 1.25
-        )
+        what = f"Time over nn.Linear's, for one row and a 64 x 64 weight: {name}"
+        yield Goal(what, seconds[name] / seconds[""], most=1.25)
 
 
-def sizes(weights: list[tuple[int, int]]) -> Iterator[Row]:
+def sizes(weights: list[tuple[int, int]]) -> Iterator[Goal]:
     for name, limit in (("int8", 1.1), ("rotated", 1.05), ("sparse 1x4 80%", 0.35)):
         worst = max(_ours(name, k, n).packed.numel() / (k * n) for k, n in weights)
-        yield at_most(f"{name}: bytes per weight, worst shape", worst, limit)
+        yield Goal(f"Bytes for each weight, at worst: {name}", worst, most=limit)
 
 
-def packing() -> Iterator[Row]:
+def packing() -> Iterator[Goal]:
     weight = trained_like(4096, 4096).weight
     torch.backends.quantized.engine = "fbgemm"
 
@@ -62,10 +51,11 @@ def packing() -> Iterator[Row]:
     seconds = time_in_turns(
         {"ours": partial(torch.ops.fakelowp.int8_pack, weight), "theirs": fbgemm}, 1
     )
-    yield at_most("packing 4096 x 4096: time over FBGEMM's", seconds["ours"] / seconds["theirs"], 1)
+    what = "Time over FBGEMM's, to pack a 4096 x 4096 weight"
+    yield Goal(what, seconds["ours"] / seconds["theirs"], most=1)
 
 
-def growth() -> Iterator[Row]:
+def growth() -> Iterator[Goal]:
     base = {"M": 96, "K": 512, "N": 512}
     shapes = {"": base} | {axis: base | {axis: 10 * size} for axis, size in base.items()}
     for name in ("int8", "rotated", "sparse 1x4 80%", "float32"):
@@ -75,7 +65,8 @@ def growth() -> Iterator[Row]:
         }
         seconds = time_in_turns(calls, 1)
         worst = max(seconds[axis] for axis in base) / (10 * seconds[""])
-        yield at_most(f"{name}: time per product at ten times M, K or N, worst", worst, 1.2)
+        what = f"Growth of a product's time, at ten times the rows, inputs or outputs: {name}"
+        yield Goal(what, worst, most=1.2)
 
 
 def _both_conversions(name: str) -> dict[str, nn.Module]:
@@ -91,7 +82,7 @@ def _decode(model: nn.Module, cache: Any) -> None:
         model(torch.tensor([[100 + token]]), past_key_values=cache)
 
 
-def models() -> Iterator[Row]:
+def models() -> Iterator[Goal]:
     encoders = _both_conversions("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     decoders = _both_conversions("HuggingFaceTB/SmolLM2-135M-Instruct")
     jobs: dict[str, dict[str, Call]] = {}
@@ -109,5 +100,5 @@ def models() -> Iterator[Row]:
         torch.set_num_threads(threads)
         for job, calls in jobs.items():
             seconds = time_in_turns(calls, 2.5)
-            what = f"{job}, {threads} thread(s): speed over quantize_dynamic"
-            yield at_least(what, seconds["theirs"] / seconds["ours"], 1.15)
+            what = f"Speed over quantize_dynamic: {job}, {threads} thread(s)"
+            yield Goal(what, seconds["theirs"] / seconds["ours"], least=1.15)

@@ -9,8 +9,8 @@ from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralE
 
 import torch_fakelowp as flp
 
-from .checks import Row, at_least
 from .contestants import trained_like
+from .goals import Goal
 from .timing import Call, time_in_turns, use_threads
 
 EXPERTS, CHOSEN, FEATURES, HIDDEN = 64, 8, 1024, 512
@@ -43,7 +43,7 @@ def _calls(experts: Any, tokens: int) -> dict[str, Call]:
     }
 
 
-def experts_against_dense() -> Iterator[Row]:
+def experts_against_dense() -> Iterator[Goal]:
     for bits in (8, 4):
         experts = _optimized_experts(bits)
         for tokens in (1, 256):
@@ -51,7 +51,6 @@ def experts_against_dense() -> Iterator[Row]:
             for threads in (1, 2):
                 use_threads(threads)
                 seconds = time_in_turns(calls, 1.5)
-                what = (
-                    f"{bits}-bit experts, {tokens} token(s), {threads} thread(s): speed over dense"
-                )
-                yield at_least(what, seconds["dense"] / seconds["experts"], 0.8)
+                work = f"{bits}-bit experts, {tokens} token(s), {threads} thread(s)"
+                speed = seconds["dense"] / seconds["experts"]
+                yield Goal(f"Speed over a dense layer: {work}", speed, least=0.8)

@@ -13,9 +13,8 @@ from torch_fakelowp.layers.linear import PackedLinear
 from .contestants import BASELINE, OURS, PEERS, Layer, trained_like
 from .limits import Limits
 from .shapes import Weight
-from .timing import Call, time_in_turns, use_threads
+from .timing import THREADS, Call, time_in_turns, use_threads
 
-THREADS = (1, 2)
 # The others would take gigabytes, or minutes, for a weight that no cache holds.
 FROM_MEMORY = {BASELINE, "int8", "rotated", "int4", "sparse 1x4 80%", "FBGEMM int8", "ORT int8"}
 

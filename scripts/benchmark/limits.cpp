@@ -42,6 +42,21 @@ int64_t multiply_bytes(int64_t rounds, int wide, int vnni, int threads) {
   return products;
 }
 
+#ifdef AMX  // likewise; importing the package has asked Linux for the matrix unit
+int64_t multiply_matrices(int64_t rounds, int threads) {
+  alignas(64) uint8_t shapes[64] = {1};
+  for (int index = 0; index < 8; ++index) shapes[16 + 2 * index] = 64, shapes[48 + index] = 16;
+  const int64_t products = rounds * 4 * 16 * 16 * 64;
+#pragma omp parallel num_threads(threads) firstprivate(rounds)
+  {
+    asm volatile("ldtilecfg %0" : : "m"(shapes));
+    REPEAT(".irp n,0,1,2,3\ntdpbusd %%tmm6, %%tmm4, %%tmm\\n\n.endr\n");
+    asm volatile("tilerelease");
+  }
+  return products;
+}
+#endif
+
 // Touches each cache line once. Each thread reads its share as four streams.
 int64_t read_lines(const volatile uint8_t* bytes, int64_t count, int threads) {
   const int64_t quarter = count / threads / 4;

@@ -40,16 +40,20 @@ class Limits:
 
     def peaks(self, threads: int) -> dict[str, Call]:
         """Each thread of a call makes the number of products that ``products`` gives."""
-        arguments = (ctypes.c_int64(ROUNDS), int(flp.isa().startswith("avx512")))
+        arguments = (ctypes.c_int64(ROUNDS), int(flp.isa().startswith(("avx512", "amx"))))
         vnni = int(flp.isa() in ("avx_vnni", "avx512"))
+        if flp.isa() == "amx":
+            int8 = partial(self._library.multiply_matrices, ctypes.c_int64(ROUNDS // 10), threads)
+        else:
+            int8 = partial(self._library.multiply_bytes, *arguments, vnni, threads)
         return {
             "float peak": partial(self._library.multiply_floats, *arguments, threads),
-            "int8 peak": partial(self._library.multiply_bytes, *arguments, vnni, threads),
+            "int8 peak": int8,
         }
 
     @staticmethod
     def available() -> bool:
-        return flp.isa().startswith("avx")
+        return flp.isa().startswith(("avx", "amx"))
 
     def reading(self, packed: Tensor, threads: int) -> Call:
         address, size = ctypes.c_void_p(packed.data_ptr()), ctypes.c_int64(packed.numel())

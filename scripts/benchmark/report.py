@@ -44,7 +44,9 @@ def _speed_up(points: list[Point], name: str) -> float:
 def batch_table(points: list[Point]) -> str:
     """Speed over float32 on one thread, and for ours the share of the core's limit."""
     groups = _by_batch([p for p in points if p.threads == 1])
-    rows = [["Speed over F.linear (share of the limit)", *(f"M = {m}" for m in groups)]]
+    rows = [
+        ["Speed over F.linear (share of the limit)", *(f"{m} row" + "s" * (m > 1) for m in groups)]
+    ]
     for name in points[0].seconds:
         cells = []
         for group in groups.values():

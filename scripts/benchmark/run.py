@@ -15,18 +15,9 @@ from torch_fakelowp.native.processor import cpu_name
 from . import checks, report, shapes
 from .contestants import BASELINE, OURS, PEERS
 from .experts import experts_against_dense
-from .grid import Point, measure_weights
-from .targets import AVX2_TARGETS, TARGETS, target_rows
-
-
-def _target_tables(points: list[Point], is_held_back: bool) -> list[str]:
-    """On a CPU that has no more than AVX2, one run serves both."""
-    tables = {} if is_held_back else {"Every library at its best": TARGETS}
-    tables |= {"All held to AVX2": AVX2_TARGETS} if flp.isa() == "avx2" else {}
-    return [
-        f"{title}:\n\n{report.markdown(target_rows(targets, points))}"
-        for title, targets in tables.items()
-    ]
+from .goals import Goal, list_misses
+from .grid import measure_weights
+from .targets import AVX2_TARGETS, TARGETS, comparison_rows, goals_of
 
 
 @torch.no_grad()
@@ -44,12 +35,14 @@ def run_benchmark(avx2: bool, quick: bool, only: str, seed: int | None, output: 
     on_grid = [point for point in points if point.source == "grid"]
 
     title = f"{cpu_name()}, {flp.isa()} kernels, torch {torch.__version__}"
-    sections = [f"{title}, seed {seed}", *_target_tables(points, is_held_back)]
+    # On a CPU that has no more than AVX2, one run serves both.
+    targets = TARGETS * (not is_held_back) + AVX2_TARGETS * (flp.isa() == "avx2")
+    sections = [f"{title}, seed {seed}", report.markdown(comparison_rows(targets, points))]
     sections += [report.batch_table(on_grid), report.peaks_line(on_grid)]
-    rows = []
+    checked: list[Goal] = []
     if not quick and not only:
         torch.set_num_threads(1)
-        rows = [
+        checked = [
             *checks.overhead(),
             *checks.sizes([(weight.k, weight.n) for weight in shapes.GRID]),
             *checks.packing(),
@@ -57,12 +50,15 @@ def run_benchmark(avx2: bool, quick: bool, only: str, seed: int | None, output: 
             *experts_against_dense(),
             *checks.models(),
         ]
-        sections.append(report.markdown([checks.HEADER, *rows]))
+        rows = [[goal.what, f"{goal.value:.2f}"] for goal in checked]
+        sections.append(report.markdown([["Measure", "Value"], *rows]))
+    sections.append(list_misses([*goals_of(targets, points), *checked]))
     sections += [f"Not measured: {name} ({reason})." for name, reason in missing.items()]
 
     text = "\n\n".join(sections) + "\n"
     (output / "results.md").write_text(text)
-    data = {"machine": title, "points": [asdict(p) for p in points], "checks": rows}
+    data: dict[str, object] = {"machine": title, "points": [asdict(p) for p in points]}
+    data["checks"] = [[goal.what, goal.value] for goal in checked]
     (output / "results.json").write_text(json.dumps(data, indent=1))
     report.plot(on_grid, title, output / "speed.png")
     print(text)

@@ -3,14 +3,18 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
 
 Key = TypeVar("Key")
 Call = Callable[[], object]
+# Runs once, and returns the seconds that count.
+Timed = Callable[[], float]
+THREADS = (1, 2)
 TURN_SECONDS = 0.002
+LONG_TURN_SECONDS = 0.1
 
 
 def use_threads(threads: int) -> None:
@@ -22,18 +26,29 @@ def use_threads(threads: int) -> None:
             busy.neg_()
 
 
-def _turn(call: Call, warm: bool) -> float:
-    """The median time of a call. Warming refills the caches and lets others' threads go idle."""
-    medians = []
-    for _ in range(1 + warm):
-        times: list[float] = []
-        end = time.perf_counter() + TURN_SECONDS
-        while not times or time.perf_counter() < end:
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        medians.append(statistics.median(times))
-    return medians[-1]
+def timed(call: Call) -> Timed:
+    def run() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return run
+
+
+def _repeat(run: Timed, seconds: float) -> list[float]:
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        times.append(run())
+    return times
+
+
+def _rounds(names: list[Key], least: int, seconds: float) -> Iterator[list[Key]]:
+    """A new order for each round, so that no call always follows the same neighbour."""
+    end, count = time.perf_counter() + seconds, 0
+    while count < least or time.perf_counter() < end:
+        count += 1
+        yield random.sample(names, len(names))
 
 
 def time_in_turns(
@@ -41,14 +56,32 @@ def time_in_turns(
 ) -> dict[Key, float]:
     """Each call's median turn, over at least three rounds and about ``seconds``."""
     turns: dict[Key, list[float]] = {name: [] for name in calls}
-    end, rounds = time.perf_counter() + seconds, 0
-    while rounds < 3 or time.perf_counter() < end:
-        rounds += 1
-        # A new order each round, so that no call always follows the same neighbour.
-        shuffled = random.sample(list(calls), len(calls))
-        for name in sorted(shuffled, key=threads_of) if threads_of else shuffled:
+    for order in _rounds(list(calls), 3, seconds):
+        for name in sorted(order, key=threads_of) if threads_of else order:
             if threads_of:
                 use_threads(threads_of(name))
-            is_long = min(turns[name], default=0) > 10 * TURN_SECONDS
-            turns[name].append(_turn(calls[name], warm=not is_long))
+            if min(turns[name], default=0) <= 10 * TURN_SECONDS:
+                _repeat(timed(calls[name]), TURN_SECONDS)  # refills the caches
+            turns[name].append(statistics.median(_repeat(timed(calls[name]), TURN_SECONDS)))
+    return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def time_on_each_count(calls: Mapping[str, Call], seconds: float) -> list[dict[str, float]]:
+    """For each of `THREADS`."""
+    times = []
+    for threads in THREADS:
+        use_threads(threads)
+        times.append(time_in_turns(calls, seconds))
+    return times
+
+
+def time_in_long_turns(runs: Mapping[str, Timed], threads: int, seconds: float) -> dict[str, float]:
+    """For libraries with threads of their own, which go on spinning for a while after a call."""
+    use_threads(threads)
+    turns: dict[str, list[float]] = {name: [] for name in runs}
+    for order in _rounds(list(runs), 5, seconds):
+        for name in order:
+            time.sleep(0.02)
+            times = _repeat(runs[name], LONG_TURN_SECONDS)
+            turns[name].append(statistics.median(times[1:] or times))  # the first warms the caches
     return {name: statistics.median(times) for name, times in turns.items()}

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmark.timing import Call
+from benchmark.timing import Call, time_on_each_count
 from model_benchmark.common import OURS
 from torch import Tensor, nn
 
 import torch_fakelowp as flp
 
-from .common import Rows, error, speed_over, time_on_each_count
+from .common import Rows, error, speed_over
 
 TABLE_VALUES = 1 << 29
 BAGS, ROWS_EACH = 512, 20

@@ -1,22 +1,13 @@
-"""How each part measures, and writes its cells."""
+"""How each part writes its cells."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from benchmark.timing import Call, time_in_turns, use_threads
-from model_benchmark.common import OURS, THREADS
+from model_benchmark.common import OURS
 
 Rows = Iterator[list[str]]  # the first is the header
 Times = list[dict[str, float]]  # for each thread count
-
-
-def time_on_each_count(calls: Mapping[str, Call], seconds: float) -> Times:
-    times = []
-    for threads in THREADS:
-        use_threads(threads)
-        times.append(time_in_turns(calls, seconds))
-    return times
 
 
 def milliseconds(times: Times) -> str:

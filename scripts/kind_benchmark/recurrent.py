@@ -5,12 +5,13 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from benchmark.timing import time_on_each_count
 from model_benchmark.common import OURS
 from torch import nn
 
 import torch_fakelowp as flp
 
-from .common import Rows, error, milliseconds, speed_over, time_on_each_count
+from .common import Rows, error, milliseconds, speed_over
 
 STEPS = 50
 

@@ -11,15 +11,15 @@ import nncf
 import openvino
 import timm
 import torch
-from benchmark.timing import Call
-from model_benchmark.common import OURS, THREADS, photographs, take_turns, timed
+from benchmark.timing import THREADS, Call, time_in_long_turns, time_on_each_count, timed
+from model_benchmark.common import OURS, photographs
 from model_benchmark.openvino_peer import run_openvino
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 import torch_fakelowp as flp
 
-from .common import Rows, error, milliseconds, speed_over, time_on_each_count
+from .common import Rows, error, milliseconds, speed_over
 
 MODELS = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k"}
 BATCHES = (1, 8)
@@ -72,7 +72,9 @@ def whole_models(folder: Path) -> Rows:
                 calls: dict[str, Call] = {OURS: partial(fast, x), "float32": partial(model, x)}
                 calls |= {form: run_openvino(path, x, threads) for form, path in paths.items()}
                 times.append(
-                    take_turns({who: timed(call) for who, call in calls.items()}, threads, 2)
+                    time_in_long_turns(
+                        {who: timed(call) for who, call in calls.items()}, threads, 2
+                    )
                 )
             speeds = [speed_over(peer, times) for peer in (*_FORMS, "float32")]
             errors = [error(_centred(calls[who]()), _centred(model(x))) for who in (OURS, "int8")]

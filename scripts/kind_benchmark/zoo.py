@@ -13,12 +13,13 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from benchmark.timing import time_on_each_count
 from model_benchmark.common import OURS
 from torch import Tensor, nn
 
 import torch_fakelowp as flp
 
-from .common import Rows, error, milliseconds, speed_over, time_on_each_count
+from .common import Rows, error, milliseconds, speed_over
 from .resnets import normalized_photographs
 
 SENTENCE = "The quick brown fox jumps over the lazy dog, and runs home before the rain."

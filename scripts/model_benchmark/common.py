@@ -1,34 +1,34 @@
-"""The inputs, the timing and the result type that the benchmarks of models share."""
+"""The inputs, the contestants and the result type that the benchmarks of models share."""
 
-import random
-import statistics
-import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from benchmark.timing import use_threads
 from sklearn.datasets import load_sample_images
-from torch import Tensor
+from torch import Tensor, nn
 
-OURS = "optimize"
-THREADS = (1, 2)
-# Runs once, and returns the seconds that count.
-Timed = Callable[[], float]
+OURS, FLOAT, DYNAMIC = "optimize", "float32", "quantize_dynamic"
+OPENVINO, ORT = "OpenVINO", "ONNX Runtime"
 
 
 @dataclass
 class Result:
+    """By contestant. ``seconds`` has an entry for each thread count."""
+
     model: str
     work: str
-    threads: int
-    seconds: dict[str, float]
+    seconds: list[dict[str, float]]
     errors: dict[str, float]
 
-    def speed_over(self, peer: str) -> float:
-        return self.seconds[peer] / self.seconds[OURS]
+    def speeds(self, who: str, over: str) -> list[float]:
+        return [each[over] / each[who] for each in self.seconds]
+
+
+def dynamically_quantized(model: nn.Module) -> Any:
+    """With a scale for each output, which is as fast as its default and more accurate."""
+    settings = {nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+    return torch.ao.quantization.quantize_dynamic(model, settings)
 
 
 def english_tokens(tokenizer: Any) -> Tensor:
@@ -42,27 +42,3 @@ def photographs(batch: int) -> Tensor:
     photos = [torch.tensor(image).permute(2, 0, 1) / 255 for image in load_sample_images().images]
     corners = torch.randint(200, (batch, 2)).tolist()
     return torch.stack([photos[y % 2][:, y : y + 224, 2 * x : 2 * x + 224] for y, x in corners])
-
-
-def timed(call: Callable[[], object]) -> Timed:
-    def run() -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    return run
-
-
-def take_turns(runs: Mapping[str, Timed], threads: int, seconds: float) -> dict[str, float]:
-    """Each one's median turn, over at least five rounds in shuffled order."""
-    use_threads(threads)
-    turns: dict[str, list[float]] = {name: [] for name in runs}
-    end = time.perf_counter() + seconds
-    while len(turns[OURS]) < 5 or time.perf_counter() < end:
-        for name in random.sample(list(runs), len(runs)):
-            time.sleep(0.02)  # for the last contestant's threads to stop spinning
-            times = [runs[name]()]
-            while sum(times) < 0.1:
-                times.append(runs[name]())
-            turns[name].append(statistics.median(times[1:] or times))  # the first warms the caches
-    return {name: statistics.median(times) for name, times in turns.items()}

@@ -1,33 +1,33 @@
-"""Language models, against llama.cpp's Q8_0 and Q4_0."""
+"""Language models, against float32, PyTorch's int8 and llama.cpp."""
 
 import copy
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
-from benchmark.timing import use_threads
+from benchmark.timing import THREADS, Timed, time_in_long_turns, timed, use_threads
 from evaluation import kl_divergence, prose_tokens
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaConfig
 
 import torch_fakelowp as flp
 
-from .common import OURS, THREADS, Result, english_tokens, take_turns, timed
+from .common import DYNAMIC, FLOAT, OURS, Result, dynamically_quantized, english_tokens
 from .llama import LlamaCpp, write_gguf
 
-LLAMA_CPP = "llama.cpp"
-# By the bits of ours. We are timed against the first form.
-FORMS = {8: ["Q8_0"], 4: ["Q4_0", "Q4_K_M"]}
+BY_BITS = {8: f"{OURS}, 8 bits", 4: f"{OURS}, 4 bits"}
+FORMS = {form: f"llama.cpp {form}" for form in ("Q8_0", "Q4_K_M", "Q4_0")}
 PRETRAINED = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
 }
-MODELS = {8: [*PRETRAINED], 4: [*PRETRAINED, "Random 1B"]}
+MODELS = [*PRETRAINED, "Random 1B"]
 # Llama 3.2 1B's.
 _1B_SHAPE: dict[str, Any] = {
     "hidden_size": 2048,
@@ -38,16 +38,16 @@ _1B_SHAPE: dict[str, Any] = {
     "vocab_size": 128256,
     "tie_word_embeddings": True,
 }
-PROMPT = "prompt of 256"
+PROMPT, GENERATING = "Reading a prompt of 256", "Generating after 16"
 # Each piece of work: the tokens in the cache, those that are read at once, and those generated.
 WORK = {
-    "32 tokens after 16": (16, 1, 32),
-    "32 tokens after 1,000": (1000, 1, 32),
+    GENERATING: (16, 1, 32),
+    "Generating after 1,000": (1000, 1, 32),
     PROMPT: (0, 256, 1),
 }
 
 
-def _time_ours(model: Any, cache: Any, prompt: Tensor, count: int) -> float:
+def _time_in_torch(model: Any, cache: Any, prompt: Tensor, count: int) -> float:
     """The whole of ``generate``, its setting up included."""
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
     generate = partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **options)
@@ -60,11 +60,12 @@ def _time_llama(llama: LlamaCpp, cached: int, prompt: list[int], count: int) -> 
 
 
 @dataclass
-class Quality:
-    model: str
-    version: str
+class Entrant:
+    """One version of a model. ``kl`` is known if the model is pretrained."""
+
+    model: Any  # a module, or the path of llama.cpp's file
     nbytes: int
-    kl: float
+    kl: float | None = None
     seconds: float | None = None  # that optimizing took
 
 
@@ -75,71 +76,102 @@ def _evaluation_text(tokenizer: Any) -> Tensor:
     )
 
 
-def _gguf_file(model: Any, label: str, form: str, folder: Path) -> Path:
+def _for_llama(model: Any, label: str, form: str, folder: Path) -> Entrant:
     if not (path := folder / f"{label}-{form}.gguf").exists():
         write_gguf(model, form, path)
-    return path
+    return Entrant(path, path.stat().st_size)
 
 
-def _pretrained(
-    label: str, bits: int, folder: Path, qualities: list[Quality]
-) -> tuple[Any, Tensor]:
-    """Ours, and some text. The divergences also show that llama.cpp was given the same model."""
-    model = AutoModelForCausalLM.from_pretrained(PRETRAINED[label], dtype=torch.float32)
-    tokenizer, start = AutoTokenizer.from_pretrained(PRETRAINED[label]), time.perf_counter()
-    fast: Any = flp.optimize(model, bits=bits)
-    seconds, text = time.perf_counter() - start, _evaluation_text(tokenizer)
+def _pickled(model: Any, folder: Path) -> Entrant:
+    torch.save(model.state_dict(), file := folder / "state.pt")
+    return Entrant(model, file.stat().st_size)
+
+
+def _optimized(model: Any, bits: int, folder: Path) -> Entrant:
+    start = time.perf_counter()
+    fast = flp.optimize(model, bits=bits)
+    seconds = time.perf_counter() - start
     flp.save(fast, file := folder / "ours.safetensors")
-    expected = model(text).logits
-    kl = kl_divergence(expected, fast(text).logits)
-    qualities.append(Quality(label, f"{OURS}, {bits} bits", file.stat().st_size, kl, seconds))
-    for form in FORMS[bits]:
-        llama = LlamaCpp(file := _gguf_file(model, label, form, folder), False)
+    return Entrant(fast, file.stat().st_size, seconds=seconds)
+
+
+def _logits(model: Any, text: Tensor) -> Tensor:
+    if not isinstance(model, Path):
+        return model(text).logits
+    with closing(LlamaCpp(model, False)) as llama:
         llama.use_threads(max(THREADS))
-        kl = kl_divergence(expected, torch.stack([llama.all_logits(row) for row in text.tolist()]))
-        qualities.append(Quality(label, f"{LLAMA_CPP} {form}", file.stat().st_size, kl))
-        llama.close()
-    return fast, english_tokens(tokenizer)
+        return torch.stack([llama.all_logits(row) for row in text.tolist()])
 
 
-def _random(label: str, bits: int, folder: Path) -> tuple[Any, Tensor]:
+def _pretrained(label: str, folder: Path) -> tuple[dict[str, Entrant], Tensor]:
+    """Its versions, and some text. The divergences also show that all have the same model."""
+    model = AutoModelForCausalLM.from_pretrained(PRETRAINED[label], dtype=torch.float32)
+    entrants = {
+        FLOAT: _pickled(model, folder),
+        DYNAMIC: _pickled(dynamically_quantized(model), folder),
+        **{who: _optimized(model, bits, folder) for bits, who in BY_BITS.items()},
+        **{who: _for_llama(model, label, form, folder) for form, who in FORMS.items()},
+    }
+    tokenizer = AutoTokenizer.from_pretrained(PRETRAINED[label])
+    text = _evaluation_text(tokenizer)
+    expected = model(text).logits
+    for entrant in entrants.values():
+        entrant.kl = kl_divergence(expected, _logits(entrant.model, text))
+    return entrants, english_tokens(tokenizer)
+
+
+def _random(label: str, folder: Path) -> tuple[dict[str, Entrant], Tensor]:
     """Inside another module, it skips calibration, which speed does not need."""
     model = AutoModelForCausalLM.from_config(LlamaConfig(**_1B_SHAPE), dtype=torch.float32).eval()
-    _gguf_file(model, label, FORMS[bits][0], folder)
-    flp.optimize(nn.Sequential(model), bits=bits, inplace=True)
-    return model, torch.randint(1000, 20000, (2048,))
+    theirs = _for_llama(model, label, "Q4_0", folder)
+    flp.optimize(nn.Sequential(model), bits=4, inplace=True)
+    entrants = {BY_BITS[4]: Entrant(model, flp.summary(model).nbytes), FORMS["Q4_0"]: theirs}
+    return entrants, torch.randint(1000, 20000, (2048,))
+
+
+def _prepare(model: Any, tokens: Tensor, cached: int, count: int) -> Timed:
+    """Fills the cache with the first tokens. What it returns reads the rest, and generates."""
+    if isinstance(model, LlamaCpp):
+        model.use_threads(max(THREADS))
+        model.keep_first(0)
+        if cached:
+            model.read(tokens[:cached].tolist())
+        return partial(_time_llama, model, cached, tokens[cached:].tolist(), count)
+    cache = DynamicCache(config=model.config)
+    if cached:
+        model(tokens[None, :cached], cache=cache, logits_to_keep=1)
+    return partial(_time_in_torch, model, cache, tokens[None], count)
 
 
 def measure_decoder(
-    label: str, bits: int, folder: Path, seconds: float, qualities: list[Quality]
-) -> Iterator[Result]:
+    label: str, folder: Path, seconds: float
+) -> tuple[list[Result], dict[str, Entrant]]:
+    """A result's times are for one token."""
     use_threads(max(THREADS))
-    fast, tokens = (
-        _pretrained(label, bits, folder, qualities)
-        if label in PRETRAINED
-        else _random(label, bits, folder)
-    )
-    path = folder / f"{label}-{FORMS[bits][0]}.gguf"
+    entrants, tokens = (_pretrained if label in PRETRAINED else _random)(label, folder)
+    in_torch = {who: each.model for who, each in entrants.items() if who not in FORMS.values()}
     # llama.cpp is timed with both of its attention kernels, and the faster one counts.
-    llamas = {"plain": LlamaCpp(path, False), "flash": LlamaCpp(path, True)}
+    llamas = {
+        f"{who}/{flash}": LlamaCpp(entrants[who].model, flash)
+        for who, flash in product(entrants.keys() - in_torch.keys(), (False, True))
+    }
+    errors = {who: each.kl for who, each in entrants.items() if each.kl is not None}
+    results = []
     for work, (cached, read, count) in WORK.items():
-        cache = DynamicCache(config=fast.config)
-        for llama in llamas.values():
-            llama.use_threads(max(THREADS))
-            llama.keep_first(0)
-        if cached:
-            fast(tokens[None, :cached], cache=cache, logits_to_keep=1)
-            for llama in llamas.values():
-                llama.read(tokens[:cached].tolist())
-        prompt = tokens[: cached + read]
-        runs = {OURS: partial(_time_ours, fast, cache, prompt[None], count)}
-        for name, llama in llamas.items():
-            runs[name] = partial(_time_llama, llama, cached, prompt[cached:].tolist(), count)
+        runs = {
+            name: _prepare(model, tokens[: cached + read], cached, count)
+            for name, model in (in_torch | llamas).items()
+        }
+        results.append(Result(label, work, [], errors))
         for threads in THREADS:
             for llama in llamas.values():
                 llama.use_threads(threads)
-            times = take_turns(runs, threads, seconds)
-            best = {OURS: times.pop(OURS), LLAMA_CPP: min(times.values())}
-            yield Result(label, work, threads, best, {})
+            slowest_first = sorted(
+                time_in_long_turns(runs, threads, seconds).items(), key=lambda item: -item[1]
+            )
+            results[-1].seconds.append(
+                {name.partition("/")[0]: each / max(read, count) for name, each in slowest_first}
+            )
     for llama in llamas.values():
         llama.close()
+    return results, {who: replace(each, model=None) for who, each in entrants.items()}

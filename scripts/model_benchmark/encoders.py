@@ -1,4 +1,4 @@
-"""Encoders, against the int8 of OpenVINO and of ONNX Runtime."""
+"""Encoders, against float32 and the int8 of PyTorch, OpenVINO and ONNX Runtime."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import openvino
 import torch
+from benchmark.timing import THREADS, time_in_long_turns, timed
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor, nn
@@ -17,10 +18,19 @@ from transformers import AutoModel, AutoTokenizer
 
 import torch_fakelowp as flp
 
-from .common import OURS, THREADS, Result, english_tokens, photographs, take_turns, timed
+from .common import (
+    DYNAMIC,
+    FLOAT,
+    OPENVINO,
+    ORT,
+    OURS,
+    Result,
+    dynamically_quantized,
+    english_tokens,
+    photographs,
+)
 from .openvino_peer import run_openvino
 
-OPENVINO, ORT = "OpenVINO", "ORT"
 _TEXT_SHAPES = [(1, 16), (1, 128), (8, 128), (1, 512)]
 MODELS = {
     "MiniLM-L6": ("sentence-transformers/all-MiniLM-L6-v2", _TEXT_SHAPES),
@@ -100,20 +110,21 @@ def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result
         _export(model, sample(2, 24), exported)
         _for_ort(exported, model.model.config, ort_file)
         _for_openvino(model, [sample(1, 128) for _ in range(_CALIBRATION_SAMPLES)], openvino_file)
-    fast = flp.optimize(model)
+    in_torch = {FLOAT: model, DYNAMIC: dynamically_quantized(model), OURS: flp.optimize(model)}
     torch.manual_seed(1)
     for batch, length in shapes:
-        x = sample(batch, length)
-        expected = model(x)
+        x, times = sample(batch, length), []
         for threads in THREADS:
             calls: dict[str, Callable[[], Any]] = {
-                OURS: partial(fast, x),
+                **{who: partial(version, x) for who, version in in_torch.items()},
                 OPENVINO: run_openvino(openvino_file, x, threads),
                 ORT: _run_ort(ort_file, x, threads),
             }
-            errors = {
-                who: float((torch.as_tensor(call()) - expected).norm() / expected.norm())
-                for who, call in calls.items()
-            }
-            times = take_turns({who: timed(call) for who, call in calls.items()}, threads, seconds)
-            yield Result(label, f"{batch}x{length}", threads, times, errors)
+            runs = {who: timed(call) for who, call in calls.items()}
+            times.append(time_in_long_turns(runs, threads, seconds))
+        outputs = {who: torch.as_tensor(call()) for who, call in calls.items()}
+        errors = {
+            who: float((output - outputs[FLOAT]).norm() / outputs[FLOAT].norm())
+            for who, output in outputs.items()
+        }
+        yield Result(label, f"{batch} x {length}", times, errors)

@@ -1,0 +1,63 @@
+"""Times an optimized MiniLM as it is, and in each form that PyTorch can export or compile."""
+
+import tempfile
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from benchmark.report import markdown
+from benchmark.timing import time_on_each_count
+from torch import Tensor, nn
+from torch._inductor import aoti_compile_and_package, aoti_load_package
+from transformers import AutoModel
+
+import torch_fakelowp as flp
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+LENGTHS = (16, 128)
+
+
+class Encoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = flp.optimize(AutoModel.from_pretrained(MODEL, add_pooling_layer=False))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens).last_hidden_state
+
+
+def forms_of(model: nn.Module, tokens: Tensor, folder: str) -> dict[str, Any]:
+    shapes = [{1: torch.export.Dim("length", max=512)}]
+    program = torch.export.export(model, (tokens,), dynamic_shapes=shapes)
+    package = aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
+    return {
+        "As it is": model,
+        "`torch.jit.trace`, frozen": torch.jit.freeze(torch.jit.trace(model, tokens)),
+        "`torch.export`": program.module(),
+        "`torch.compile`": torch.compile(model, dynamic=True),
+        "AOTInductor": aoti_load_package(package),
+    }
+
+
+@torch.no_grad()
+def main() -> None:
+    warnings.simplefilter("ignore")
+    model, tokens = Encoder().eval(), torch.randint(1000, 20000, (1, max(LENGTHS)))
+    with tempfile.TemporaryDirectory() as folder:
+        forms = forms_of(model, tokens, folder)
+        rows = {name: [name] for name in forms}
+        for length in LENGTHS:
+            calls = {
+                name: partial(form, tokens[:, :length].clone()) for name, form in forms.items()
+            }
+            for call in calls.values():
+                torch.testing.assert_close(call(), model(tokens[:, :length]), rtol=0, atol=0)
+            times = time_on_each_count(calls, seconds=3)
+            for name, row in rows.items():
+                row.append(" / ".join(f"{1e3 * each[name]:.2f}" for each in times))
+    print(markdown([["Form", *(f"{length} tokens, ms" for length in LENGTHS)], *rows.values()]))
+
+
+if __name__ == "__main__":
+    main()
