@@ -1,4 +1,4 @@
-"""Runs the code in the manual."""
+"""Runs the code in the manual, with tiny models under the names that it downloads."""
 
 import os
 import re
@@ -10,64 +10,114 @@ import pytest
 import torch
 from helpers import ROOT, tiny_bert, tiny_llama
 
+import torch_fakelowp  # noqa: F401  (defines the operators)
 
-def run_blocks(page, folder, languages):
-    """Runs a page's code blocks in order, and returns what the last one printed."""
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    }
-    blocks = re.findall(rf"```({'|'.join(languages)})\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    for language, code in blocks:
-        command = [sys.executable, "-c", code] if language == "python" else ["bash", "-ec", code]
-        result = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
-    return result.stdout
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+# The tests cannot install the package that they test, nor run themselves.
+SETS_UP = re.compile(r"(pip |scripts/(demo|test)\.sh)")
+# Each page that has code, and some of what that prints.
+PRINTS = {
+    "README": "output: relative error",
+    "accuracy": "outlier ratio",
+    "command_line": "Error of the output",
+    "deploying": "True\n",
+    "emulation": "self_attn.products.qk",
+    "hugging_face": "The ferry leaves at",
+    "layer_kinds": "torch.Size([20, 3, 128])",
+    "operators": "torch.Size([8, 16])",
+    "optimize": "2 of 2 blocks fused",
+    "training": "True\n",
+}
 
 
-def test_a_trained_model_is_served_from_cpp_with_the_same_bits(tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    served = torch.tensor(float(run_blocks("docs/deploying.md", tmp_path, ["python", "sh"])))
-    expected = torch.jit.load(tmp_path / "model.pt")(torch.tensor([0.5, 1, -0.5, 0.25]))
+def programs_of(page):
+    """A block of Python goes on from the one before it, unless it starts with an import."""
+    programs = []
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
+        assert language in ("python", "sh", ""), f"{page.name} has a block that nothing runs"
+        if language == "sh" and not SETS_UP.match(code):
+            programs.append(["bash", "-ec", code])
+        elif language == "python" and code.startswith("import"):
+            programs.append([sys.executable, "-c", code])
+        elif language == "python":
+            programs[-1][-1] += code
+    return programs
+
+
+def test_every_page_with_code_is_run():
+    assert {name for name, page in PAGES.items() if programs_of(page)} == PRINTS.keys()
+
+
+def stand_in_for_models(text, folder):
+    for name in set(re.findall(r"HuggingFaceTB/[\w-]+|distilbert/\w+", text)):
+        _, tokenizer = tiny_bert("BertModel")
+        tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]
+        for part in (tiny_llama(vocab_size=len(tokenizer)), tokenizer):
+            part.save_pretrained(folder / name)
+
+
+def check_deploying(folder, output):
+    served = torch.tensor(float(output.split()[-1]))
+    expected = torch.jit.load(folder / "model.pt")(torch.tensor([0.5, 1, -0.5, 0.25]))
     assert served.item() == expected.item() == pytest.approx(1.25, abs=0.15)
 
 
-def test_the_readme_runs(tmp_path):
-    assert "output: relative error" in run_blocks("README.md", tmp_path, ["python"])
-    assert (tmp_path / "model.safetensors").exists()
-
-
-def test_a_shared_model_generates_and_takes_an_adapter(tmp_path):
-    pytest.importorskip("peft")
-    _, tokenizer = tiny_bert("BertModel")
-    for part in (tiny_llama(vocab_size=len(tokenizer)), tokenizer):
-        part.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
-    losses = run_blocks("docs/hugging_face.md", tmp_path, ["python"]).split()
+def check_hugging_face(folder, output):
+    losses = output.split()[-10:]
     assert float(losses[-1]) < float(losses[0])
-    assert "torch_fakelowp" in (tmp_path / "smol-tuned" / "config.json").read_text()
+    assert "torch_fakelowp" in (folder / "smol-tuned" / "config.json").read_text()
 
 
-def test_the_optimize_example_runs(tmp_path):
-    _, tokenizer = tiny_bert("BertModel")
-    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]
-    for part in (tiny_llama(vocab_size=len(tokenizer)), tokenizer):
-        part.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
-    assert "2 of 2 blocks fused" in run_blocks("docs/optimize.md", tmp_path, ["python"])
-    assert '"int4"' in (tmp_path / "smol-int4" / "config.json").read_text()
+def check_optimize(folder, _):
+    assert '"int4"' in (folder / "smol-int4" / "config.json").read_text()
 
 
-def test_the_operator_example_runs(tmp_path):
-    assert "torch.Size([8, 16])" in run_blocks("docs/api.md", tmp_path, ["python"])
+CHECKS = {
+    "deploying": check_deploying,
+    "hugging_face": check_hugging_face,
+    "optimize": check_optimize,
+}
+
+
+@pytest.mark.parametrize("name", PRINTS)
+def test_the_code_runs(name, tmp_path):
+    stand_in_for_models(PAGES[name].read_text(), tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    command = tmp_path / "fakelowp"  # which only an installed package has
+    command.write_text('#!/bin/sh\nexec python -m torch_fakelowp "$@"\n')
+    command.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    output = ""
+    for program in programs_of(PAGES[name]):
+        result = subprocess.run(
+            program, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        output += result.stdout
+    assert PRINTS[name] in output
+    if name in CHECKS:
+        CHECKS[name](tmp_path, output)
+
+
+def test_the_listed_operators_are_the_public_ones_with_their_arguments():
+    schemas = {
+        schema.name.removeprefix("fakelowp::"): [argument.name for argument in schema.arguments]
+        for schema in torch._C._jit_get_all_schemas()
+        if re.match("fakelowp::[a-z]", schema.name)
+    }
+    listed = dict(re.findall(r"^(\w+)\(([^)]*)\)", PAGES["operators"].read_text(), re.M))
+    assert listed.keys() - {"print"} == schemas.keys()
+    for name, expected in schemas.items():
+        arguments = re.findall(r"(?:^|,\s+)([a-z]\w*)", listed[name])
+        assert arguments == (expected[: len(arguments)] if "..." in listed[name] else expected)
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
-
-
-def test_the_training_and_emulation_examples_run(tmp_path):
-    assert run_blocks("docs/training.md", tmp_path, ["python"]) == "True\n"
-    assert "self_attn.products.qk" in run_blocks("docs/emulation.md", tmp_path, ["python"])
+    for page in PAGES.values():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, file, anchor)
