@@ -81,8 +81,8 @@ struct ConvolutionGradient : torch::autograd::Function<ConvolutionGradient> {
           data["padding"].toIntVector(), data["dilation"].toIntVector(), data["groups"].toInt());
     }
     if (data["has_bias"].toBool() && context->needs_input_grad(1)) {
-      result[1] =
-          grad.flatten(2).sum({0, 2}, false, at::promoteTypes(grad.scalar_type(), at::kFloat));
+      result[1] = grad.flatten(2).sum(at::IntArrayRef{0, 2}, false,
+                                      at::promoteTypes(grad.scalar_type(), at::kFloat));
     }
     return result;
   }

@@ -1,9 +1,9 @@
 #include "ops/plain_gradients.h"
 
 #include <ATen/ops/_safe_softmax.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
-#include <ATen/ops/ones.h>
 #include <ATen/ops/rms_norm.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/silu.h>
@@ -23,10 +23,10 @@ Tensor in_type_of(const c10::IValue& value, const c10::IValue& model) {
 }
 
 Tensor causal_mask(const Tensor& query, const c10::SymInt& keys, int64_t window) {
-  const c10::SymInt earlier = keys - query.sym_size(2);
-  const Tensor seen = at::ones_symint({query.sym_size(2), keys}, query.options().dtype(at::kBool))
-                          .tril_symint(earlier);
-  return window > 0 ? seen.triu_symint(earlier - window + 1) : seen;
+  const Tensor positions = at::arange(keys, query.options().dtype(at::kLong));
+  const Tensor queries = at::arange(keys - query.sym_size(2), keys, positions.options());
+  const Tensor distance = queries.unsqueeze(1).sub(positions);
+  return window > 0 ? distance.ge(0).logical_and(distance.lt(window)) : distance.ge(0);
 }
 
 OptionalTensor mask_for_aten(c10::ArrayRef<c10::IValue> arguments) {

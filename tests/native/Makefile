@@ -23,7 +23,10 @@ $(OUT)/csrc/ops/all.o: COMMON += -isystem $(TORCH)/include -isystem $(TORCH)/inc
 ifneq ($(findstring FAKELOWP_EMULATE_VNNI,$(FLAGS)),)
 $(addprefix $(OUT)/csrc/kernels/x86/,amx.o avx512.o avx_vnni.o): \
 	COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
-	-include tests/native/emulated_vnni.h -include tests/native/emulated_amx.h
+	-include tests/native/emulated_vnni.h
+endif
+ifneq ($(findstring FAKELOWP_SANITIZING,$(FLAGS)),)
+$(OUT)/csrc/kernels/x86/amx.o: COMMON += -include tests/native/emulated_amx.h
 endif
 
 $(OUT)/%.o: %.cpp

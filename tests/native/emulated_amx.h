@@ -1,5 +1,8 @@
-// Included ahead of the AMX set, to run it without a matrix unit.
+// Included ahead of the AMX set, to run it without a matrix unit, and to let the sanitizers see
+// what it reads and writes.
 #pragma once
+
+#define FAKELOWP_EMULATE_AMX
 
 #include <array>
 #include <cstdint>

@@ -55,6 +55,15 @@ def test_it_gives_the_references_bits(isa, seed, shape, kinds, layout, dtype, re
     assert_same_bits(y, torch.from_numpy(expected).to(dtype))
 
 
+@pytest.mark.parametrize(("k", "n"), [(64, 16), (96, 47), (160, 33), (1088, 80)])
+def test_every_height_of_tile_gives_the_references_bits(isa, k, n):
+    x, w = torch.randn(70, k), torch.randn(n, k)
+    expected = reference.rotated_int8_linear(x, reference.quantize_rotated_weight(w))
+    packed = ops.rotated_int8_pack(w)
+    for rows in range(1, len(x) + 1):
+        assert_same_bits(ops.rotated_int8_linear(x[:rows], packed), expected[:rows])
+
+
 def rotating_into(levels, w):
     """Rows that the weight's rotation turns into multiples of ``levels``."""
     factors = torch.from_numpy(reference.quantize_rotated_weight(w).factors)

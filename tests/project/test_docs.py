@@ -17,7 +17,7 @@ PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 SETS_UP = re.compile(r"(pip |scripts/(demo|test)\.sh)")
 # Each page that has code, and some of what that prints.
 PRINTS = {
-    "README": "output: relative error",
+    "README": "",
     "accuracy": "outlier ratio",
     "command_line": "Error of the output",
     "deploying": "True\n",

@@ -20,7 +20,7 @@ struct alignas(64) MatrixShapes {
   uint8_t rows[16] = {};
 };
 
-#ifdef FAKELOWP_EMULATE_VNNI
+#ifdef FAKELOWP_EMULATE_AMX
 #define FLP_AMX(call, ...) emulated::call
 #else
 #define FLP_AMX(call, ...) asm volatile(__VA_ARGS__)
