@@ -31,9 +31,10 @@ def forms_of(model: nn.Module, tokens: Tensor, folder: str) -> dict[str, Any]:
     shapes = [{1: torch.export.Dim("length", max=512)}]
     program = torch.export.export(model, (tokens,), dynamic_shapes=shapes)
     package = aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
-    return {
-        "As it is": model,
-        "`torch.jit.trace`, frozen": torch.jit.freeze(torch.jit.trace(model, tokens)),
+    forms: dict[str, Any] = {"As it is": model}
+    if hasattr(torch.jit, "trace"):  # which torch 2.16 has not
+        forms["`torch.jit.trace`, frozen"] = torch.jit.freeze(torch.jit.trace(model, tokens))
+    return forms | {
         "`torch.export`": program.module(),
         "`torch.compile`": torch.compile(model, dynamic=True),
         "AOTInductor": aoti_load_package(package),

@@ -21,6 +21,12 @@ settings.load_profile("seeded")
 if torch.backends.quantized.engine == "none":
     torch.backends.quantized.engine = "qnnpack"
 
+# From 2.16, torch has TorchScript only under private names. Those keep our side of it tested.
+if not hasattr(torch.jit, "script"):
+    torch.jit.script, torch.jit.trace = torch.jit._script.script, torch.jit._trace.trace
+    torch.jit.save, torch.jit.load = torch.jit._serialization.save, torch.jit._serialization.load
+    torch.jit.freeze = torch.jit._freeze.freeze
+
 
 @pytest.fixture(autouse=True)
 def clean_state():

@@ -170,3 +170,9 @@ def tiny_bert(class_name):
 def linear_of(config, packed, bias=None):
     """A scheme's linear operator, as the references for other kinds take it."""
     return lambda rows: config.multiply(torch.from_numpy(rows.copy()), packed, bias).numpy()
+
+
+# For a new process, which does not get the names that conftest.py adds.
+needs_torchscript = pytest.mark.skipif(
+    torch.__version__ >= (2, 16), reason="this torch does not offer TorchScript"
+)

@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import SCHEMES, assert_same_bits, every_scheme, make_layer, ops, run_python
+from helpers import (
+    SCHEMES,
+    assert_same_bits,
+    every_scheme,
+    make_layer,
+    needs_torchscript,
+    ops,
+    run_python,
+)
 from torch import nn
 
 import torch_fakelowp as flp
@@ -19,6 +27,7 @@ def one_of_each():
     return nn.Sequential(*layers).eval()
 
 
+@needs_torchscript
 def test_script_trace_and_freeze_in_a_fresh_process(tmp_path):
     model = one_of_each()
     scripted, traced = torch.jit.script(model), torch.jit.trace(model, X[:2])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, tiny_bert, tiny_llama
+from helpers import ROOT, needs_torchscript, tiny_bert, tiny_llama
 
 import torch_fakelowp  # noqa: F401  (defines the operators)
 
@@ -26,6 +26,7 @@ PRINTS = {
     "layer_kinds": "torch.Size([20, 3, 128])",
     "operators": "torch.Size([8, 16])",
     "optimize": "2 of 2 blocks fused",
+    "serving": "1.",
     "training": "True\n",
 }
 
@@ -56,7 +57,7 @@ def stand_in_for_models(text, folder):
             part.save_pretrained(folder / name)
 
 
-def check_deploying(folder, output):
+def check_serving(folder, output):
     served = torch.tensor(float(output.split()[-1]))
     expected = torch.jit.load(folder / "model.pt")(torch.tensor([0.5, 1, -0.5, 0.25]))
     assert served.item() == expected.item() == pytest.approx(1.25, abs=0.15)
@@ -73,13 +74,15 @@ def check_optimize(folder, _):
 
 
 CHECKS = {
-    "deploying": check_deploying,
+    "serving": check_serving,
     "hugging_face": check_hugging_face,
     "optimize": check_optimize,
 }
 
 
-@pytest.mark.parametrize("name", PRINTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_torchscript] * (name == "serving")) for name in PRINTS]
+)
 def test_the_code_runs(name, tmp_path):
     stand_in_for_models(PAGES[name].read_text(), tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
