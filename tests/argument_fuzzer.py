@@ -7,10 +7,13 @@ ASan. After a crash, --verbose shows which call it was.
 
 import argparse
 import random
+import resource
+import sys
 import time
 import warnings
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 from families import inputs_for, tiny
@@ -51,7 +54,7 @@ def _run_layers():
         layer(x)
         ops.unpack(layer.packed)
         if not isinstance(config, flp.SparseConfig):
-            ops.embedding(experts, layer.packed, 40, torch.float32)
+            ops.embedding(experts, layer.packed, 40)
         flp.describe(layer.packed, verify=True)
         for extra in ({}, {"shares": torch.rand(5, 2)}, {"gate": "silu"}):
             ops.experts_linear(
@@ -169,7 +172,21 @@ def changed(value, choose):
     return choose(choices.get(type(value), lambda: [None])())
 
 
+@contextmanager
+def limited_memory():
+    """A valid call can ask for a huge result, which Linux would grant and then kill us for."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    if sys.platform == "linux":
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (2 << 30), limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
 @torch.no_grad()
+@limited_memory()
 def fuzz(calls, seed, count, verbose=False):
     """Counts the calls that were answered, and those that were refused."""
     choose, outcomes = random.Random(seed).choice, Counter()

@@ -11,8 +11,7 @@ namespace fakelowp {
 namespace {
 
 constexpr int64_t kSlabBytes = 320 << 10;
-constexpr int64_t kLeastSlabRows =
-    16;  // no tile has more, and most share their weights with a second
+constexpr int64_t kLeastSlabRows = 16;  // enough for every set to fill its registers
 constexpr int64_t kMostSlabRows = 132;
 // A sheet of this many results stays in L1 until the epilogue has finished with it.
 constexpr int64_t kSheetResults = 4096;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <string>
@@ -9,6 +10,11 @@
 
 namespace fakelowp {
 namespace {
+
+std::string_view wanted_set() {
+  const char* name = std::getenv("FAKELOWP_ISA");
+  return name != nullptr ? name : "";
+}
 
 std::vector<KernelSet> find_kernel_sets() {
   std::vector<KernelSet> sets = {portable_kernels()};
@@ -23,7 +29,11 @@ std::vector<KernelSet> find_kernel_sets() {
   if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_avx512_vnni()) sets.push_back(avx512_kernels());
 #endif
 #ifdef FAKELOWP_HAS_AMX
-  if (kEmulatesVnni ? cpu_has_avx2() : cpu_has_amx()) sets.push_back(amx_kernels());
+  // Asking for the matrix unit affects the whole process, which naming another set avoids.
+  const bool wants_another = std::any_of(
+      sets.begin(), sets.end(), [](const KernelSet& set) { return set.name == wanted_set(); });
+  if (!wants_another && (kEmulatesVnni ? cpu_has_avx2() : cpu_has_amx()))
+    sets.push_back(amx_kernels());
 #endif
 #ifdef FAKELOWP_HAS_NEON
   sets.push_back(neon_kernels());
@@ -58,9 +68,7 @@ void use_kernel_set(std::string_view name) {
 
 const KernelSet& active_kernel_set() {
   if (chosen.load() == nullptr) {
-    const char* wanted = std::getenv("FAKELOWP_ISA");
-    use_kernel_set(wanted != nullptr && *wanted != '\0' ? wanted
-                                                        : available_kernel_sets().back().name);
+    use_kernel_set(wanted_set().empty() ? available_kernel_sets().back().name : wanted_set());
   }
   return *chosen.load();
 }

@@ -59,7 +59,7 @@ std::vector<int64_t> checked_offsets(const Tensor& indices, const OptionalTensor
 }
 
 Tensor embedding_bag_op(const Tensor& indices, const Tensor& packed, int64_t features,
-                        at::ScalarType dtype, const OptionalTensor& offsets, std::string_view mode,
+                        const OptionalTensor& offsets, std::string_view mode,
                         const OptionalTensor& per_sample_weights, bool include_last_offset,
                         std::optional<int64_t> padding_idx) {
   return named("embedding_bag", [&] {
@@ -80,8 +80,7 @@ Tensor embedding_bag_op(const Tensor& indices, const Tensor& packed, int64_t fea
               per_sample_weights->sizes(), ", but indices has ", indices.sizes());
       weights = as_float32(*per_sample_weights, "per_sample_weights");
     }
-    Tensor y = empty({std::ssize(starts) - 1, features}, dtype);
-    floating_dtype(y, "dtype");
+    Tensor y = empty({std::ssize(starts) - 1, features}, at::kFloat);
     pool_bags(current_cpu(), table,
               {std::span(rows.const_data_ptr<int64_t>(), rows.numel()), starts,
                weights.defined() ? weights.const_data_ptr<float>() : nullptr,
@@ -92,21 +91,20 @@ Tensor embedding_bag_op(const Tensor& indices, const Tensor& packed, int64_t fea
 
 // Only the weights of the samples can want a gradient, and so the mode is "sum".
 Tensor plain_bags(c10::ArrayRef<c10::IValue> arguments) {
-  static const auto kLookUp =
-      c10::Dispatcher::singleton()
-          .findSchemaOrThrow("fakelowp::embedding", "")
-          .typed<Tensor(const Tensor&, const Tensor&, int64_t, at::ScalarType)>();
+  static const auto kLookUp = c10::Dispatcher::singleton()
+                                  .findSchemaOrThrow("fakelowp::embedding", "")
+                                  .typed<Tensor(const Tensor&, const Tensor&, int64_t)>();
   const Tensor& given = arguments[0].toTensor();
   const Tensor indices = given.flatten();
-  Tensor weights = arguments[6].toTensor().flatten();
-  if (!arguments[8].isNone()) weights = weights.masked_fill(indices.eq(arguments[8].toInt()), 0);
-  const Tensor rows =
-      kLookUp.call(indices, arguments[1].toTensor(), arguments[2].toInt(), weights.scalar_type());
-  if (arguments[4].isNone())
+  Tensor weights = arguments[5].toTensor().flatten();
+  if (!arguments[7].isNone()) weights = weights.masked_fill(indices.eq(arguments[7].toInt()), 0);
+  const Tensor rows = kLookUp.call(indices, arguments[1].toTensor(), arguments[2].toInt())
+                          .to(weights.scalar_type());
+  if (arguments[3].isNone())
     return rows.mul(weights.unsqueeze(1)).unflatten_symint(0, given.sym_sizes()).sum(1);
-  const Tensor offsets = arguments[4].toTensor().to(at::kLong);
+  const Tensor offsets = arguments[3].toTensor().to(at::kLong);
   return std::get<0>(at::embedding_bag(rows, at::arange(indices.sym_numel(), offsets.options()),
-                                       offsets, false, 0, false, weights, arguments[7].toBool()));
+                                       offsets, false, 0, false, weights, arguments[6].toBool()));
 }
 
 }  // namespace
@@ -115,7 +113,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define_pack<table_pack>(library, "table_pack(Tensor weight, str storage='int8') -> Tensor");
   define_like<embedding_bag_op, plain_bags>(
       library,
-      "embedding_bag(Tensor indices, Tensor packed, int features, ScalarType dtype, "
+      "embedding_bag(Tensor indices, Tensor packed, int features, "
       "Tensor? offsets=None, str mode='sum', Tensor? per_sample_weights=None, "
       "bool include_last_offset=False, int? padding_idx=None) -> Tensor");
 }

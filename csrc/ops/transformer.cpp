@@ -23,16 +23,15 @@ Tensor empty_rows(const Tensor& indices, int64_t width, at::ScalarType dtype) {
   return empty(shape, dtype);
 }
 
-Tensor embedding(const Tensor& indices, const Tensor& packed, int64_t features,
-                 at::ScalarType dtype) {
+// It takes no dtype for its result, because the AOTInductor of torch 2.9 would pass the wrong one.
+Tensor embedding(const Tensor& indices, const Tensor& packed, int64_t features) {
   return named("embedding", [&] {
     const WeightShape table = shape_of(view_packed(packed));
     require(features == table.columns, "features is ", features, ", but the table has ",
             table.columns);
     const Tensor numbers = checked_rows("embedding", indices, table.rows);
     const std::span rows(numbers.const_data_ptr<int64_t>(), numbers.numel());
-    Tensor y = empty_rows(indices, features, dtype);
-    floating_dtype(y, "dtype");
+    Tensor y = empty_rows(indices, features, at::kFloat);
     unpack_rows(torch_threads(), view_packed(packed), rows, view_output(y, features));
     return y;
   });
@@ -133,9 +132,7 @@ Tensor attention_weights_op(const Tensor& scores, const OptionalTensor& mask, bo
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
-  define<embedding>(
-      library,
-      "embedding(Tensor indices, Tensor packed, int features, ScalarType dtype) -> Tensor");
+  define<embedding>(library, "embedding(Tensor indices, Tensor packed, int features) -> Tensor");
   define_like<norm, plain_norm>(
       library,
       "norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, "

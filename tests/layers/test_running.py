@@ -98,7 +98,7 @@ def opcheck_cases():
     images, window = torch.randn(2, 8, 5, 4, requires_grad=True), ([2, 2], [2, 1], [1, 0], [1, 1])
     return {
         "rotated_int8_factors": ((w,), {}),
-        "embedding": ((torch.tensor([[3, 0]]), int8, 32, torch.float16), {}),
+        "embedding": ((torch.tensor([[3, 0]]), int8, 32), {}),
         "norm": ((x, X[0], X[1]), {}),
         "apply_function": ((X.t().requires_grad_(), "gelu"), {}),
         "rotary_tables": ((torch.arange(3), X[0]), {}),
@@ -138,7 +138,7 @@ def opcheck_cases():
         "average_pixels": ((images,), {}),
         "table_pack": ((w, "int4"), {}),
         "embedding_bag": (
-            (torch.randint(16, (5, 32)), ops.table_pack(w), 32, torch.float32),
+            (torch.randint(16, (5, 32)), ops.table_pack(w), 32),
             {"per_sample_weights": x},
         ),
         "recurrence": ((X[None], square, None, "rnn_tanh", X), {}),

@@ -1,5 +1,6 @@
 """`fakelowp convert` and `fakelowp bench`."""
 
+import itertools
 import json
 import re
 import signal
@@ -12,6 +13,7 @@ from helpers import assert_same_bits, tiny_bert, tiny_llama
 
 import torch_fakelowp as flp
 from torch_fakelowp.cli import convert, main
+from torch_fakelowp.cli.measures import weight_bytes
 from torch_fakelowp.cli.subject import Subject
 
 transformers = pytest.importorskip("transformers")
@@ -90,6 +92,7 @@ def test_the_folder_holds_the_optimized_model_and_all_that_prepares_its_inputs(k
     subject = Subject("m")
     given, written = ({path.name for path in Path(each).iterdir()} for each in ("m", "new/out"))
     assert written == given | {"fakelowp.json"}
+    assert len({path.stat().st_mode for path in Path("new/out").iterdir()}) == 1
     loaded, (inputs,) = type(subject.model).from_pretrained("new/out"), subject.inputs(["the film"])
     with torch.no_grad():
         assert_same_bits(loaded(**inputs)[0], flp.optimize(subject.model)(**inputs)[0])
@@ -152,6 +155,10 @@ def test_only_an_empty_folder_or_an_untouched_conversion_is_replaced(save, capsy
     assert_refused("m .", "it is not empty")
     assert_refused("m m/config.json/out", "config.json is a file")
     assert_refused("other out", "it holds a conversion of m")
+    save(name="other/m")
+    assert_refused("other/m out", "it holds a conversion of another m")
+    assert_refused("./absent new", "./absent is no folder")
+    assert_refused("m/config.json new", "is a file; name the model's folder")
     assert_refused("out again", "out is quantized already")
     Path("out/notes").mkdir()
     Path("out/notes/mine").write_text("mine")
@@ -176,6 +183,42 @@ def test_a_run_that_stops_while_saving_leaves_nothing(fault, status, save, monke
     for folder in ("old", "new/out"):
         assert main(["convert", "m", folder]) == status
         assert snapshot() == before
+
+
+@pytest.mark.parametrize("moves", range(1, 10, 2))
+def test_a_stop_while_the_files_are_exchanged_brings_the_old_ones_back(moves, save, monkeypatch):
+    save()
+    assert main(["convert", "m", "out", "--bits", "4"]) == 0
+    before, rename, count = snapshot(), Path.rename, itertools.count(1)
+
+    def rename_and_stop(*paths):
+        rename(*paths)
+        if next(count) == moves:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", rename_and_stop)
+    assert main(["convert", "m", "out"]) == 130
+    assert snapshot() == before
+
+
+def test_a_tied_weight_counts_once():
+    model = tiny_llama(tie_word_embeddings=True)
+    assert weight_bytes(model) == 4 * model.num_parameters()
+
+
+def test_four_bits_that_no_layer_takes_are_reported(save, capsys):
+    config = transformers.ResNetConfig(embedding_size=32, hidden_sizes=[32], depths=[1])
+    for part in (transformers.ResNetModel(config), picture_size()):
+        part.save_pretrained("m")
+    assert main(["convert", "m", "out", "--bits", "4"]) == 0
+    assert "no layer of m takes 4 bits" in capsys.readouterr().err
+
+
+def test_a_model_that_cannot_take_its_tokenizers_output_is_named(save, capsys):
+    for part in (tiny_llama(vocab_size=3), language_model()[1]):
+        part.save_pretrained("m")
+    assert main(["convert", "m", "out"]) == 1
+    assert "m fails in float32" in capsys.readouterr().err
 
 
 def test_what_a_model_lacks_is_named(save, capsys):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -200,10 +199,11 @@ class FirstOutput(nn.Module):
 
 @pytest.mark.parametrize("family", ["bert", "llama", "gpt2", "vit", "torch"])
 @pytest.mark.parametrize("way", ["trace", "compile", "export"])
+@pytest.mark.filterwarnings("ignore")
 def test_graphs_are_fused_and_have_the_same_bits(family, way):
     fast, x = FirstOutput(flp.optimize(tiny(family))).eval(), inputs_for(family)
     expected = output_of(fast, x)
-    with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(way == "trace"):
+    with torch.set_grad_enabled(way == "trace"):
         if way == "trace":
             torch.jit.save(torch.jit.trace(fast, x), buffer := io.BytesIO())
             graph = torch.jit.load(io.BytesIO(buffer.getvalue()))

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from helpers import (
     assert_same_bits,
     error_of,
-    float_dtypes,
     laid_out,
     layouts,
     ops,
@@ -39,11 +38,8 @@ def stored_table(weight, storage):
     ),
     kind=value_kinds,
     layout=layouts,
-    dtype=float_dtypes,
 )
-def test_against_the_reference(
-    isa, seed, storage, width, sizes, mode, options, kind, layout, dtype
-):
+def test_against_the_reference(isa, seed, storage, width, sizes, mode, options, kind, layout):
     torch.manual_seed(seed)
     has_end, padding, index_type = options
     weight = random_values(kind, 7, width) * (torch.arange(7) != 5)[:, None]
@@ -60,9 +56,9 @@ def test_against_the_reference(
     )
     given_offsets = offsets if has_end else offsets[:-1]
     actual = ops.embedding_bag(
-        indices, packed, width, dtype, given_offsets, mode, weights, has_end, padding
+        indices, packed, width, given_offsets, mode, weights, has_end, padding
     )
-    assert_same_bits(actual, torch.from_numpy(expected).to(dtype))
+    assert_same_bits(actual, torch.from_numpy(expected))
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -81,12 +77,10 @@ def test_size_and_error_are_no_larger_than_torchs(bits):
 def test_threads_share_many_bags():
     packed, indices = ops.table_pack(torch.randn(100, 48)), torch.randint(100, (3001, 20))
     torch.set_num_threads(3)
-    together = ops.embedding_bag(indices, packed, 48, torch.float32)
+    together = ops.embedding_bag(indices, packed, 48)
     assert_same_bits(
         together,
-        torch.cat(
-            [ops.embedding_bag(part, packed, 48, torch.float32) for part in indices.split(7)]
-        ),
+        torch.cat([ops.embedding_bag(part, packed, 48) for part in indices.split(7)]),
     )
 
 
@@ -97,13 +91,20 @@ def test_sample_weights_get_gradients(offsets):
         torch.randint(5, (2, 3) if offsets is None else (6,)),
     )
     weights = torch.randn(indices.shape, requires_grad=True)
-    ours = ops.embedding_bag(indices, packed, 8, torch.float32, offsets, "sum", weights, False, 1)
+    ours = ops.embedding_bag(indices, packed, 8, offsets, "sum", weights, False, 1)
     plain = F.embedding_bag(
         indices, ops.unpack(packed), offsets, mode="sum", per_sample_weights=weights, padding_idx=1
     )
     torch.testing.assert_close(
         *(torch.autograd.grad(y.square().sum(), weights) for y in (ours, plain))
     )
+
+
+def test_a_value_that_rounds_to_zero_from_below_is_plus_zero():
+    weight = torch.tensor([[-1, 1e38]])
+    table = stored_table(weight, "int8")
+    for values in (ops.unpack(ops.table_pack(weight)), table.levels * table.scale):
+        assert_same_bits(values[:, 0], torch.zeros(1))
 
 
 def test_bad_input_names_its_cause():
@@ -116,7 +117,6 @@ def test_bad_input_names_its_cause():
             torch.tensor(indices),
             packed,
             features,
-            torch.float32,
             offsets,
             **options,
         )

@@ -64,7 +64,10 @@ def test_a_packed_weight_works_at_any_address(isa, config):
 
 
 def test_the_environment_selects_a_kernel_set():
-    code = "import torch_fakelowp as flp; print(flp.isa())"
-    assert run_python(code, env=os.environ | {"FAKELOWP_ISA": "portable"}).stdout == "portable\n"
+    code = (
+        "import torch_fakelowp as flp; print(flp.isa()); assert 'amx' not in flp.available_isas()"
+    )
+    chosen = run_python(code, env=os.environ | {"FAKELOWP_ISA": "portable"})
+    assert (chosen.stdout, chosen.returncode) == ("portable\n", 0)
     refused = run_python(code, env=os.environ | {"FAKELOWP_ISA": "mmx"})
     assert "FAKELOWP_ISA is 'mmx', expected one that this CPU can run: portable" in refused.stderr

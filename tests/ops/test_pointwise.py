@@ -113,23 +113,21 @@ def test_rotary_tables_give_the_references_bits_and_are_rounded_truths():
 
 
 @every_config
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_lookup_gives_rows_of_the_unpacked_weight(config, dtype):
+def test_a_lookup_gives_rows_of_the_unpacked_weight(config):
     packed, indices = make_layer(config, 70, 37).packed, torch.randint(37, (9, 4)).t()
     if isinstance(config, flp.SparseConfig):
-        assert "cannot be looked up" in error_of(ops.embedding, indices, packed, 70, dtype)
+        assert "cannot be looked up" in error_of(ops.embedding, indices, packed, 70)
     else:
-        expected = ops.unpack(packed)[indices].to(dtype)
-        assert_same_bits(ops.embedding(indices, packed, 70, dtype), expected)
+        expected = ops.unpack(packed)[indices]
+        assert_same_bits(ops.embedding(indices, packed, 70), expected)
 
 
 def test_bad_input_names_its_cause():
     packed, x = ops.rotated_int8_pack(torch.ones(3, 8)), torch.ones(2, 8)
     for index in (-1, 3):
         with pytest.raises(IndexError, match=f"index {index} is out of range for a table of 3"):
-            ops.embedding(torch.tensor([index]), packed, 8, torch.float32)
-    assert "indices is float32" in error_of(ops.embedding, x, packed, 8, torch.float32)
-    assert "the table has 8" in error_of(ops.embedding, x.long(), packed, 9, torch.float32)
-    assert "dtype is int64" in error_of(ops.embedding, x.long(), packed, 8, torch.int64)
+            ops.embedding(torch.tensor([index]), packed, 8)
+    assert "indices is float32" in error_of(ops.embedding, x, packed, 8)
+    assert "the table has 8" in error_of(ops.embedding, x.long(), packed, 9)
     assert "weight has shape [7]" in error_of(ops.norm, x, torch.ones(7))
     assert "function is 'swish'" in error_of(ops.apply_function, x, "swish")

@@ -43,8 +43,8 @@ batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? 
 cached_attention_block(Tensor x, Tensor(a!) keys, Tensor(b!) values, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, str? function=None, Tensor? addend=None, bool channels_last=True) -> Tensor
-embedding(Tensor indices, Tensor packed, int features, ScalarType dtype) -> Tensor
-embedding_bag(Tensor indices, Tensor packed, int features, ScalarType dtype, Tensor? offsets=None, str mode="sum", Tensor? per_sample_weights=None, bool include_last_offset=False, int? padding_idx=None) -> Tensor
+embedding(Tensor indices, Tensor packed, int features) -> Tensor
+embedding_bag(Tensor indices, Tensor packed, int features, Tensor? offsets=None, str mode="sum", Tensor? per_sample_weights=None, bool include_last_offset=False, int? padding_idx=None) -> Tensor
 experts_linear(Tensor x, Tensor packed, Tensor? bias, Tensor experts, int count, Tensor? shares=None, str? gate=None, *, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 feed_forward_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, str function) -> Tensor
 float_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int in_num_col_dims=1, bool padding_weights=False, bool relu=False) -> Tensor

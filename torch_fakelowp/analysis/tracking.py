@@ -11,6 +11,11 @@ from torch.utils._pytree import tree_leaves
 from ..native.library import ops
 
 aten = torch.ops.aten
+# In torch 2.9, these take no generator.
+_DRAWS_LIKE: dict[Any, Any] = {
+    aten.rand_like.default: Tensor.uniform_,
+    aten.randn_like.default: Tensor.normal_,
+}
 _SELECTIONS = (
     aten.index.Tensor,
     aten.index_select.default,
@@ -74,6 +79,8 @@ class Tracking(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None
         if is_random and (seeded := _taking_a_generator(op)):
             op, kwargs = seeded, kwargs | {"generator": self._generator}
+        elif is_random and (draw := _DRAWS_LIKE.get(op)):
+            return draw(torch.empty_like(*args, **kwargs), generator=self._generator)
         result = op(*args, **kwargs)
         if isinstance(result, Tensor) and result.is_floating_point():
             self._mark(op, args, result)

@@ -8,7 +8,6 @@ import torch
 
 from ..display.progress import announce
 from ..display.tables import format_bytes, format_table, printable
-from ..fusion.optimize import optimize
 from ..native.processor import machine_summary
 from .measures import best_times, relative_error, results_of, weight_bytes
 from .samples import SENTENCES
@@ -43,8 +42,9 @@ def run_bench(name: str, bits: int) -> None:
     announce(f"Loading {name}")
     subject = Subject(name)
     inputs = subject.inputs(SENTENCES)
+    expected = subject.float_results(inputs)
     announce(f"Optimizing to {bits} bits")
-    fast = optimize(subject.model, bits=bits, calibration=subject.calibration(bits, []))
+    fast = subject.optimize(bits)
     versions = {"float32": subject.model, f"optimized, {bits} bits": fast}
     rows = [["", *versions, "gain"]]
     announce("Timing")
@@ -55,6 +55,6 @@ def run_bench(name: str, bits: int) -> None:
         rows.append([f"time {label}", *times, f"{slow / quick:.2f}x"])
     large, small = map(weight_bytes, versions.values())
     rows.append(["weights", format_bytes(large), format_bytes(small), f"{large / small:.2f}x"])
-    error = relative_error(results_of(fast, inputs), results_of(subject.model, inputs))
+    error = relative_error(results_of(fast, inputs), expected)
     rows.append(["error of the output", "", f"{error:.2%}", ""])
     print(f"Model: {printable(name)}\n{machine_summary()}\n\n{format_table(rows, '<>>>')}")

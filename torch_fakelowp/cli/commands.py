@@ -81,7 +81,9 @@ def _one_line(message: object) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # So that a command which is told to stop cleans up, as it does after Ctrl-C.
-    on_termination = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stops = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) is signal.SIG_DFL]
+    for stop in stops:
+        signal.signal(stop, signal.default_int_handler)
     try:
         isa()  # so that a bad FAKELOWP_ISA is not taken for a fault of the model
         with warnings.catch_warnings():
@@ -98,5 +100,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130  # as shells report it
     finally:
-        signal.signal(signal.SIGTERM, on_termination)
+        for stop in stops:
+            signal.signal(stop, signal.SIG_DFL)
     return 0

@@ -7,10 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from ..display.progress import announce
 from ..display.tables import format_bytes, printable
-from ..fusion.optimize import optimize
 from ..storage.replacing import replacing_folder
 from .measures import relative_error, results_of, weight_bytes
-from .output_folder import check_output_folder, write_record
+from .output_folder import Source, check_output_folder, write_record
 from .pretrained import import_transformers
 from .samples import SENTENCES, read_samples
 from .subject import Subject
@@ -51,18 +50,19 @@ def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
 
 def run_convert(name: str, folder: Path, bits: int, text: Path | None) -> None:
     scored, calibrating = (SENTENCES, []) if text is None else _hold_out(read_samples(text))
-    check_output_folder(folder, name)
+    check_output_folder(folder, source := Source.named(name))
     import_transformers()
     importlib.import_module("..hf", __package__)  # which refuses a transformers that cannot save
     announce(f"Loading {name}")
     subject = Subject(name)
     if text is not None and not subject.reads_text:
         raise ValueError(f"--text was given, but {name} does not read text")
+    check_output_folder(folder, source := source.with_weights(subject.model))
     model, inputs = subject.model, subject.inputs(scored)
-    expected, float_bytes = results_of(model, inputs), weight_bytes(model)
+    expected, float_bytes = subject.float_results(inputs), weight_bytes(model)
 
     announce(f"Optimizing to {bits} bits")
-    optimize(model, bits=bits, calibration=subject.calibration(bits, calibrating), inplace=True)
+    subject.optimize(bits, calibrating, inplace=True)
     error = relative_error(results_of(model, inputs), expected)
 
     announce(f"Saving {folder}")
@@ -70,9 +70,10 @@ def run_convert(name: str, folder: Path, bits: int, text: Path | None) -> None:
         model.save_pretrained(partial)
         subject.processor.save_pretrained(partial)
         _copy_sentence_modules(name, partial)
-        write_record(partial, name)
+        _copy_file(name, "LICENSE", partial)
+        write_record(partial, source)
         size = sum(path.stat().st_size for path in partial.rglob("*") if path.is_file())
-        check_output_folder(folder, name)  # again, since minutes may have passed
-    print(f"Wrote {printable(str(folder))}. To load it, import torch_fakelowp.hf first.")
+        check_output_folder(folder, source)  # again, since minutes may have passed
+    print(f"Folder: {printable(str(folder))} (import torch_fakelowp.hf before you load it)")
     print(f"Size: {format_bytes(size)}, where the float32 weights take {format_bytes(float_bytes)}")
     print(f"Error of the output: {error:.2%}, on {subject.describe(scored)}")

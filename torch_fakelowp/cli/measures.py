@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.distance import Distance, float_tensors
-from ..conversion.summary import summary
 from ..display.progress import progress
 
 
@@ -24,8 +23,8 @@ def best_times(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
 
 
 def weight_bytes(model: nn.Module) -> int:
-    found = summary(model)
-    return found.nbytes + sum(weight.nbytes for weight in found.other_weights)
+    """A tied weight counts once."""
+    return sum({each.data_ptr(): each.nbytes for each in model.state_dict().values()}.values())
 
 
 @torch.no_grad()

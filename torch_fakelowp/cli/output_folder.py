@@ -4,7 +4,11 @@ import hashlib
 import json
 import os
 from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+
+import torch
+from torch import nn
 
 from ..storage.replacing import contents_of
 
@@ -19,9 +23,23 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _source(model: str) -> str:
-    """Of a local folder only the name is kept, since the result may be published."""
-    return Path(model).resolve().name if Path(model).exists() else model
+@dataclass(frozen=True)
+class Source:
+    """The float model. Two may have one name, such as "final", so their weights tell them apart."""
+
+    name: str
+    weights: str | None = None  # their SHA-256, once they are loaded
+
+    @classmethod
+    def named(cls, model: str) -> "Source":
+        """Of a local folder only the name is kept, since the result may be published."""
+        return cls(Path(model).resolve().name if Path(model).exists() else model)
+
+    def with_weights(self, model: nn.Module) -> "Source":
+        digest = hashlib.sha256()
+        for parameter in model.parameters():
+            digest.update(parameter.detach().flatten().view(torch.uint8).numpy().data)
+        return replace(self, weights=digest.hexdigest())
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
@@ -33,32 +51,34 @@ def _files_in(folder: Path) -> dict[str, Path]:
     }
 
 
-def write_record(folder: Path, model: str) -> None:
+def write_record(folder: Path, source: Source) -> None:
     files = {name: _digest(path) for name, path in sorted(_files_in(folder).items())}
-    (folder / RECORD).write_text(json.dumps({"source": _source(model), "files": files}, indent=2))
+    (folder / RECORD).write_text(json.dumps({"source": asdict(source), "files": files}, indent=2))
 
 
-def _why_kept(folder: Path, model: str) -> str | None:
-    source, digests = None, {}
+def _why_kept(folder: Path, source: Source) -> str | None:
+    recorded, digests = None, {}
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads((folder / RECORD).read_bytes())
-        source, digests = record["source"], dict(record["files"])
-    if source is None:
+        recorded, digests = Source(**record["source"]), dict(record["files"])
+    if recorded is None:
         return "it is not empty"
-    if source != _source(model):
-        return f"it holds a conversion of {source}"
+    if recorded.name != source.name:
+        return f"it holds a conversion of {recorded.name}"
+    if source.weights not in (None, recorded.weights):
+        return f"it holds a conversion of another {recorded.name}, with other weights"
     for name, path in _files_in(folder).items():
         if name != RECORD and not (name in digests and digests[name] == _digest(path)):
             return f"its file {name} was added or changed after converting"
     return None
 
 
-def check_output_folder(folder: Path, model: str) -> None:
+def check_output_folder(folder: Path, source: Source) -> None:
     """It may be new, empty, or an untouched conversion of the same model."""
     nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"cannot write {folder}: {nearest} is a file")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise PermissionError(f"cannot write {folder}: {nearest} is read-only")
-    if folder.is_dir() and contents_of(folder) and (reason := _why_kept(folder, model)):
+    if folder.is_dir() and contents_of(folder) and (reason := _why_kept(folder, source)):
         raise FileExistsError(f"will not overwrite {folder}: {reason}. Name a new folder")

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +32,14 @@ def import_transformers() -> Any:
 
 
 def load_config(name: str) -> Any:
-    config = import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if Path(name).is_file():
+        raise NotADirectoryError(f"{name} is a file; name the model's folder")
+    try:
+        config = import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        if Path(name).exists():
+            raise
+        raise OSError(f"{name} is no folder, and no model that can be fetched: {error}") from None
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized already; name the float model that it came from")
     return config

@@ -1,13 +1,18 @@
 """A text, vision or speech model, with the inputs that the commands try it on."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..conversion.summary import summary
+from ..fusion.optimize import optimize
 from ..fusion.sampling import LENGTH, SEQUENCES, why_no_text
+from ..schemes import Int4Config
 from . import samples
+from .measures import results_of
 from .pretrained import check_tokenizer, import_transformers, load_config, load_weights, tokenize
 
 Inputs = dict[str, Any]
@@ -70,7 +75,24 @@ class Subject:
             inputs["decoder_input_ids"] = torch.tensor([[start, *range(1, _DECODER_TOKENS)]])
         return [inputs]
 
-    def calibration(self, bits: int, texts: Sequence[str]) -> list[Inputs] | None:
+    def float_results(self, inputs: list[Inputs]) -> list[torch.Tensor]:
+        try:
+            return results_of(self.model, inputs)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{self.name} fails in float32 on what its tokenizer or processor gives ({error}). "
+                "If it needs other inputs, call torch_fakelowp.optimize"
+            ) from None
+
+    def optimize(self, bits: int, texts: Sequence[str] = (), inplace: bool = False) -> Any:
+        calibration = self._calibration(bits, texts)
+        fast = optimize(self.model, bits=bits, calibration=calibration, inplace=inplace)
+        configs = (layer.config for layer in summary(fast).layers)
+        if bits == 4 and not any(isinstance(config, Int4Config) for config in configs):
+            warnings.warn(f"no layer of {self.name} takes 4 bits, so it has 8", stacklevel=2)
+        return fast
+
+    def _calibration(self, bits: int, texts: Sequence[str]) -> list[Inputs] | None:
         """Without ``texts``, a language model samples its own, and other text models get ours."""
         if bits == 8 or not self.reads_text or not (texts or why_no_text(self.model)):
             return None

@@ -42,9 +42,8 @@ class PackedEmbedding(PackedTable, nn.Embedding):  # type: ignore[override]  # `
     """Its table is packed as a linear layer's weight would be, so that a tied head shares it."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return torch.ops.fakelowp.embedding(
-            input, self.packed, self.in_features, self._weight_dtype
-        )
+        rows = torch.ops.fakelowp.embedding(input, self.packed, self.in_features)
+        return rows.to(self._weight_dtype)
 
 
 class PackedEmbeddingBag(PackedTable, nn.EmbeddingBag):  # type: ignore[override]
@@ -65,13 +64,12 @@ class PackedEmbeddingBag(PackedTable, nn.EmbeddingBag):  # type: ignore[override
             input,
             self.packed,
             self.in_features,
-            self._weight_dtype,
             offsets,
             self.mode,
             per_sample_weights,
             has_end,
             self.padding_idx,
-        )
+        ).to(self._weight_dtype)
 
     def plain(self, weight: Tensor) -> PlainWeight:
         return PlainWeight(weight.detach(), by_row=True)

@@ -182,8 +182,8 @@ def _factors(weight: Tensor) -> Tensor:
 
 
 @_register("embedding")
-def _embedding(indices: Tensor, packed: Tensor, features: int, dtype: torch.dtype) -> Tensor:
-    return _empty((*indices.shape, features), dtype, indices, packed)
+def _embedding(indices: Tensor, packed: Tensor, features: int) -> Tensor:
+    return _empty((*indices.shape, features), torch.float32, indices, packed)
 
 
 @_register("embedding_bag")
@@ -191,7 +191,6 @@ def _embedding_bag(
     indices: Tensor,
     packed: Tensor,
     features: int,
-    dtype: torch.dtype,
     offsets: Tensor | None = None,
     mode: str = "sum",
     per_sample_weights: Tensor | None = None,
@@ -199,7 +198,7 @@ def _embedding_bag(
     padding_idx: int | None = None,
 ) -> Tensor:
     bags = indices.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
-    return _empty((bags, features), dtype, indices, packed, offsets, per_sample_weights)
+    return _empty((bags, features), torch.float32, indices, packed, offsets, per_sample_weights)
 
 
 @_register("recurrence")

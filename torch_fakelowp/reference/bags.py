@@ -34,7 +34,7 @@ def quantize_table(w: Any, bits: int) -> Table:
     high = w.max(axis=1, keepdims=True, initial=0).astype(np.float64)
     scale = _rounded_up((high - low) / (steps - 1), 16 if bits == 4 else 0)
     zero = as_float32(np.rint(-low / scale * steps) / steps)
-    codes = np.rint(w / scale + zero).clip(0, steps - 1)
+    codes = np.rint(w / scale + zero).clip(0, steps - 1).astype(np.uint8)
     return Table(np.where(scale == 0, np.float32(0), codes - zero), scale)
 
 

@@ -89,6 +89,20 @@ def contents_of(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if entry.name != _hidden_name(folder.resolve())]
 
 
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Or none, if one fails or the user interrupts."""
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                target.rename(source)
+        raise
+
+
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """Gives a folder to fill, which becomes ``path`` at the end.
@@ -101,14 +115,15 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     with _hidden_folder(place, target) as hidden:
         (partial := hidden / "new").mkdir()
         yield partial
+        # safetensors would leave its file unreadable to a server that runs as another user.
+        usual_mode = stat.S_IMODE(partial.stat().st_mode) & 0o666
         for file in filter(Path.is_file, partial.rglob("*")):
+            file.chmod(usual_mode)
             _sync(file)
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             partial.rename(target)
             return
         (old := hidden / "old").mkdir()
-        for entry in contents_of(target):
-            entry.rename(old / entry.name)
-        for entry in list(partial.iterdir()):
-            entry.rename(target / entry.name)
+        moves = [(entry, old / entry.name) for entry in contents_of(target)]
+        _move_all(moves + [(entry, target / entry.name) for entry in partial.iterdir()])

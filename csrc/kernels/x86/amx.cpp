@@ -16,7 +16,7 @@
 #endif
 
 #include "kernels/generic/int8_tiles.h"
-#include "kernels/x86/matrix_tiles.h"
+#include "kernels/x86/amx_tiles.h"
 
 FLP_BEGIN_SET_CODE
 

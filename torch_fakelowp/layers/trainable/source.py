@@ -78,7 +78,7 @@ class TrainableSource(WeightSource):
     # A lookup is cheap, so the float one runs too, and gives its gradient with all its options.
 
     def _look_up(self, indices: Tensor, _weight: Tensor, **options: Any) -> Tensor:
-        y = ops.embedding(indices, self.layer._packed(), self.shape[1], self.dtype)
+        y = ops.embedding(indices, self.layer._packed(), self.shape[1]).to(self.dtype)
         plain = F.embedding(indices, self.trained, **options)
         return with_weight_gradient(y, plain, gradients.unchanged)
 
@@ -86,8 +86,8 @@ class TrainableSource(WeightSource):
         if is_nested(indices):
             raise TypeError("a trainable EmbeddingBag takes no nested input; pass its offsets")
         names = ("offsets", "mode", "per_sample_weights", "include_last_offset", "padding_idx")
-        table = self.layer._packed(), self.shape[1], self.dtype
-        y = ops.embedding_bag(indices, *table, *[options[name] for name in names])
+        table = self.layer._packed(), self.shape[1]
+        y = ops.embedding_bag(indices, *table, *[options[name] for name in names]).to(self.dtype)
         if options["per_sample_weights"] is not None:  # y has their gradient already
             options["per_sample_weights"] = options["per_sample_weights"].detach()
         plain = F.embedding_bag(indices, self.trained, **options)

@@ -1,7 +1,7 @@
 // Rotated products on the matrix unit. Sixteen lines of a panel are just what it takes as a matrix
 // of weights, so nothing is packed anew, and its sums are those of every other set.
 //
-// A tile is two groups of rows by two panels, which fills the eight registers:
+// A tile is two strips of up to 16 rows by two panels, which fills the eight registers:
 //
 //                    | 6: weights | 7: weights |
 //     | 4: x, upper  | 0: sums    | 1: sums    |
@@ -74,12 +74,12 @@ class WaitingSums {
   Panel panels_[2] = {};
 };
 
-class MatrixSweep {
+class AmxSweep {
  public:
-  FLP_INLINE MatrixSweep(const ScaledArgs& args, TileSums& sums)
+  FLP_INLINE AmxSweep(const ScaledArgs& args, TileSums& sums)
       : product_(args.product),
-        groups_(ceil_div(product_.sums.rows, kMatrixRows)),
-        height_(ceil_div(product_.sums.rows, groups_)),
+        strips_(ceil_div(product_.sums.rows, kMatrixRows)),
+        height_(ceil_div(product_.sums.rows, strips_)),
         step_depth_(product_.bands % 2 == 0 ? 2 * kBandDepth : kBandDepth),
         steps_(product_.bands * kBandDepth / step_depth_),
         panel_bytes_(product_.bands * kBandQuads * kQuadBytes),
@@ -105,9 +105,9 @@ class MatrixSweep {
     return shapes;
   }
 
-  // All groups have one height, so the last may overlap the one before it.
-  FLP_INLINE int64_t first_row(int64_t group) const {
-    return std::min(group * height_, product_.sums.rows - height_);
+  // All strips have one height, so the last may overlap the one before it.
+  FLP_INLINE int64_t first_row(int64_t strip) const {
+    return std::min(strip * height_, product_.sums.rows - height_);
   }
 
   template <int kPanels>
@@ -115,15 +115,15 @@ class MatrixSweep {
     // Between them, the tiles of these panels fetch the next ones. Four-bit codes are half as long.
     const bool is_expanded = product_.upcoming != 0;
     ahead_ = panel * panel_bytes_ + (is_expanded ? product_.upcoming : kPanels * panel_bytes_);
-    lines_each_step_ = ceil_div((is_expanded ? 1 : 2) * step_depth_ / kQuad, ceil_div(groups_, 2));
-    for (int64_t group = 0; group + 2 <= groups_; group += 2) tile<2, kPanels>(group, panel);
-    if (groups_ % 2 == 1) tile<1, kPanels>(groups_ - 1, panel);
+    lines_each_step_ = ceil_div((is_expanded ? 1 : 2) * step_depth_ / kQuad, ceil_div(strips_, 2));
+    for (int64_t strip = 0; strip + 2 <= strips_; strip += 2) tile<2, kPanels>(strip, panel);
+    if (strips_ % 2 == 1) tile<1, kPanels>(strips_ - 1, panel);
   }
 
-  template <int kGroups, int kPanels>
-  FLP_INLINE void tile(int64_t group, int64_t panel) {
-    const int64_t upper = first_row(group);
-    const int64_t drop = first_row(group + kGroups - 1) - upper;
+  template <int kStrips, int kPanels>
+  FLP_INLINE void tile(int64_t strip, int64_t panel) {
+    const int64_t upper = first_row(strip);
+    const int64_t drop = first_row(strip + kStrips - 1) - upper;
     const int64_t stride = product_.x_stride;
     const uint8_t* x = product_.x + upper * stride;
     const uint8_t* weights = product_.weights + panel * panel_bytes_;
@@ -136,7 +136,7 @@ class MatrixSweep {
         load_matrix<7>(weights + panel_bytes_, kQuadBytes);
         multiply_matrices<1, 4, 7>();
       }
-      if constexpr (kGroups == 2) {
+      if constexpr (kStrips == 2) {
         stream_matrix<5>(x + drop * stride, stride);
         multiply_matrices<2, 5, 6>();
         if constexpr (kPanels == 2) multiply_matrices<3, 5, 7>();
@@ -153,12 +153,12 @@ class MatrixSweep {
     constexpr int64_t kStride = sizeof(sums_[0]);
     store_matrix<0>(&sums_[0][0], kStride);
     if constexpr (kPanels == 2) store_matrix<1>(&sums_[0][1], kStride);
-    if constexpr (kGroups == 2) store_matrix<2>(&sums_[drop][0], kStride);
-    if constexpr (kGroups * kPanels == 4) store_matrix<3>(&sums_[drop][1], kStride);
+    if constexpr (kStrips == 2) store_matrix<2>(&sums_[drop][0], kStride);
+    if constexpr (kStrips * kPanels == 4) store_matrix<3>(&sums_[drop][1], kStride);
   }
 
   Int8Args product_;
-  int64_t groups_;
+  int64_t strips_;
   int64_t height_;
   int64_t step_depth_;
   int64_t steps_;
@@ -173,7 +173,7 @@ class MatrixSweep {
 inline void multiply_on_matrix_unit(const ScaledArgs& args) {
   // Apart from the sweep, whose other members can then stay in registers.
   TileSums sums;
-  MatrixSweep(args, sums).run();
+  AmxSweep(args, sums).run();
 }
 
 FLP_END_SET_CODE
