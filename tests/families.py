@@ -1,5 +1,7 @@
 """A tiny model of each family that `optimize` fuses."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -84,6 +86,12 @@ def output_of(model, *args, **kwargs):
     with torch.no_grad():
         result = model(*args, **kwargs)
     return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def with_cache(cache):
+    """The keyword argument, under the name that this transformers has for it."""
+    names = inspect.signature(pytest.importorskip("transformers").LlamaModel.forward).parameters
+    return {"cache" if "cache" in names else "past_key_values": cache}
 
 
 def fused_calls(run):

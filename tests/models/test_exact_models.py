@@ -15,6 +15,7 @@ from families import (
     inputs_for,
     output_of,
     tiny,
+    with_cache,
 )
 from helpers import assert_same_bits, ops, relative_error, run_python
 
@@ -83,7 +84,7 @@ def test_with_and_without_a_cache(family, dtype, steps):
     cache, parts = transformers.DynamicCache(config=fast.config), []
 
     def run():
-        parts.extend(output_of(fast, part, cache=cache) for part in tokens.split(steps, 1))
+        parts.extend(output_of(fast, part, **with_cache(cache)) for part in tokens.split(steps, 1))
 
     assert fused_calls(run) == 2 * len(steps)
     assert_same_bits(torch.cat(parts, 1), output_of(fast, tokens, use_cache=False))
@@ -95,26 +96,26 @@ def test_fused_and_unfused_steps_share_a_cache(family):
     cache, parts = transformers.DynamicCache(config=fast.config), []
     for step, part in enumerate(tokens.split(2, 1)):
         with (torch.inference_mode, torch.no_grad, torch.no_grad, torch.enable_grad)[step % 4]():
-            parts.append(fast(part, cache=cache).logits.detach())
+            parts.append(fast(part, **with_cache(cache)).logits.detach())
     assert_same_bits(torch.cat(parts, 1), output_of(fast, tokens))
 
 
 def test_the_cache_grows_in_place_and_earlier_copies_keep_their_values():
     fast, tokens = flp.optimize(tiny("llama")), inputs_for("llama", length=12)
     expected, cache = output_of(fast, tokens), transformers.DynamicCache()
-    output_of(fast, tokens[:, :6], cache=cache)
+    output_of(fast, tokens[:, :6], **with_cache(cache))
     address, shallow, deep = cache.layers[0].keys.data_ptr(), copy.copy(cache), copy.deepcopy(cache)
     shallow.layers = [copy.copy(layer) for layer in cache.layers]
-    output_of(fast, tokens[:, :3], cache=cache)
+    output_of(fast, tokens[:, :3], **with_cache(cache))
     assert cache.layers[0].keys.data_ptr() == address
     held = cache.layers[0].keys
     values = held.clone()
     cache.crop(-3)
     for each in (shallow, deep, cache):
-        assert_same_bits(output_of(fast, tokens[:, 6:], cache=each), expected[:, 6:])
+        assert_same_bits(output_of(fast, tokens[:, 6:], **with_cache(each)), expected[:, 6:])
     assert_same_bits(held, values)
     with pytest.raises(ValueError, match=r"the cache has shape .* a batch of 1"):
-        output_of(fast, tokens[:1, :1], cache=cache)
+        output_of(fast, tokens[:1, :1], **with_cache(cache))
     assert cache.get_seq_length() == 12
 
 

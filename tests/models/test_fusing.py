@@ -3,12 +3,13 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from functools import wraps
 
 import pytest
 import torch
-from families import every_family, fused_calls, inputs_for, output_of, reasons_of, tiny
+from families import every_family, fused_calls, inputs_for, output_of, reasons_of, tiny, with_cache
 from helpers import assert_same_bits, relative_error
 from torch import nn
 
@@ -283,9 +284,15 @@ def test_a_compiled_block_notices_training_mode_and_hooks():
 
 def test_a_pickled_cache_is_a_plain_one():
     fast, cache = flp.optimize(tiny("llama")), transformers.DynamicCache()
-    output_of(fast, TOKENS, cache=cache)
+    output_of(fast, TOKENS, **with_cache(cache))
     assert b"fakelowp" not in pickle.dumps(cache)
     back = pickle.loads(pickle.dumps(cache))
     for each in (cache, back):
         each.layers[0].values.zero_()
-    assert_same_bits(*(output_of(fast, TOKENS, cache=each) for each in (cache, back)))
+    assert_same_bits(*(output_of(fast, TOKENS, **with_cache(each)) for each in (cache, back)))
+
+
+def test_the_blocks_of_transformers_4_are_left(monkeypatch):
+    model = tiny("llama")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    assert reasons_of(flp.optimize(model)) == ["it needs transformers 5"] * 2

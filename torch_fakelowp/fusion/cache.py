@@ -30,7 +30,7 @@ def growable_layer(cache: Any, index: int) -> Any:
         cache.layers.append(cache.layer_class_to_replicate())
     layer = cache.layers[index]
     if type(layer) is stock.DynamicSlidingWindowLayer:
-        return None if layer.record_past else layer
+        return None if getattr(layer, "record_past", False) else layer
     return layer if type(layer) is stock.DynamicLayer else None
 
 

@@ -1,6 +1,7 @@
 """What `optimize` does with each module. It follows from the architecture alone."""
 
 import math
+import sys
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from ..conversion.roles import FINDERS, choose_roles
 from ..conversion.selection import ROUTER, SMALL_TABLE, Choice, Patterns, Selection, vocabulary_ends
 from ..layers.stand_ins import StandIn
 from ..schemes import FloatConfig, Int4Config, Int8Config
+from ..version import OLDEST_TRANSFORMERS_TO_SHARE, is_at_least
 from .block import FUSED
 from .conv_choices import choose_for_convolution
 from .encoder_layer import FusedEncoderLayer
@@ -36,8 +38,17 @@ _VOCABULARY = "a table or an output head, which would lose too much from 4 bits"
 _OWN_LOOKUP = "a table with code of its own, and no vocabulary"
 
 
+def _unless_too_old(found: type[StandIn] | str | None) -> type[StandIn] | str | None:
+    """transformers 4 has classes of the same names, with other code."""
+    if found and not is_at_least(
+        sys.modules["transformers"].__version__, OLDEST_TRANSFORMERS_TO_SHARE
+    ):
+        return "it needs transformers 5"
+    return found
+
+
 def _find_exact(module: nn.Module) -> type[StandIn] | str | None:
-    found = find_for_torch(module) or find_for_transformers(module)
+    found = find_for_torch(module) or _unless_too_old(find_for_transformers(module))
     return f"it {reason}" if found and (reason := foreign_code(module)) else found
 
 
@@ -47,7 +58,11 @@ def _inherited_family(module: nn.Module) -> Family | None:
 
 def _find_fused(module: nn.Module) -> type[StandIn] | str | None:
     if family := family_of(type(module)):
-        return FusedEncoderLayer if family is TORCH_ENCODER else FusedTransformersBlock
+        return (
+            FusedEncoderLayer
+            if family is TORCH_ENCODER
+            else _unless_too_old(FusedTransformersBlock)
+        )
     is_subclass = _inherited_family(module) is not None
     return (
         f"it is a {type(module).__name__}, whose code is unknown"

@@ -12,10 +12,11 @@ from .cache import Room, growable_layer, past_length
 from .families import family_of
 from .operands import Operands
 
+_CACHE_NAMES = frozenset({"cache", "past_key_values"})  # it was renamed during transformers 5
 # Arguments that fusing serves, and those that every family's own code passes over.
-_SERVED = frozenset(
+_SERVED = _CACHE_NAMES | frozenset(
     """
-    hidden_states attention_mask position_embeddings cache
+    hidden_states attention_mask position_embeddings
     position_ids cache_position use_cache return_dict output_hidden_states num_items_in_batch
     """.split()
 )
@@ -54,7 +55,8 @@ class FusedTransformersBlock(FusedBlock):
             return None
         # As under "sdpa", a mask that is given says everything.
         is_causal = attention.is_causal and mask is None
-        if (cache := given.get("cache")) is None or "cache" not in self._argument_names:
+        cache = given.get("cache", given.get("past_key_values"))
+        if cache is None or _CACHE_NAMES.isdisjoint(self._argument_names):
             return operands.run(x, mask, is_causal, angles)
         layer = None if is_tracing() else growable_layer(cache, attention.layer_idx)
         if layer is None:

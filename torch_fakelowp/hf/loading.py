@@ -62,7 +62,8 @@ def _roles_in_this_model(saved: Roles, survey: Survey) -> Roles:
 
 def _dtype_for(name: str, model: Any, asked: torch.dtype) -> torch.dtype:
     """A model may insist on float32 for some layers, as T5 does for those that overflow."""
-    exceptions = model._get_dtype_plan(asked).items()
+    is_early = not hasattr(model, "_get_dtype_plan")  # as transformers 5.0 is
+    exceptions = (model.dtype_plan if is_early else model._get_dtype_plan(asked)).items()
     return next((dtype for part, dtype in exceptions if f".{part}." in f".{name}."), asked)
 
 
