@@ -85,19 +85,20 @@ compile_flags = [*link_flags, "-ffp-contract=off", "-g0", "-std=c++20", "-fvisib
 compile_flags += ["-fno-wrapv"]
 
 core = (path for path in Path("csrc").rglob("*.cpp") if path.parent.name != "ops")
+operators = CppExtension(
+    "torch_fakelowp._C",
+    sources=["csrc/ops/all.cpp", *sorted(map(str, core))],
+    include_dirs=[str(Path("csrc").resolve())],
+    # Unused, but another torch then makes ninja compile everything again.
+    define_macros=[("FAKELOWP_TORCH", torch.__version__.partition("+")[0])],
+    extra_compile_args=compile_flags,
+    extra_link_args=link_flags,
+    py_limited_api=True,
+)
+# Not libtorch itself, which would make a C++ program load the CUDA libraries too.
+operators.libraries = ["c10", "torch_cpu"]
 setup(
-    ext_modules=[
-        CppExtension(
-            "torch_fakelowp._C",
-            sources=["csrc/ops/all.cpp", *sorted(map(str, core))],
-            include_dirs=[str(Path("csrc").resolve())],
-            # Unused, but another torch then makes ninja compile everything again.
-            define_macros=[("FAKELOWP_TORCH", torch.__version__.partition("+")[0])],
-            extra_compile_args=compile_flags,
-            extra_link_args=link_flags,
-            py_limited_api=True,
-        )
-    ],
+    ext_modules=[operators],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

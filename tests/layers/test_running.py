@@ -81,6 +81,7 @@ def test_compile_a_model_that_reads_weight_metadata():
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_with_a_dynamic_batch(build, strict, tmp_path):
     model = build()
+    torch.compiler.reset()  # in torch 2.9, an earlier compilation of this code upsets the export
     program = torch.export.export(
         model, (X,), dynamic_shapes=[{0: torch.export.Dim("batch")}], strict=strict
     )
