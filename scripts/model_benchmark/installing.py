@@ -1,6 +1,7 @@
 """Installs the peers into this environment."""
 
 import os
+import shlex
 import subprocess
 import sys
 from importlib import metadata
@@ -12,6 +13,7 @@ from torch_fakelowp.native.processor import cpu_name
 _WHEELS = ["openvino", "nncf", "onnx", "onnxruntime", "gguf", "scikit-learn", "pillow"]
 _LLAMA = "llama-cpp-python==0.3.38"
 _BUILD_OPTIONS = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF"
+_FLAGS = f"-include {shlex.quote(str(Path(__file__).resolve().with_name('tile_config.h')))}"
 
 
 def _pip(*arguments: str, **environment: str) -> None:
@@ -49,6 +51,6 @@ def install_peers() -> None:
             "--no-binary",
             "llama-cpp-python",
         ]
-        _pip(*anew, _LLAMA, CMAKE_ARGS=_BUILD_OPTIONS)
+        _pip(*anew, _LLAMA, CMAKE_ARGS=_BUILD_OPTIONS, CXXFLAGS=_FLAGS)
         _pip(_LLAMA)  # its requirements
         stamp.write_text(wanted)

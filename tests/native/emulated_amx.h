@@ -18,11 +18,17 @@ struct Matrix {
 
 inline thread_local std::array<Matrix, 8> matrices;
 
-inline void tilerelease() { matrices = {}; }
 inline void tilezero(int index) { std::memset(matrices[index].bytes, 0, sizeof(Matrix::bytes)); }
 
 inline void ldtilecfg(const uint16_t* row_bytes, const uint8_t* rows) {
   for (int index = 0; index < 8; ++index) matrices[index] = {rows[index], row_bytes[index]};
+}
+
+inline void sttilecfg(uint16_t* row_bytes, uint8_t* rows) {
+  for (int index = 0; index < 8; ++index) {
+    row_bytes[index] = matrices[index].row_bytes;
+    rows[index] = matrices[index].rows;
+  }
 }
 
 inline void tileloadd(int index, const void* first, int64_t stride) {

@@ -1,10 +1,14 @@
 """Losing a kernel set or the threads changes no bit, so only these tests would notice."""
 
+import ctypes
 import platform
 import re
+import struct
+import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import run_python
 
 import torch_fakelowp as flp
@@ -32,6 +36,25 @@ def test_every_set_that_the_system_says_the_cpu_can_run_is_available():
     flags = set(listed[1].split())
     expected = [name for name, needs in NEEDS.items() if needs <= flags]
     assert flp.available_isas() == expected
+
+
+SET_UP_MATRIX_UNIT = """
+extern "C" void put(const char* shapes) { asm volatile("ldtilecfg (%0)" : : "r"(shapes)); }
+extern "C" void get(char* shapes) { asm volatile("sttilecfg (%0)" : : "r"(shapes)); }
+"""
+
+
+@pytest.mark.skipif("amx" not in flp.available_isas(), reason="needs AMX")
+def test_the_matrix_unit_stays_as_another_library_set_it_up(tmp_path):
+    command = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", tmp_path / "unit.so"]
+    subprocess.run(command, input=SET_UP_MATRIX_UNIT, text=True, check=True)
+    unit, found = ctypes.CDLL(tmp_path / "unit.so"), ctypes.create_string_buffer(64)
+    layer = flp.convert(torch.nn.Linear(64, 32), flp.Int8Config(rotate=True))
+    for shapes in (struct.pack("B15xH30xB15x", 1, 64, 5), bytes(64)):
+        unit.put(shapes)
+        layer(torch.ones(20, 64))
+        unit.get(found)
+        assert found.raw == shapes
 
 
 COUNT_NEW_THREADS = """

@@ -26,14 +26,24 @@ struct alignas(64) MatrixShapes {
 #define FLP_AMX(call, ...) asm volatile(__VA_ARGS__)
 #endif
 
-// Other libraries use the unit too, so a kernel sets it up on entering, and frees it on leaving.
-struct MatrixUnit {
+// Sets the unit up, and leaves it as it was found. llama.cpp sets it up only once for each thread,
+// and would crash if we changed that.
+class MatrixUnit {
+ public:
   FLP_INLINE explicit MatrixUnit(const MatrixShapes& shapes) {
-    FLP_AMX(ldtilecfg(shapes.row_bytes, shapes.rows), "ldtilecfg %0" : : "m"(shapes));
+    FLP_AMX(sttilecfg(found_.row_bytes, found_.rows), "sttilecfg %0" : "=m"(found_));
+    set_up(shapes);
   }
-  FLP_INLINE ~MatrixUnit() { FLP_AMX(tilerelease(), "tilerelease"); }
+  FLP_INLINE ~MatrixUnit() { set_up(found_); }  // a palette of 0 frees the unit
   MatrixUnit(const MatrixUnit&) = delete;
   MatrixUnit& operator=(const MatrixUnit&) = delete;
+
+ private:
+  FLP_INLINE static void set_up(const MatrixShapes& shapes) {
+    FLP_AMX(ldtilecfg(shapes.row_bytes, shapes.rows), "ldtilecfg %0" : : "m"(shapes));
+  }
+
+  MatrixShapes found_;
 };
 
 template <int kRegister>
