@@ -8,6 +8,7 @@ from benchmark.goals import Goal
 from benchmark.timing import THREADS
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
 
 from .common import DYNAMIC, FLOAT, OPENVINO, ORT, OURS, Result
 from .decoders import BY_BITS, FORMS, GENERATING, PROMPT, Entrant
@@ -104,6 +105,7 @@ def plot(encoded: list[Result], decoded: list[Result], title: str, path: Path) -
             )
         axes.set(title=name, xlabel=f"{unit} (less is better)", xscale="log", ylim=0)
         axes.set_ylabel("speed over float32 (more is better)")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
         axes.grid(alpha=0.3)
