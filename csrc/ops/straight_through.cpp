@@ -22,6 +22,7 @@ Tensor input_gradient(const Tensor& grad, const Tensor& packed, c10::SymInt inpu
     const int64_t groups = shape.columns > 0 ? inputs.expect_int() / shape.columns : 1;
     require(grad.dim() > 0 && grad.size(-1) == shape.rows && groups > 0, "grad has shape ",
             grad.sizes(), ", which does not fit the weight");
+    require(shape.rows % groups == 0, "in_features is ", inputs, ", which does not fit the weight");
     const Tensor wide = widened(flatten_at(grad, grad.dim() - 1));
     const int64_t each = shape.rows / groups;
     std::vector<Tensor> parts(groups);

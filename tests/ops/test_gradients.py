@@ -117,3 +117,8 @@ def test_a_weight_that_wants_a_gradient_is_not_ignored(scheme):
     w, x = torch.randn(4, 4, requires_grad=True), torch.ones(4, requires_grad=True)
     y = getattr(ops, f"{scheme}_linear")(x, getattr(ops, f"{scheme}_pack")(w))
     assert "trainable=True" in error_of(y.sum().backward)
+
+
+def test_more_groups_than_outputs_are_refused_at_once():
+    packed = ops.int8_pack(torch.ones(24, 40))
+    assert "in_features is" in error_of(ops._input_gradient, torch.ones(2, 24), packed, 2**32 + 1)
