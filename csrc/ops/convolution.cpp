@@ -83,6 +83,9 @@ Tensor with_channels_last(const Tensor& x) {
 BatchNorm view_norm(const OptionalTensor& mean, const OptionalTensor& variance,
                     const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                     int64_t channels) {
+  // None can reach an argument that is not optional, as an undefined tensor.
+  require(mean && mean->defined() && variance && variance->defined(),
+          "the norm needs a mean and a variance");
   return {view_bias(mean, channels, "the norm's mean"),
           view_bias(variance, channels, "the norm's variance"),
           view_bias(weight, channels, "the norm's weight"),

@@ -233,3 +233,9 @@ def test_bad_input_names_its_cause():
     assert "taps" in error_of(
         ops.rotated_int8_linear, weight, ops.rotated_int8_pack(weight, None, 2)
     )
+
+
+def test_a_batch_norm_without_statistics_is_refused():
+    x = torch.ones(5, 40)
+    for statistics in ((None, x[0]), (x[0], None)):
+        assert "needs a mean and a variance" in error_of(ops.batch_norm, x, *statistics)
