@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.distance import Distance, float_tensors
+from ..conversion.copying import memory_key
 from ..display.progress import progress
 
 
@@ -24,7 +25,7 @@ def best_times(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
 
 def weight_bytes(model: nn.Module) -> int:
     """A tied weight counts once."""
-    return sum({each.data_ptr(): each.nbytes for each in model.state_dict().values()}.values())
+    return sum({memory_key(each): each.nbytes for each in model.state_dict().values()}.values())
 
 
 @torch.no_grad()

@@ -87,8 +87,7 @@ class Subject:
     def optimize(self, bits: int, texts: Sequence[str] = (), inplace: bool = False) -> Any:
         calibration = self._calibration(bits, texts)
         fast = optimize(self.model, bits=bits, calibration=calibration, inplace=inplace)
-        configs = (layer.config for layer in summary(fast).layers)
-        if bits == 4 and not any(isinstance(config, Int4Config) for config in configs):
+        if bits == 4 and not any(isinstance(e.config, Int4Config) for e in summary(fast).layers):
             warnings.warn(f"no layer of {self.name} takes 4 bits, so it has 8", stacklevel=2)
         return fast
 
