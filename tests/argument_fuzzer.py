@@ -116,6 +116,7 @@ def _run_the_rest():
     ops.attention_weights(x.view(1, 2, 5, 20), x.view(2, 5, 20) > 0, causal=True)
     ops.batch_norm(x, weight[0], weight[1].abs(), weight[2], weight[3])
     ops.average_pixels(x.view(1, 2, 5, 20))
+    ops.max_pool(x.view(1, 2, 5, 20), [2, 3], [1, 2], [1, 1], [1, 1])
 
 
 def record_calls():

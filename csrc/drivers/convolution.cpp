@@ -16,6 +16,12 @@ constexpr int64_t kGatheredFloats = 48 << 10;
 constexpr int64_t kLeastBlockRows = 48;
 constexpr int64_t kMostBlockRows = 192;
 constexpr int64_t kMostGatheredFloats = 4 << 20;
+// Threads that take images of their own never wait for each other, but each needs room for a copy.
+constexpr int64_t kMostOwnFloats = 2 << 20;
+
+double cycles_for(const AnyProduct& weight, int64_t patches, int64_t outputs) {
+  return static_cast<double>(patches * outputs) * (1 + static_cast<double>(weight.inputs) / 32);
+}
 
 // A few images.
 class Convolution {
@@ -57,7 +63,7 @@ class Convolution {
           if (gathers) {
             const Sheet<float> gathered{.data = scratch.take<float>(rows.size() * x.columns),
                                         .stride = x.columns};
-            call_.patches.gather(pixels, rows, gathered, 0);
+            call_.patches.gather(cpu.kernels.floating.copy_strided, pixels, rows, gathered, 0);
             x = float_rows(gathered.data, rows.size(), x.columns);
           } else {
             x.data = pixels.row(rows.begin);
@@ -87,8 +93,7 @@ class Convolution {
     }
     height =
         even_pieces({0, rows}, height, height % 24 == 0 ? 24 : 1).step;  // whole tiles in every set
-    const double cycles =
-        static_cast<double>(height * outputs_each) * (1 + static_cast<double>(depth) / 32);
+    const double cycles = cycles_for(weight_, height, outputs_each);
     run_batch(cpu_.threads, ceil_div(rows, height) * groups.size(), cycles,
               [&](int64_t index, const Threads& threads) {
                 const Cpu cpu{cpu_.kernels, threads};
@@ -156,8 +161,12 @@ void convolve(const Cpu& cpu, const AnyProduct& weight, const ConvolutionCall& c
     depthwise.emplace(*weight.floats);
   }
   const int64_t together = ceil_div(kLeastPatches, call.patches.output_pixels());
-  for (const Range images : even_pieces({0, call.x.count}, together, 1)) {
-    const Convolution convolution(cpu, weight, call, images);
+  const Range all{0, call.x.count};
+  const int64_t step = even_pieces(all, together, 1).step;
+  const auto run = [&](int64_t index, const Threads& threads) {
+    const Cpu own{cpu.kernels, threads};
+    const Convolution convolution(own, weight, call,
+                                  all.clipped_to({index * step, (index + 1) * step}));
     if (depthwise) {
       convolution.run(*depthwise);
     } else if (has_taps) {
@@ -165,7 +174,14 @@ void convolve(const Cpu& cpu, const AnyProduct& weight, const ConvolutionCall& c
     } else {
       convolution.run();
     }
+  };
+  const int64_t count = ceil_div(all.size(), step);
+  if (call.x.first.rows * call.x.first.columns > kMostOwnFloats / step) {
+    for (int64_t index = 0; index < count; ++index) run(index, cpu.threads);
+    return;
   }
+  run_batch(cpu.threads, count,
+            cycles_for(weight, step * call.patches.output_pixels(), weight.outputs), run);
 }
 
 }  // namespace fakelowp

@@ -34,13 +34,7 @@ void Depthwise::multiply(const Cpu& cpu, Sheet<const float> pixels, const Patche
     StoreStage stage(cpu.kernels.store, epilogue, sheet_rows, channels, scratch);
     auto* sources = scratch.take<const float*>(sheet_rows * taps);
     for (const Range rows : Pieces{share, sheet_rows}) {
-      patches.for_each_stretch(
-          {some.begin + rows.begin, some.begin + rows.end}, [&](int64_t patch, Stretch stretch) {
-            for (int64_t tap = 0; tap < stretch.taps; ++tap) {
-              sources[patch * taps + stretch.first_tap + tap] =
-                  stretch.pixel == Stretch::kPadding ? zeros_ : pixels.row(stretch.pixel + tap);
-            }
-          });
+      patches.locate(pixels, {some.begin + rows.begin, some.begin + rows.end}, zeros_, sources);
       stage.run(rows, {0, channels}, [&](const StoreArgs& store) {
         cpu.kernels.floating.multiply_depthwise({sources, rows.size(), weights_, store});
       });

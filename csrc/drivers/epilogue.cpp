@@ -33,6 +33,13 @@ Sheet<const float> sheet_of(const Input& operand, Range rows, Range columns) {
 
 }  // namespace
 
+bool Epilogue::is_direct() const {
+  if (y.dtype != Dtype::kFloat32 || gate.present()) return false;
+  // With nothing between them, a residual is as good as an addend.
+  if (residual.present()) return function == Function::kIdentity && !addend.present();
+  return function == Function::kIdentity || function == Function::kRelu;
+}
+
 Epilogue Epilogue::part(Range rows, Range columns) const {
   Epilogue rest = *this;
   for (Input* operand : {&rest.bias, &rest.gate, &rest.residual, &rest.addend}) {
@@ -47,7 +54,7 @@ StoreStage::StoreStage(const StoreKernels& kernels, const Epilogue& epilogue, in
                        int64_t most_columns, Scratch& scratch)
     : kernels_(kernels),
       epilogue_(epilogue),
-      is_plain_(epilogue.y.dtype == Dtype::kFloat32 && !has_second_pass(epilogue)),
+      is_direct_(epilogue.is_direct()),
       has_bias_(epilogue.bias.present() && epilogue.bias_factor != 0),
       stride_(round_up(most_columns, kPanelWidth)),
       bias_stride_(has_bias_ && epilogue.bias.row_stride != 0 ? stride_ : 0),
@@ -67,6 +74,17 @@ void StoreStage::load_bias(Range rows, Range columns) {
   for (int64_t row = 0; row < rows.size() && factor != 1; ++row) {
     for (int64_t n = 0; n < columns.size(); ++n) bias_[row * stride_ + n] *= factor;
   }
+}
+
+StoreArgs StoreStage::direct_args(Range rows, Range columns) const {
+  const Input& addend = epilogue_.residual.present() ? epilogue_.residual : epilogue_.addend;
+  return {.bias = bias_,
+          .bias_stride = bias_stride_,
+          .y = static_cast<float*>(epilogue_.y.address(rows.begin, columns.begin)),
+          .y_stride = epilogue_.y.columns,
+          .affine = epilogue_.affine.from(columns.begin),
+          .addend = sheet_of(addend, rows, columns),
+          .relu = epilogue_.function == Function::kRelu};
 }
 
 void StoreStage::finish(Range rows, Range columns) const {

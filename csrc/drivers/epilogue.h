@@ -29,13 +29,16 @@ struct Epilogue {
   Input addend = {};                 // likewise
   Affine affine = {};
 
+  // Whether a store kernel can do all of it, where the columns are whole panels.
+  bool is_direct() const;
   // For a product that gives just this part of y.
   Epilogue part(Range rows, Range columns) const;
 };
 
-// Carries out an epilogue, one sheet of the output at a time. A store kernel gives product + bias
-// in float32, in whole panels. It writes straight to the output if nothing more is needed.
-// Otherwise it writes to a staging sheet, which is finished from there while it is still in cache.
+// Carries out an epilogue, one sheet of the output at a time. A store kernel gives float32, in
+// whole panels. It writes straight to the output if StoreArgs can say all that is needed. Otherwise
+// it writes product + bias to a staging sheet, which is finished from there while it is still in
+// cache.
 class StoreStage {
  public:
   StoreStage(const StoreKernels& kernels, const Epilogue& epilogue, int64_t most_rows,
@@ -45,21 +48,19 @@ class StoreStage {
   template <typename Kernel>
   void run(Range rows, Range columns, const Kernel& kernel) {
     if (has_bias_) load_bias(rows, columns);
-    if (is_plain_ && columns.size() % kPanelWidth == 0) {
-      auto* y = static_cast<float*>(epilogue_.y.address(rows.begin, columns.begin));
-      return kernel(StoreArgs{bias_, bias_stride_, y, epilogue_.y.columns});
-    }
+    if (is_direct_ && columns.size() % kPanelWidth == 0) return kernel(direct_args(rows, columns));
     kernel(StoreArgs{bias_, bias_stride_, staging_, stride_});
     finish(rows, columns);
   }
 
  private:
   void load_bias(Range rows, Range columns);
+  StoreArgs direct_args(Range rows, Range columns) const;
   void finish(Range rows, Range columns) const;
 
   const StoreKernels& kernels_;
   const Epilogue& epilogue_;
-  bool is_plain_;
+  bool is_direct_;
   bool has_bias_;
   int64_t stride_;
   int64_t bias_stride_;

@@ -16,6 +16,7 @@
 #include <cstring>
 
 #include "base/index.h"
+#include "kernels/image_arguments.h"
 #include "kernels/sheet.h"
 
 namespace fakelowp {
@@ -30,15 +31,22 @@ struct Axis {
 
   int64_t reach() const { return (kernel - 1) * dilation + 1; }
   int64_t outputs() const { return (size + 2 * padding - reach()) / stride + 1; }
+  // The outputs whose taps are neighbours, and see no padding.
+  Range inner_outputs() const {
+    if (dilation != 1 || size + padding < kernel) return {};
+    return {ceil_div(padding, stride), (size + padding - kernel) / stride + 1};
+  }
   bool holds(int64_t position) const { return position >= 0 && position < size; }
 };
 
+// Neighbouring patches have the same stretch, each a stride further on.
 struct Stretch {
   static constexpr int64_t kPadding = -1;
 
+  Range patches;
   int64_t first_tap;
   int64_t taps;
-  int64_t pixel;  // under the first tap, or kPadding
+  int64_t pixel;  // under the first patch's first tap, or kPadding
 };
 
 struct Patches {
@@ -53,35 +61,58 @@ struct Patches {
     });
   }
 
-  // Calls `visit(patch, stretch)` for all the stretches of some patches, which it counts from 0.
+  // Calls `visit(stretch)` for all the stretches of some patches, which it counts from 0.
   template <typename Visit>
   void for_each_stretch(Range some, const Visit& visit) const {
     const int64_t width = columns.outputs();
+    const Range inner = columns.inner_outputs();
     for (int64_t line = some.begin / width; line * width < some.end; ++line) {
-      const Range in_line = some.clipped_to({line * width, (line + 1) * width});
+      const int64_t first = line * width - some.begin;
+      const Range outputs = Range{0, width}.clipped_to({-first, some.size() - first});
+      const auto in_line = [&](Stretch stretch) {
+        stretch.patches = {first + stretch.patches.begin, first + stretch.patches.end};
+        visit(stretch);
+      };
       for (int64_t kernel_line = 0; kernel_line < planes.kernel * rows.kernel; ++kernel_line) {
-        const int64_t start = start_of(line, kernel_line);
-        for (int64_t patch = in_line.begin; patch < in_line.end; ++patch) {
-          along_line(start, patch - line * width, kernel_line * columns.kernel,
-                     [&](Stretch stretch) { visit(patch - some.begin, stretch); });
-        }
+        along_line(start_of(line, kernel_line), outputs, outputs.clipped_to(inner),
+                   kernel_line * columns.kernel, in_line);
       }
     }
   }
 
   // Lays some patches out as rows. Padding is filled with the byte `zero`.
   template <typename Value>
-  void gather(Sheet<const Value> pixels, Range some, Sheet<Value> target, int zero) const {
+  void gather(CopyStrided copy, Sheet<const Value> pixels, Range some, Sheet<Value> target,
+              int zero) const {
+    constexpr int64_t kSize = sizeof(Value);
     const int64_t channels = pixels.columns;
-    for_each_stretch(some, [&](int64_t patch, Stretch stretch) {
-      Value* place = target.row(patch) + stretch.first_tap * channels;
+    for_each_stretch(some, [&](Stretch stretch) {
+      Value* place = target.row(stretch.patches.begin) + stretch.first_tap * channels;
       if (stretch.pixel == Stretch::kPadding) {
-        std::memset(place, zero, stretch.taps * channels * sizeof(Value));
-      } else if (pixels.stride == channels) {
-        std::memcpy(place, pixels.row(stretch.pixel), stretch.taps * channels * sizeof(Value));
-      } else {
+        for (int64_t patch = 0; patch < stretch.patches.size(); ++patch) {
+          std::memset(place + patch * target.stride, zero, stretch.taps * channels * kSize);
+        }
+        return;
+      }
+      const int64_t taps_at_once = pixels.stride == channels ? stretch.taps : 1;
+      for (int64_t tap = 0; tap < stretch.taps; tap += taps_at_once) {
+        copy({reinterpret_cast<const uint8_t*>(pixels.row(stretch.pixel + tap)),
+              stretch.patches.size(), taps_at_once * channels * kSize,
+              columns.stride * pixels.stride * kSize},
+             reinterpret_cast<uint8_t*>(place + tap * channels), target.stride * kSize);
+      }
+    });
+  }
+
+  // Gives each of some patches the address of the pixel under each of its taps, or else `padding`.
+  void locate(Sheet<const float> pixels, Range some, const float* padding,
+              const float** sources) const {
+    for_each_stretch(some, [&, taps = taps()](Stretch stretch) {
+      for (int64_t i = 0; i < stretch.patches.size(); ++i) {
+        const float** own = sources + (stretch.patches.begin + i) * taps + stretch.first_tap;
+        const int64_t first = stretch.pixel + i * columns.stride;
         for (int64_t tap = 0; tap < stretch.taps; ++tap) {
-          copy_pixel(pixels.row(stretch.pixel + tap), channels, place + tap * channels);
+          own[tap] = stretch.pixel == Stretch::kPadding ? padding : pixels.row(first + tap);
         }
       }
     });
@@ -92,17 +123,6 @@ struct Patches {
   Axis columns;
 
  private:
-  // A group's channels are often one cache line, which takes less time to copy than a call does.
-  template <typename Value>
-  static void copy_pixel(const Value* pixel, int64_t channels, Value* target) {
-    constexpr size_t kLine = 64;
-    if (channels * sizeof(Value) == kLine) {
-      std::memcpy(target, pixel, kLine);
-    } else {
-      std::copy_n(pixel, channels, target);
-    }
-  }
-
   // The first pixel of the input's line that a line of the output sees with a line of the kernel.
   int64_t start_of(int64_t line, int64_t kernel_line) const {
     const auto position = [](const Axis& axis, int64_t output, int64_t tap) {
@@ -117,18 +137,32 @@ struct Patches {
     return ((image * planes.size + plane) * rows.size + row) * columns.size;
   }
 
+  // Here a stretch's patches are counted along the line.
   template <typename Visit>
-  void along_line(int64_t start, int64_t output, int64_t first_tap, const Visit& visit) const {
+  void along_line(int64_t start, Range outputs, Range inner, int64_t first_tap,
+                  const Visit& visit) const {
     const int64_t taps = columns.kernel;
-    if (start == Stretch::kPadding) return visit({first_tap, taps, Stretch::kPadding});
-    const int64_t left = output * columns.stride - columns.padding;
-    if (columns.dilation == 1 && left >= 0 && left + taps <= columns.size) [[likely]] {
-      return visit({first_tap, taps, start + left});
+    if (start == Stretch::kPadding) return visit({outputs, first_tap, taps, Stretch::kPadding});
+    const auto at_edge = [&](int64_t output) {
+      const Range patch{output, output + 1};
+      const int64_t left = output * columns.stride - columns.padding;
+      for (int64_t tap = 0, count = 0; tap < taps; tap += count) {
+        const int64_t column = left + tap * columns.dilation;
+        // As far as the next edge of the image.
+        const int64_t reach = column < 0              ? -column
+                              : column < columns.size ? columns.size - column
+                                                      : taps;
+        count = columns.dilation == 1 ? std::min(reach, taps - tap) : 1;
+        visit({patch, first_tap + tap, count,
+               columns.holds(column) ? start + column : Stretch::kPadding});
+      }
+    };
+    if (inner.size() == 0) inner = {outputs.end, outputs.end};
+    for (int64_t output = outputs.begin; output < inner.begin; ++output) at_edge(output);
+    if (inner.size() > 0) {
+      visit({inner, first_tap, taps, start + inner.begin * columns.stride - columns.padding});
     }
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const int64_t column = left + tap * columns.dilation;
-      visit({first_tap + tap, 1, columns.holds(column) ? start + column : Stretch::kPadding});
-    }
+    for (int64_t output = inner.end; output < outputs.end; ++output) at_edge(output);
   }
 };
 

@@ -2,9 +2,13 @@
 
 #include <cstring>
 
-#include "drivers/row_scale.h"
-
 namespace fakelowp {
+namespace {
+
+constexpr int64_t kMostRowsAtOnce = 16;
+constexpr int64_t kStagedFloats = 2048;  // which stay in L1
+
+}  // namespace
 
 RowForm row_form(const IntegerCall& call) {
   if (call.activations == Activations::kGroup) return RowForm::kBands;
@@ -23,8 +27,10 @@ QuantizedRows::QuantizedRows(const IntegerKernels& kernels, const IntegerCall& c
       slice_bytes_(slice_bytes(form_, slice_inputs_)),
       // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
       stride_(round_up(std::max(shape.groups * slice_bytes_, shape.min_stride), 64) | 64),
+      rows_at_once_(std::clamp<int64_t>(kStagedFloats / (shape.groups * padded_inputs_ + 1), 1,
+                                        kMostRowsAtOnce)),
       data_(scratch.take<uint8_t>(shape.capacity * stride_)),
-      staging_(scratch.take<float>(shape.groups * padded_inputs_)),
+      staging_(scratch.take<float>(rows_at_once_ * shape.groups * padded_inputs_)),
       shifts_(scratch.take<int32_t>(shape.capacity)),
       scales_(scratch.take<float>(shape.capacity)),
       magnitudes_(scratch.take<float>(shape.capacity)),
@@ -48,12 +54,12 @@ bool QuantizedRows::load(Range rows, Prologue prologue) {
     prologue.ready->copy(rows, {bytes(rows.size()), shifts_, scales_, magnitudes_});
     return true;
   }
+  if (call_.activations == Activations::kQuantized) {
+    for (int64_t index = 0; index < rows.size(); ++index) copy_row(rows.begin + index, index);
+  } else {
+    for (const Range some : Pieces{rows, rows_at_once_}) quantize_rows(some, prologue);
+  }
   for (int64_t index = 0; index < rows.size(); ++index) {
-    if (call_.activations == Activations::kQuantized) {
-      copy_row(rows.begin + index, index);
-    } else {
-      quantize_row(rows.begin + index, index, prologue);
-    }
     if (form_ == RowForm::kPairs) spread_pairs(index);
     if (shape_.with_sums) sum_row(index);
   }
@@ -71,41 +77,62 @@ int32_t QuantizedRows::value(const uint8_t* slice, int64_t k) const {
 }
 
 // The row as float32, with each slice padded by zeros to whole bands.
-const float* QuantizedRows::float_row(int64_t row) {
+const float* QuantizedRows::float_row(int64_t row, float* staging) const {
   if (call_.x.has_float_rows() && slice_inputs_ == padded_inputs_) {
     return static_cast<const float*>(call_.x.address(row, 0));
   }
   for (int64_t group = 0; group < shape_.groups; ++group) {
-    float* slice = staging_ + group * padded_inputs_;
+    float* slice = staging + group * padded_inputs_;
     read_floats(call_.x, {row, row + 1}, {group * slice_inputs_, (group + 1) * slice_inputs_},
                 slice, 0);
     std::fill(slice + slice_inputs_, slice + padded_inputs_, 0.0F);
   }
-  return staging_;
+  return staging;
 }
 
-void QuantizedRows::quantize_row(int64_t row, int64_t index, Prologue prologue) {
-  const float* x = float_row(row);
-  if (prologue.norm != nullptr) {
-    prologue.norm->apply(x, staging_);
-    x = staging_;
-  }
-  uint8_t* target = data_ + index * stride_;
+// Each step waits for the one before, and a short row is mostly such waiting. So several rows take
+// each step together, and the processor overlaps them.
+void QuantizedRows::quantize_rows(Range rows, Prologue prologue) {
   const int64_t count = shape_.groups * padded_inputs_;
-  RowExtent extent = kernels_.measure_row(x, count);
-  const Magnitude unrotated = magnitude_of(extent);
-  if (prologue.factors != nullptr && extent.is_finite()) {
-    const void* upcoming = call_.x.address(std::min(row + 1, call_.x.rows - 1), 0);
-    extent =
-        kernels_.rotate_row({x, count, unrotated.inverse, prologue.factors, staging_, upcoming});
-    x = staging_;
+  const float* x[kMostRowsAtOnce];
+  RowExtent extents[kMostRowsAtOnce];
+  Magnitude unrotated[kMostRowsAtOnce];
+  RowScale scales[kMostRowsAtOnce];
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    float* staging = staging_ + i * count;
+    x[i] = float_row(rows.begin + i, staging);
+    if (prologue.norm != nullptr) {
+      prologue.norm->apply(x[i], staging);
+      x[i] = staging;
+    }
+    extents[i] = kernels_.measure_row(x[i], count);
   }
-  const RowScale scale = prologue.factors != nullptr ? rotated_scale_for(extent, unrotated)
-                                                     : scale_for(extent, call_.activations);
+  const bool rotates = prologue.factors != nullptr;
+  for (int64_t i = 0; i < rows.size() && rotates; ++i) {
+    unrotated[i] = magnitude_of(extents[i]);
+    if (!extents[i].is_finite()) continue;
+    float* staging = staging_ + i * count;
+    const void* upcoming = call_.x.address(std::min(rows.end + i, call_.x.rows - 1), 0);
+    extents[i] = kernels_.rotate_row(
+        {x[i], count, unrotated[i].inverse, prologue.factors, staging, upcoming});
+    x[i] = staging;
+  }
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    scales[i] = rotates ? rotated_scale_for(extents[i], unrotated[i])
+                        : scale_for(extents[i], call_.activations);
+  }
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    round_row(extents[i].is_finite() ? x[i] : nullptr, scales[i], rows.begin + i - loaded_.begin);
+  }
+}
+
+// Null stands for a row that is not finite.
+void QuantizedRows::round_row(const float* x, const RowScale& scale, int64_t index) {
+  uint8_t* target = data_ + index * stride_;
   scales_[index] = scale.scale;
   magnitudes_[index] = scale.magnitude;
   shifts_[index] = is_8_bit(form_) ? kernels_.bytes.flip - scale.quantizer.zero_point : 0;
-  if (!extent.is_finite()) {
+  if (x == nullptr) {
     std::fill_n(target, shape_.groups * slice_bytes_, 0);
     return;
   }

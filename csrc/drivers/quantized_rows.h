@@ -5,6 +5,7 @@
 
 #include "drivers/integer_call.h"
 #include "drivers/pointwise.h"
+#include "drivers/row_scale.h"
 #include "kernels/kernel_set.h"
 #include "runtime/scratch.h"
 
@@ -80,8 +81,9 @@ class QuantizedRows {
   const int64_t* sums(int64_t group) const { return sums_ + group * shape_.capacity; }
 
  private:
-  const float* float_row(int64_t row);
-  void quantize_row(int64_t row, int64_t index, Prologue prologue);
+  const float* float_row(int64_t row, float* staging) const;
+  void quantize_rows(Range rows, Prologue prologue);
+  void round_row(const float* x, const RowScale& scale, int64_t index);
   void copy_row(int64_t row, int64_t index);
   void spread_pairs(int64_t index);
   void sum_row(int64_t index);
@@ -94,6 +96,7 @@ class QuantizedRows {
   int64_t padded_inputs_;
   int64_t slice_bytes_;
   int64_t stride_;
+  int64_t rows_at_once_;
   uint8_t* data_;
   float* staging_;
   int32_t* shifts_;

@@ -35,7 +35,8 @@ std::vector<RowExtent> over_images(const Threads& threads, int64_t images, int64
 }  // namespace
 
 struct RotatedImages::Gathered final : ReadyRows {
-  Gathered(const RotatedImages& images, int64_t first) : images(images), first(first) {}
+  Gathered(const RotatedImages& images, int64_t first, CopyStrided copy_strided)
+      : images(images), first(first), copy_strided(copy_strided) {}
 
   void copy(Range rows, const ByteRows& target) const override {
     const Range some{first + rows.begin, first + rows.end};
@@ -49,7 +50,7 @@ struct RotatedImages::Gathered final : ReadyRows {
       std::fill_n(target.magnitudes + index, own.size(), scale.magnitude);
       const Sheet<uint8_t>& bytes = images.bytes_;
       images.patches_.gather<uint8_t>(
-          {bytes.data, bytes.rows, bytes.columns, bytes.stride}, own,
+          copy_strided, {bytes.data, bytes.rows, bytes.columns, bytes.stride}, own,
           {.data = target.values.row(index), .stride = target.values.stride},
           scale.quantizer.zero_point ^ images.flip_);
     }
@@ -57,6 +58,7 @@ struct RotatedImages::Gathered final : ReadyRows {
 
   const RotatedImages& images;
   int64_t first;
+  CopyStrided copy_strided;
 };
 
 RotatedImages::RotatedImages(const Cpu& cpu, Sheet<const float> pixels, int64_t images,
@@ -103,8 +105,8 @@ RotatedImages::RotatedImages(const Cpu& cpu, Sheet<const float> pixels, int64_t 
 
 void RotatedImages::multiply(const Cpu& cpu, Range some_patches, Range outputs,
                              const Epilogue& epilogue) const {
-  rotated_linear(cpu, Gathered(*this, some_patches.begin), some_patches.size(),
-                 weight_.part(outputs), epilogue);
+  rotated_linear(cpu, Gathered(*this, some_patches.begin, cpu.kernels.floating.copy_strided),
+                 some_patches.size(), weight_.part(outputs), epilogue);
 }
 
 }  // namespace fakelowp

@@ -8,6 +8,8 @@
 
 namespace fakelowp {
 
+using CopyStrided = void (*)(Sheet<const uint8_t> source, uint8_t* target, int64_t target_stride);
+
 // A convolution in which each output has just its own channel as input.
 struct DepthwiseArgs {
   const float* const* sources;  // for each pixel of the output, the one under each tap

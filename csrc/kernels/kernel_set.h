@@ -85,7 +85,10 @@ struct FloatingKernels {
 
   // For convolutions, and embedding bags.
   void (*transpose)(Sheet<const float> source, float* target, int64_t target_stride);
+  CopyStrided copy_strided;
   void (*multiply_depthwise)(const DepthwiseArgs& args);
+  // `sources` holds the pixel under each tap, for each row of y.
+  void (*take_largest)(const float* const* sources, int64_t taps, Sheet<float> y);
   void (*pool_rows)(const BagArgs& args);
 
   const ProductKernel<PanelArgs>& multiply_floats(Dtype storage) const {

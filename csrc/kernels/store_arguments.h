@@ -10,14 +10,6 @@ namespace fakelowp {
 // What is applied to each result, after the bias.
 enum class Function : uint8_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid };
 
-// How every scheme ends: y = product + bias. Rows of y have room for whole panels.
-struct StoreArgs {
-  const float* bias;    // -0 stands for none, since adding it changes no bit
-  int64_t bias_stride;  // 0 repeats one row
-  float* y;
-  int64_t y_stride;
-};
-
 // A batch norm, as value * scale + shift with two roundings. Each has an entry for each column.
 struct Affine {
   const float* scales = nullptr;  // null for none
@@ -26,6 +18,18 @@ struct Affine {
   Affine from(int64_t column) const {
     return scales == nullptr ? Affine{} : Affine{scales + column, shifts + column};
   }
+};
+
+// How every scheme ends: y = relu(affine(product + bias) + addend), where the last three steps are
+// optional. They cost less here than a second pass would. Rows of y have room for whole panels.
+struct StoreArgs {
+  const float* bias;    // -0 stands for none, since adding it changes no bit
+  int64_t bias_stride;  // 0 repeats one row
+  float* y;
+  int64_t y_stride;
+  Affine affine = {};
+  Sheet<const float> addend = {};  // null data for none; it may be y itself
+  bool relu = false;
 };
 
 // y = function(affine(results) + addend) * gate + residual, for just the columns that `results`

@@ -1,12 +1,11 @@
 // Convolutions on a packed weight of any kind, and the batch norm that often follows them.
 #include "drivers/convolution.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/batch_norm.h>
 
 #include "drivers/batch_norm.h"
-#include "drivers/pooling.h"
 #include "ops/convolution_gradient.h"
+#include "ops/image_views.h"
 #include "ops/plain_gradients.h"
 #include "ops/scheme_options.h"
 #include "ops/straight_through.h"
@@ -15,70 +14,6 @@
 
 namespace fakelowp::ops {
 namespace {
-
-// Small enough that no position along an axis can overflow.
-constexpr int64_t kLargestSetting = INT32_MAX;
-
-Patches checked_patches(const Tensor& x, Sizes kernel_size, Sizes stride, Sizes padding,
-                        Sizes dilation) {
-  const int64_t rank = std::ssize(kernel_size);
-  require(rank >= 1 && rank <= 3, "kernel_size is ", kernel_size, ", expected 1 to 3 sizes");
-  const auto check = [rank](const char* name, Sizes values, int64_t least) {
-    const auto fits = [least](int64_t value) { return value >= least && value <= kLargestSetting; };
-    require(std::ssize(values) == rank && std::ranges::all_of(values, fits), name, " is ", values,
-            ", expected ", rank, " number(s) from ", least, " to ", kLargestSetting);
-  };
-  check("kernel_size", kernel_size, 1);
-  check("stride", stride, 1);
-  check("padding", padding, 0);
-  check("dilation", dilation, 1);
-  require(x.dim() == rank + 2, "x has shape ", x.sizes(), ", expected a batch, channels and ", rank,
-          " more dimension(s)");
-  std::array<Axis, 3> axes;
-  int64_t taps = 1;
-  for (int64_t i = 0; i < rank; ++i) {
-    const Axis axis{x.size(2 + i), kernel_size[i], stride[i], padding[i], dilation[i]};
-    require(axis.size > 0 && axis.size + 2 * axis.padding >= axis.reach(), "x has shape ",
-            x.sizes(), ", too small for a kernel_size of ", kernel_size, " with padding ", padding,
-            " and dilation ", dilation);
-    taps *= axis.kernel;
-    require(taps <= kMaxFeatures, "kernel_size is ", kernel_size,
-            "; the limit for their product is ", kMaxFeatures);
-    axes[3 - rank + i] = axis;
-  }
-  return {axes[0], axes[1], axes[2]};
-}
-
-// The one stride that walks all of an image's pixels, if there is one.
-std::optional<int64_t> pixel_stride(const Tensor& x) { return common_stride(x, {2, x.dim()}); }
-
-bool has_channels_last(const Tensor& x) {
-  return x.dim() > 2 && x.stride(1) == 1 && !x.is_contiguous();
-}
-
-Tensor empty_images(Sizes shape, at::ScalarType dtype, bool channels_last) {
-  if (!channels_last) return empty(shape, dtype);
-  at::DimVector strides(shape.size(), 1);
-  int64_t stride = std::max<int64_t>(shape[1], 1);
-  for (size_t dim = shape.size() - 1; dim >= 2; --dim) {
-    strides[dim] = stride;
-    require(!__builtin_mul_overflow(stride, std::max<int64_t>(shape[dim], 1), &stride),
-            "a result of shape ", shape, " is too large");
-  }
-  strides[0] = stride;
-  return at::detail::empty_strided_cpu(shape, strides, dtype);
-}
-
-// `x` itself, if it is dense with its channels last.
-Tensor with_channels_last(const Tensor& x) {
-  const int64_t channels = x.size(1);
-  const bool is_dense = (channels == 1 || x.stride(1) == 1) &&
-                        (x.numel() == x.size(0) * channels || pixel_stride(x) == channels) &&
-                        (x.size(0) <= 1 || x.stride(0) * x.size(0) == x.numel());
-  if (is_dense) return x;
-  const ForkSafeAten fork_safe;
-  return empty_images(x.sizes(), x.scalar_type(), true).copy_(x);
-}
 
 BatchNorm view_norm(const OptionalTensor& mean, const OptionalTensor& variance,
                     const OptionalTensor& weight, const OptionalTensor& bias, double eps,
@@ -106,7 +41,7 @@ Tensor run_convolution(const Tensor& given, const AnyProduct& weight, const Sett
                        Epilogue epilogue, const OptionalTensor& addend = {}) {
   const auto [kernel_size, stride, padding, dilation, groups, channels_last] = settings;
   const Patches patches = checked_patches(given, kernel_size, stride, padding, dilation);
-  const Dtype dtype = floating_dtype(given, "x");
+  floating_dtype(given, "x");
   require(groups > 0 && groups <= kMaxFeatures && weight.outputs % groups == 0, "groups is ",
           groups, ", expected a positive divisor of the weight's ", weight.outputs, " outputs");
   require(weight.inputs % patches.taps() == 0, "the weight has ", weight.inputs,
@@ -115,14 +50,11 @@ Tensor run_convolution(const Tensor& given, const AnyProduct& weight, const Sett
   const int64_t channels = weight.inputs / patches.taps() * groups;
   require(given.size(1) == channels, "x has shape ", given.sizes(), ", expected ", channels,
           " channels");
-  const Tensor x = pixel_stride(given) ? given : with_channels_last(given);
+  const Tensor x = with_even_pixels(given);
 
-  at::DimVector shape{x.size(0), weight.outputs, patches.planes.outputs(), patches.rows.outputs(),
-                      patches.columns.outputs()};
-  shape.erase(shape.begin() + 2, shape.end() - kernel_size.size());
   // As in torch, a one-dimensional result is contiguous whatever x is.
   const bool last = channels_last.value_or(given.dim() > 3 && has_channels_last(given));
-  Tensor y = empty_images(shape, x.scalar_type(), last);
+  Tensor y = empty_images(patched_shape(x, weight.outputs, patches), x.scalar_type(), last);
   epilogue.y = view_output(y, weight.outputs);
   Tensor rows;
   if (addend) {
@@ -133,14 +65,7 @@ Tensor run_convolution(const Tensor& given, const AnyProduct& weight, const Sett
     epilogue.addend = float_rows(rows.const_data_ptr<float>(), x.size(0) * patches.output_pixels(),
                                  weight.outputs);
   }
-  const Input image{x.const_data_ptr(),
-                    dtype,
-                    patches.input_pixels(),
-                    channels,
-                    patches.input_pixels() > 1 ? pixel_stride(x).value_or(0) : x.stride(0),
-                    channels > 1 ? x.stride(1) : 1};
-  convolve(current_cpu(), weight,
-           {{image, x.size(0), x.stride(0)}, patches, groups, epilogue, last});
+  convolve(current_cpu(), weight, {view_images(x), patches, groups, epilogue, last});
   return y;
 }
 
@@ -207,30 +132,6 @@ Tensor batch_norm(const Tensor& given, const Tensor& mean, const Tensor& varianc
   });
 }
 
-Tensor average_pixels_op(const Tensor& given) {
-  return named("average_pixels", [&] {
-    require((given.dim() == 3 || given.dim() == 4) && given.size(-1) * given.size(-2) > 0,
-            "x has shape ", given.sizes(),
-            ", expected an image or a batch of them, with at least one pixel");
-    const Dtype dtype = floating_dtype(given, "x");
-    const ForkSafeAten fork_safe;
-    const Tensor x = (given.dim() == 3 ? given.unsqueeze(0) : given).flatten(2);
-    at::DimVector shape(given.sizes().slice(0, given.dim() - 2));
-    shape.append({1, 1});
-    Tensor y = empty(shape, x.scalar_type());
-    average_pixels(current_cpu(),
-                   {{x.const_data_ptr(), dtype, x.size(2), x.size(1), x.stride(2), x.stride(1)},
-                    x.size(0),
-                    x.stride(0)},
-                   view_output(y, x.size(1)));
-    return y;
-  });
-}
-
-Tensor plain_average(c10::ArrayRef<c10::IValue> arguments) {
-  return arguments[0].toTensor().mean({-2, -1}, true);
-}
-
 Tensor plain_batch_norm(c10::ArrayRef<c10::IValue> arguments) {
   const at::ScalarType dtype = at::promoteTypes(arguments[0].toTensor().scalar_type(), at::kFloat);
   const auto operand = [&](size_t index) {
@@ -255,7 +156,6 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       "int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, "
       "Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1e-05, str? function=None, "
       "Tensor? addend=None, bool channels_last=True) -> Tensor");
-  define_like<average_pixels_op, plain_average>(library, "average_pixels(Tensor x) -> Tensor");
   define_like<batch_norm, plain_batch_norm>(
       library,
       "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, "

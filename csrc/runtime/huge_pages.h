@@ -8,9 +8,8 @@
 
 namespace fakelowp {
 
-// Reading rows from all over a large table spends much of its time on translating addresses, and
-// huge pages need far fewer translations. Linux grants them, if it can, as the memory is first
-// used.
+// Huge pages need far fewer translations of addresses, and far fewer faults. Linux grants them, if
+// it can, as the memory is first used.
 inline void ask_for_huge_pages([[maybe_unused]] uint8_t* memory, [[maybe_unused]] int64_t size) {
 #ifdef __linux__
   constexpr int64_t kPage = 2 << 20;

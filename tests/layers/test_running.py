@@ -137,6 +137,7 @@ def opcheck_cases():
         "conv_block": ((images.detach(), ops.float_pack(w), None, *window), {"function": "relu"}),
         "batch_norm": ((images, X[0, :8], X[4, :8]), {}),
         "average_pixels": ((images,), {}),
+        "max_pool": ((images.detach(), *window), {}),
         "table_pack": ((w, "int4"), {}),
         "embedding_bag": (
             (torch.randint(16, (5, 32)), ops.table_pack(w), 32),

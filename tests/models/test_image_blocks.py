@@ -45,10 +45,10 @@ def small_resnet():
     return with_statistics(nn.Sequential(*stem, Residual(), Residual(), *head))
 
 
-def fused_convolutions(model, x):
+def fused_calls(model, x, operator="conv_block"):
     with torch.profiler.profile() as profile, torch.no_grad():
         model(x)
-    return sum(event.name == "fakelowp::conv_block" for event in profile.events())
+    return sum(event.name == f"fakelowp::{operator}" for event in profile.events())
 
 
 def assert_fusing_changes_nothing(fast, x):
@@ -63,7 +63,7 @@ def assert_fusing_changes_nothing(fast, x):
 def test_a_small_resnet(tmp_path):
     model = small_resnet()
     fast = flp.optimize(model)
-    assert fused_convolutions(fast, X) == 6
+    assert fused_calls(fast, X) == 6
     assert_fusing_changes_nothing(fast, X)
     assert relative_error(fast(X), model(X)) < 0.02
     layers = flp.summary(fast).layers
@@ -84,21 +84,39 @@ def test_the_same_bits_in_any_batch_layout_set_and_thread_count():
         assert_same_bits(fast(X.contiguous(memory_format=torch.channels_last)), expected)
 
 
+@pytest.mark.parametrize(
+    ("pool", "is_ours"),
+    [
+        (nn.MaxPool2d(3, 2, 1), True),
+        (nn.MaxPool2d((2, 3), padding=(1, 0), dilation=2), True),
+        (nn.MaxPool2d(3, 2, ceil_mode=True), False),
+        (nn.MaxPool2d([2]), False),
+    ],
+)
+def test_max_pooling_between_convolutions(pool, is_ours):
+    fast = flp.optimize(nn.Sequential(nn.Conv2d(3, 32, 3), pool, nn.Conv2d(32, 32, 1)).eval())
+    assert fused_calls(fast, X, "max_pool") == is_ours
+    assert_fusing_changes_nothing(fast, X)
+    fast[1].padding = 2
+    with pytest.raises(RuntimeError, match="pad should be at most half"), torch.no_grad():
+        fast(X)
+
+
 def test_later_changes_are_seen():
     fast = flp.optimize(small_resnet())
     block, seen = fast[4], []
-    assert fused_convolutions(fast, X) == 6
+    assert fused_calls(fast, X) == 6
     block.first_norm.running_mean.add_(1)
     block.second_norm.eps = 0.5
     block.relu = nn.Tanh().eval()
     assert_fusing_changes_nothing(fast, X)
     handle = block.first.register_forward_hook(lambda *_: seen.append(1))
-    assert fused_convolutions(fast, X) == 2
+    assert fused_calls(fast, X) == 2
     assert seen == [1]
     assert "first has a hook" in reasons_of(fast)[1]
     handle.remove()
-    assert fused_convolutions(fast, X) == 6
-    assert fused_convolutions(fast.train(), X) == 0
+    assert fused_calls(fast, X) == 6
+    assert fused_calls(fast.train(), X) == 0
     assert block.first_norm.num_batches_tracked == 1
 
 
@@ -230,7 +248,7 @@ def test_each_kind_of_change_is_seen(compiles):
         change()
         with torch.no_grad():
             assert_same_bits(run(x), fast.forward(x))
-        assert fused_convolutions(run, x) == 1
+        assert fused_calls(run, x) == 1
 
 
 def test_an_image_without_a_batch_gets_the_norms_own_error():

@@ -4,6 +4,7 @@
 #include "drivers/bags.h"
 #include "drivers/convolution.h"
 #include "drivers/experts.h"
+#include "drivers/pooling.h"
 
 namespace fakelowp::testing {
 namespace {
@@ -93,6 +94,15 @@ void run_depthwise(const Cpu& cpu, Packed packed, const Operands& operands) {
   const Images x{{planes.data(), Dtype::kFloat32, size, channels, 1, size}, 1, 0};
   const Patches patches{.columns = {.size = size, .kernel = weight.inputs, .padding = 1}};
   convolve(cpu, weight, {x, patches, channels, {.bias = operands.bias, .y = operands.y}, false});
+}
+
+// The columns of x are the channels of one image, and its rows are the pixels.
+void run_max_pool(const Cpu& cpu, Packed /*packed*/, const Operands& operands) {
+  const Input& x = operands.x;
+  std::vector<float> results(x.rows * x.columns);
+  const Patches patches{.columns = {.size = x.rows, .kernel = 3, .padding = 1}};
+  if (!results.empty()) max_pool(cpu, {x, 1, 0}, patches, results.data());
+  fold_into(operands.y, results, x.rows, x.columns);
 }
 
 // There is a bag for each row of x. Some are empty, and some hold only the padding.

@@ -15,6 +15,7 @@ int64_t taps_for(int64_t inputs);
 Run run_experts(const Open& open, bool gated);
 Run run_convolution(const Open& open, bool channels_last);
 void run_depthwise(const Cpu& cpu, Packed packed, const Operands& operands);
+void run_max_pool(const Cpu& cpu, Packed packed, const Operands& operands);
 Run run_bags(Pooling pooling);
 Run run_cell(const Open& open, Cell cell);
 

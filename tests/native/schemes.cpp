@@ -317,6 +317,7 @@ std::vector<Scheme> make_schemes() {
       {"conv, rotated", from_floats(pack_by_taps), run_convolution(any_rotated, true)},
       {"conv, float", floats(kFloat16), run_convolution(any_float, false), kBFloat16},
       {"conv, depthwise", floats(kFloat32), run_depthwise},
+      {"max pool", floats(kFloat32), run_max_pool},
       {"bags, int8", table(RowStorage::kInt8), run_bags(Pooling::kSum)},
       {"bags, int4", table(RowStorage::kInt4), run_bags(Pooling::kMean)},
       {"bags, bfloat16", table(RowStorage::kBFloat16), run_bags(Pooling::kMax)},

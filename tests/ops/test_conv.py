@@ -1,4 +1,4 @@
-"""`conv`, `conv_block`, `batch_norm` and `average_pixels`."""
+"""`conv`, `conv_block`, `batch_norm`, `average_pixels` and `max_pool`."""
 
 import math
 from dataclasses import astuple
@@ -193,6 +193,33 @@ def test_batch_norm_and_the_average(isa, seed, shape, sizes, kind, layout, dtype
         assert_same_bits(ops.average_pixels(x), torch.from_numpy(expected).to(dtype))
 
 
+@given(
+    seed=seeds,
+    geometry=windows(),
+    shape=st.tuples(st.integers(0, 3), st.sampled_from([1, 5, 16, 87])),
+    kind=value_kinds,
+    layout=image_layouts,
+    threads=thread_counts,
+)
+def test_max_pooling_has_the_bits_of_torch(isa, seed, geometry, shape, kind, layout, threads):
+    torch.manual_seed(seed)
+    torch.set_num_threads(threads)
+    window, sizes = geometry
+    x = images(kind, *shape, sizes, layout)
+    sides = [padding for padding in reversed(window.padding) for _ in range(2)]
+    pool = getattr(F, f"max_pool{len(sizes)}d_with_indices")
+    padded = F.pad(x.contiguous(), sides, value=-math.inf)
+    expected, _ = pool(padded, window.kernel_size, window.stride, 0, window.dilation)
+    assert_same_bits(ops.max_pool(x, *astuple(window)), expected)
+
+
+def test_images_without_channels_give_the_bias():
+    x, bias = torch.ones(3, 0, 5, 5), torch.arange(4.0)
+    y = ops.conv(x, ops.float_pack(torch.ones(4, 0)), bias, [3, 3], [1, 1], [0, 0], [1, 1])
+    assert_same_bits(y, bias.view(4, 1, 1).expand(3, 4, 3, 3))
+    assert ops.average_pixels(x).shape == (3, 0, 1, 1)
+
+
 @pytest.mark.parametrize("taps", [1, 6])
 def test_gradients_are_those_of_the_unpacked_weight(taps):
     packed = ops.rotated_int8_pack(torch.randn(8, 6 * 5), None, taps)
@@ -229,6 +256,7 @@ def test_bad_input_names_its_cause():
     assert "expected one from float_pack" in error(ops.conv_block, packed=ops.int8_pack(weight))
     assert "addend is a float32 tensor of shape [1, 2, 5, 5]" in error(ops.conv_block, addend=image)
     assert "lacks its mean or its variance" in error(ops.conv_block, mean=torch.ones(4))
+    assert "x is float16" in error_of(ops.max_pool, image.half(), *[[1, 1]] * 4)
     assert "taps is 4" in error_of(ops.rotated_int8_pack, weight, None, 4)
     assert "taps" in error_of(
         ops.rotated_int8_linear, weight, ops.rotated_int8_pack(weight, None, 2)

@@ -61,6 +61,7 @@ int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations="grou
 int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, float? y_scale=None, int y_zero_point=0, str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
 int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor
+max_pool(Tensor x, int[] kernel_size, int[] stride, int[] padding, int[] dilation) -> Tensor
 norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool center=True) -> Tensor
 recurrence(Tensor from_inputs, Tensor packed, Tensor? bias, str cell, Tensor hidden, Tensor? memory=None, Tensor? projection=None, Tensor? batch_sizes=None, bool reverse=False, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> (Tensor y, Tensor hidden, Tensor memory)
 rotary_tables(Tensor positions, Tensor frequencies, float scale=1.) -> (Tensor cos, Tensor sin)

@@ -6,7 +6,7 @@ input: a batch norm, then an addition, then a function.
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..conversion.kinds.conv import CONVOLUTIONS
-from ..layers.conv import PackedConv
 from .dataflow import Slot, Step
 from .exact import ExactBatchNorm, ExactFunction
+from .image_steps import NO_NORM, Chain, MaxPool, has_channels_last
 
 ops = torch.ops.fakelowp
 _RELUS = (F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
@@ -24,7 +24,6 @@ _SUMS = (torch.add, Tensor.add, Tensor.add_)
 _PERMUTING = ("permute", "transpose")
 # Whether these give a view or a copy depends on the layout.
 _VIEWING = ("contiguous", "flatten", "reshape", "Flatten")
-_NO_NORM = (None, None, None, None, 0.0)
 
 
 def _slots_in(value: Any) -> Iterator[int]:
@@ -59,75 +58,15 @@ def _function_of(step: Step) -> str | None:
     return "relu" if step.call in _RELUS or type(step.call) is nn.ReLU else None
 
 
-def _can_fuse(layer: Any) -> bool:
-    return (
-        isinstance(layer, PackedConv)
-        and not layer.config.operator_options()
-        and layer.padding_mode == "zeros"
-        and not isinstance(layer.padding, str)
-    )
-
-
-@dataclass
-class _Chain:
-    """A convolution with what it has taken over."""
-
-    layer: Any
-    norm: tuple[Any, ...] = _NO_NORM
-    function: str | None = None
-
-    def __call__(
-        self, x: Tensor, addend: Tensor | None = None, channels_last: bool = True
-    ) -> Tensor:
-        layer = self.layer
-        settings = layer.kernel_size, layer.stride, layer.padding, layer.dilation
-        if (
-            x.dtype != torch.float32
-            or x.dim() != len(layer.kernel_size) + 2
-            or not self._fits(x, addend)
-        ):
-            y = self._unfused(x, addend)
-            return y if channels_last else y.contiguous()
-        return ops.conv_block.default(
-            x,
-            layer.packed,
-            layer.bias,
-            *settings,
-            layer.groups,
-            *self.norm,
-            self.function,
-            addend,
-            channels_last,
-        )
-
-    def _fits(self, x: Tensor, addend: Tensor | None) -> bool:
-        """An addition may broadcast, which the operator cannot."""
-        if addend is None:
-            return True
-        layer = self.layer
-        axes = zip(
-            x.shape[2:], layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True
-        )
-        sizes = [
-            (size + 2 * pad - (taps - 1) * gap - 1) // step + 1
-            for size, taps, step, pad, gap in axes
-        ]
-        return addend.dtype == x.dtype and addend.shape == (x.shape[0], layer.out_features, *sizes)
-
-    def _unfused(self, x: Tensor, addend: Tensor | None) -> Tensor:
-        y = self.layer(x)
-        y = y if self.norm[0] is None else ops.batch_norm(y, *self.norm)
-        y = y if addend is None else y + addend
-        return y if self.function is None else ops.apply_function(y, self.function)
-
-
 class _Fuser:
     def __init__(self, steps: list[Step]) -> None:
         self._reads = Counter(index for step in steps for index in _reads(step))
         self.steps: dict[int, Step] = {}  # those that are left, by the slots of their results
         for slot, step in enumerate(map(_with_exact_norm, steps), 1):
-            if _can_fuse(step.call) and len(step.args) == 1:
-                step = Step(_Chain(step.call), step.args, {})
+            if Chain.takes(step.call) and len(step.args) == 1:
+                step = Step(Chain(step.call), step.args, {})
+            elif MaxPool.takes(step.call) and len(step.args) == 1:
+                step = Step(MaxPool(step.call), step.args, {})
             elif self._is_private(slot - 1) and (longer := self._extended(slot - 1, step)):
                 del self.steps[slot - 1]
                 step = longer
@@ -138,7 +77,7 @@ class _Fuser:
         return (
             self._reads[slot] == 1
             and slot in self.steps
-            and isinstance(self.steps[slot].call, _Chain)
+            and isinstance(self.steps[slot].call, Chain)
         )
 
     def _extended(self, slot: int, step: Step) -> Step | None:
@@ -151,11 +90,7 @@ class _Fuser:
             return replace(last, call=replace(chain, function=function))
         if len(last.args) > 1:  # it has its addend
             return None
-        if (
-            step.call is ops.batch_norm.default
-            and _reads(step) == [slot]
-            and chain.norm is _NO_NORM
-        ):
+        if step.call is ops.batch_norm.default and _reads(step) == [slot] and chain.norm is NO_NORM:
             return replace(last, call=replace(chain, norm=step.args[1:]))
         if step.call not in _SUMS or step.kwargs or [*map(type, step.args)] != [Slot, Slot]:
             return None
@@ -181,15 +116,11 @@ def _chains_behind(slots: set[int], steps: dict[int, Step]) -> set[int]:
     """Those whose layout can show in these slots. Any other step hands a layout on."""
     chains = set()
     for slot, step in reversed(steps.items()):
-        if slot in slots and isinstance(step.call, _Chain):
+        if slot in slots and isinstance(step.call, Chain):
             chains.add(slot)
         elif slot in slots:
             slots = slots.union(_reads(step))
     return chains
-
-
-def _has_channels_last(x: Tensor) -> bool:
-    return x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
 
 
 class ImagePlan:
@@ -205,7 +136,7 @@ class ImagePlan:
         ]
         self._result = len(steps)
         seen = {slot for slot, s in fused.items() if s.is_opaque or _is_one_of(_VIEWING, s)}
-        if isinstance(fused[self._result].call, _Chain):
+        if isinstance(fused[self._result].call, Chain):
             seen.add(self._result)
         self._exposed = tuple(_chains_behind(seen, fused))
         # Such code chooses its own layouts, so each chain follows its input, as a layer would.
@@ -220,13 +151,13 @@ class ImagePlan:
         return x.dim() != self._unbatched_dimensions
 
     def __call__(self, x: Tensor) -> Tensor:
-        keeps_layout = _has_channels_last(x)
+        keeps_layout = has_channels_last(x)
         values = {0: x}
         for slot, step, finished in self._steps:
-            args = [_filled(value, values) for value in step.args]
+            args = _filled(step.args, values)
             kwargs = {name: _filled(value, values) for name, value in step.kwargs.items()}
-            if self._permutes and isinstance(step.call, _Chain):
-                kwargs["channels_last"] = _has_channels_last(args[0])
+            if self._permutes and isinstance(step.call, Chain):
+                kwargs["channels_last"] = has_channels_last(args[0])
             elif slot in self._exposed:
                 kwargs["channels_last"] = keeps_layout
             for index in finished:

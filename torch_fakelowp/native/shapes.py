@@ -228,24 +228,26 @@ def _empty_images(shape: Any, channels_last: bool, x: Tensor, *others: Tensor | 
     return _empty((shape[0], *shape[2:], shape[1]), x.dtype, x, *others).movedim(-1, 1)
 
 
-def _convolved(x: Tensor, packed: Tensor, *settings: list[int]) -> tuple[int, ...]:
+def _patched(x: Tensor, channels: int, *settings: list[int]) -> tuple[int, ...]:
     sizes = (
         (size + 2 * padding - (kernel - 1) * dilation - 1) // stride + 1
         for size, kernel, stride, padding, dilation in zip(x.shape[2:], *settings, strict=True)
     )
-    return x.shape[0], packed.shape[0] - 1, *sizes
+    return x.shape[0], channels, *sizes
 
 
 @_register("conv")
 def _conv(x: Tensor, packed: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     channels_last = x.dim() > 3 and _has_channels_last(x)
-    return _empty_images(_convolved(x, packed, *rest[:4]), channels_last, x, packed, bias)
+    return _empty_images(
+        _patched(x, packed.shape[0] - 1, *rest[:4]), channels_last, x, packed, bias
+    )
 
 
 @_register("conv_block")
 def _conv_block(x: Tensor, packed: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     channels_last = all(rest[12:])  # the last argument, which is left out when it is True
-    shape = _convolved(x, packed, *rest[:4])
+    shape = _patched(x, packed.shape[0] - 1, *rest[:4])
     return _empty_images(shape, channels_last, x, packed, bias, *_tensors_in(rest))
 
 
@@ -257,6 +259,11 @@ def _conv_gradient(grad: Tensor, packed: Tensor, x_shape: list[int], *_: Any) ->
 @_register("average_pixels")
 def _average_pixels(x: Tensor) -> Tensor:
     return _empty((*x.shape[:-2], 1, 1), x.dtype, x)
+
+
+@_register("max_pool")
+def _max_pool(x: Tensor, *window: list[int]) -> Tensor:
+    return _empty_images(_patched(x, x.shape[1], *window), True, x)
 
 
 @_register("batch_norm")

@@ -45,7 +45,9 @@ FloatingKernels floating_kernels() {
       .weigh = weigh,
       .scale_rows = scale_rows,
       .transpose = transpose_sheet,
+      .copy_strided = copy_strided,
       .multiply_depthwise = multiply_depthwise,
+      .take_largest = take_largest,
       .pool_rows = pool_rows,
   };
 }

@@ -53,6 +53,13 @@ FLP_INLINE F32 sigmoid(F32 x) {
   return 1.0F / (1.0F + power_of_two(min(splat(128.0F), max(splat(-64.0F), x * -1.44269502F))));
 }
 
+template <size_t kVectors>
+FLP_INLINE void relu(F32 (&x)[kVectors]) {
+  F32 zero = {};
+  pin(zero);  // GCC would take two instructions for the maximum with a constant
+  FLP_UNROLL for (F32& value : x) value = max(zero, value);
+}
+
 template <Function kFunction, size_t kVectors>
 FLP_INLINE void apply(F32 (&x)[kVectors]) {
   static constexpr float kSilu[] = {-1.44269502F};
@@ -65,7 +72,7 @@ FLP_INLINE void apply(F32 (&x)[kVectors]) {
     case Function::kGelu: return times_sigmoid(kGelu, x);
     case Function::kGeluTanh: return times_sigmoid(kGeluTanh, x);
     case Function::kSilu: return times_sigmoid(kSilu, x);
-    case Function::kRelu: FLP_UNROLL for (F32& value : x) value = max(F32{}, value); return;
+    case Function::kRelu: return relu(x);
     case Function::kTanh: FLP_UNROLL for (F32& value : x) value = tanh(value); return;
     case Function::kSigmoid: FLP_UNROLL for (F32& value : x) value = sigmoid(value); return;
   }

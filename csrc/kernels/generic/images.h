@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/generic/store.h"
 #include "kernels/image_arguments.h"
@@ -31,6 +33,26 @@ inline void transpose_sheet(Sheet<const float> source, float* target, int64_t ta
           store(target + (n + i) * target_stride + row, square[i]);
     }
   }
+}
+
+// The rows are too short for memcpy to pay for its call. The last piece may overlap the one before.
+template <int64_t kPiece = kVectorBytes>
+FLP_INLINE void copy_in_pieces(Sheet<const uint8_t> source, uint8_t* target, int64_t stride) {
+  if (source.columns < kPiece) {
+    if constexpr (kPiece > 1) copy_in_pieces<kPiece / 2>(source, target, stride);
+    return;
+  }
+  const int64_t last = source.columns - kPiece;
+  for (int64_t row = 0; row < source.rows; ++row) {
+    for (int64_t at = 0; at < last; hide(at += kPiece)) {
+      std::memcpy(target + row * stride + at, source.row(row) + at, kPiece);
+    }
+    std::memcpy(target + row * stride + last, source.row(row) + last, kPiece);
+  }
+}
+
+inline void copy_strided(Sheet<const uint8_t> source, uint8_t* target, int64_t target_stride) {
+  copy_in_pieces(source, target, target_stride);
 }
 
 // A lane is a channel, and meets its taps in ascending order, as it would in the float tile.
@@ -76,6 +98,35 @@ inline void multiply_depthwise(const DepthwiseArgs& given) {
   int64_t pixel = 0;
   for (; pixel + kPixels <= args.pixels; pixel += kPixels) depthwise_pixels<kPixels>(args, pixel);
   for (; pixel < args.pixels; ++pixel) depthwise_pixels<1>(args, pixel);
+}
+
+// As in torch, the first of equal values wins, which tells 0 from -0, and a NaN wins over all.
+template <int kVectors>
+FLP_INLINE void take_largest_of(const float* const* sources, int64_t taps, int64_t channel,
+                                int64_t count, float* y) {
+  F32 largest[kVectors];
+  FLP_UNROLL for (F32& vector : largest) vector = splat(-INFINITY);
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const F32 x = load_first(sources[tap] + channel + v * kLanes, count);
+      largest[v] = magnitude_bits(x) > magnitude_bits(splat(INFINITY)) ? x : max(x, largest[v]);
+    }
+  }
+  FLP_UNROLL for (int v = 0; v < kVectors; ++v)
+      store_first(y + channel + v * kLanes, largest[v], count);
+}
+
+inline void take_largest(const float* const* sources, int64_t taps, Sheet<float> y) {
+  constexpr int kVectors = 4;
+  for (int64_t pixel = 0; pixel < y.rows; ++pixel, sources += taps) {
+    int64_t channel = 0;
+    for (; channel + kVectors * kLanes <= y.columns; channel += kVectors * kLanes) {
+      take_largest_of<kVectors>(sources, taps, channel, kLanes, y.row(pixel));
+    }
+    for (; channel < y.columns; channel += kLanes) {
+      take_largest_of<1>(sources, taps, channel, y.columns - channel, y.row(pixel));
+    }
+  }
 }
 
 FLP_END_SET_CODE

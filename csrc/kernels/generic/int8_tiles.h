@@ -27,8 +27,22 @@ struct IntoSheet : Sums {
   }
 };
 
-// The arithmetic of `correct` and `store_integers`, without their two passes over a sheet. The
-// bias has one row.
+// The arithmetic of `correct` and `store_integers`, without their two passes over a sheet, on one
+// vector of each of some rows. The bias has one row.
+template <size_t kRows>
+FLP_INLINE void scale_and_store(const ScaledArgs& args, const U32 (&sums)[kRows], int64_t row,
+                                int64_t n) {
+  const auto weight_sums = load<U32>(args.weight_sums + 4 * n);
+  const auto weight_scales = load<F32>(args.scales.weight_scales + 4 * n);
+  const auto bias = load<F32>(args.store.bias + n);
+  F32 values[kRows];
+  FLP_UNROLL for (size_t r = 0; r < kRows; ++r) {
+    const U32 sum = sums[r] + splat_at(args.shifts + row + r) * weight_sums;
+    values[r] = scale_sums(to_float(as<I32>(sum)), weight_scales, args.scales, row + r) + bias;
+  }
+  store_results(args.store, values, row, n);
+}
+
 template <typename Sums>
 struct IntoResults : Sums {
   template <int kRows, int kPanels>
@@ -45,15 +59,9 @@ struct IntoResults : Sums {
     const ScaledArgs copy = args;  // which the stores to y cannot alias
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
       FLP_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const int64_t n = place.panel(p) * kPanelWidth + v * kLanes;
-        const auto weight_sums = load<U32>(copy.weight_sums + 4 * n);
-        const auto weight_scales = load<F32>(copy.scales.weight_scales + 4 * n);
-        const auto bias = load<F32>(copy.store.bias + n);
-        float* y = copy.store.y + row * copy.store.y_stride + n;
-        FLP_UNROLL for (int r = 0; r < kRows; ++r, hide(y += copy.store.y_stride)) {
-          const U32 sum = sums.at[r][p][v] + splat_at(copy.shifts + row + r) * weight_sums;
-          store(y, scale_sums(to_float(as<I32>(sum)), weight_scales, copy.scales, row + r) + bias);
-        }
+        U32 column[kRows];
+        FLP_UNROLL for (int r = 0; r < kRows; ++r) column[r] = sums.at[r][p][v];
+        scale_and_store(copy, column, row, place.panel(p) * kPanelWidth + v * kLanes);
       }
     }
   }

@@ -1,4 +1,4 @@
-// From sums to results. Each scheme scales its sums in its own way, and ends in `store_result`.
+// From sums to results. Each scheme scales its sums in its own way, and ends in `store_results`.
 // Where the epilogue or a ragged edge calls for it, `finish` then makes a second pass.
 #pragma once
 
@@ -10,6 +10,7 @@
 #include "kernels/sheet.h"
 #include "kernels/simd/primitives.h"
 #include "kernels/store_arguments.h"
+#include "kernels/tuning.h"
 
 FLP_BEGIN_SET_CODE
 
@@ -53,9 +54,36 @@ FLP_INLINE F32 load_as_floats(const double* sums) {
   return __builtin_convertvector(wide, F32);
 }
 
-FLP_INLINE void store_result(const StoreArgs& args, F32 product, int64_t row, int64_t column) {
-  store(args.y + row * args.y_stride + column,
-        product + load<F32>(args.bias + row * args.bias_stride + column));
+// Tiles go down the rows, which the processor's own prefetcher cannot follow. This is how far along
+// a row the next tiles lie, in bytes.
+constexpr int64_t kFetchedAhead = 4 * kMostTilePanels * kPanelWidth;
+
+// One vector of each of some rows, to which the bias has been added.
+template <size_t kRows>
+FLP_INLINE void store_results(const StoreArgs& args, F32 (&values)[kRows], int64_t row, int64_t n) {
+  if (args.affine.scales != nullptr) {
+    const auto scales = load<F32>(args.affine.scales + n);
+    const auto shifts = load<F32>(args.affine.shifts + n);
+    FLP_UNROLL for (F32& value : values) value = value * scales + shifts;
+  }
+  if (args.addend.data != nullptr) {
+    const float* addend = args.addend.row(row) + n;
+    FLP_UNROLL for (size_t r = 0; r < kRows; ++r, hide(addend += args.addend.stride)) {
+      prefetch<Into::kL2>(addend, kFetchedAhead);
+      values[r] += load<F32>(addend);
+    }
+  }
+  if (args.relu) relu(values);
+  float* y = args.y + row * args.y_stride + n;
+  FLP_UNROLL for (size_t r = 0; r < kRows; ++r, hide(y += args.y_stride)) {
+    prefetch<Into::kL2>(y, kFetchedAhead);
+    store(y, values[r]);
+  }
+}
+
+FLP_INLINE void store_result(const StoreArgs& args, F32 product, int64_t row, int64_t n) {
+  F32 values[] = {product + load<F32>(args.bias + row * args.bias_stride + n)};
+  store_results(args, values, row, n);
 }
 
 FLP_INLINE F32 scale_sums(F32 sums, F32 weight_scales, const Scales& scales, int64_t row) {

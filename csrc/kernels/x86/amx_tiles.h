@@ -13,8 +13,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/generic/int8.h"
-#include "kernels/generic/store.h"
+#include "kernels/generic/int8_tiles.h"
 #include "kernels/integer_arguments.h"
 #include "kernels/simd/amx.h"
 #include "kernels/simd/primitives.h"
@@ -26,73 +25,55 @@ using TileSums = U32[2 * kMatrixRows][2];
 // A tile's sums, on their way from the matrix unit to the results.
 class WaitingSums {
  public:
-  FLP_INLINE WaitingSums(const ScaledArgs& args, const TileSums& sums) : args_(args), sums_(sums) {}
+  WaitingSums() = default;
+  FLP_INLINE WaitingSums(const U32 (*sums)[2], Range rows, Range panels)
+      : sums_(sums), rows_(rows), panels_(panels) {}
 
-  template <int kPanels>
-  FLP_INLINE void expect(Range rows, int64_t first_panel) {
-    rows_ = rows;
-    next_ = sums_;
-    y_ = args_.store.y + rows.begin * args_.store.y_stride + first_panel * kPanelWidth;
-    is_wide_ = kPanels == 2;
-    FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-      const int64_t n = (first_panel + p) * kPanelWidth;
-      panels_[p] = {load<U32>(args_.weight_sums + 4 * n),
-                    load<F32>(args_.scales.weight_scales + 4 * n), load<F32>(args_.store.bias + n)};
-    }
-  }
-
-  // The arithmetic of IntoResults, on the next few rows.
-  FLP_INLINE void store_rows(int64_t count) {
-    for (const int64_t end = std::min(rows_.begin + count, rows_.end); rows_.begin < end;) {
-      const F32 left = result(0);
-      if (is_wide_) store(y_ + kPanelWidth, result(1));
-      store(y_, left);
-      ++rows_.begin, ++next_, y_ += args_.store.y_stride;
-    }
+  // Stores at least the next `count` rows, if there are so many.
+  FLP_INLINE void store_rows(const ScaledArgs& args, int64_t count) {
+    const int64_t end = std::min(rows_.begin + count, rows_.end);
+    while (rows_.begin < end && rows_.size() >= kRowsAtOnce) store_next<kRowsAtOnce>(args);
+    while (rows_.begin < end) store_next<1>(args);
   }
 
  private:
-  struct Panel {
-    U32 weight_sums;
-    F32 weight_scales;
-    F32 bias;
-  };
+  static constexpr int kRowsAtOnce = 4;
 
-  FLP_INLINE F32 result(int p) const {
-    prefetch<Into::kL2>(y_, (2 + p) * kVectorBytes);
-    const U32 sum = (*next_)[p] + splat_at(args_.shifts + rows_.begin) * panels_[p].weight_sums;
-    return scale_sums(to_float(as<I32>(sum)), panels_[p].weight_scales, args_.scales, rows_.begin) +
-           panels_[p].bias;
+  template <int kRows>
+  FLP_INLINE void store_next(const ScaledArgs& args) {
+    for (int64_t p = 0; p < panels_.size(); ++p) {
+      U32 column[kRows];
+      FLP_UNROLL for (int r = 0; r < kRows; ++r) column[r] = sums_[r][p];
+      scale_and_store(args, column, rows_.begin, (panels_.begin + p) * kPanelWidth);
+    }
+    rows_.begin += kRows;
+    sums_ += kRows;
   }
 
-  const ScaledArgs& args_;
-  const TileSums& sums_;
+  const U32 (*sums_)[2] = nullptr;
   Range rows_;  // that are still to be stored
-  const U32 (*next_)[2] = nullptr;
-  float* y_ = nullptr;
-  bool is_wide_ = false;
-  Panel panels_[2] = {};
+  Range panels_;
 };
 
 class AmxSweep {
  public:
-  FLP_INLINE AmxSweep(const ScaledArgs& args, TileSums& sums)
-      : product_(args.product),
+  FLP_INLINE AmxSweep(const ScaledArgs& args, TileSums (&sums)[2])
+      : args_(args),
+        product_(args.product),
         strips_(ceil_div(product_.sums.rows, kMatrixRows)),
         height_(ceil_div(product_.sums.rows, strips_)),
         step_depth_(product_.bands % 2 == 0 ? 2 * kBandDepth : kBandDepth),
         steps_(product_.bands * kBandDepth / step_depth_),
         panel_bytes_(product_.bands * kBandQuads * kQuadBytes),
-        rows_stored_each_step_(ceil_div(2 * height_, std::max<int64_t>(steps_, 1))),
-        sums_(sums),
-        waiting_(args, sums) {}
+        rows_stored_each_step_(ceil_div(2 * height_, steps_ + 1)),
+        sums_(sums) {}
 
   FLP_INLINE void run() {
     const MatrixUnit unit(shapes());
     const int64_t panels = ceil_div(product_.sums.columns, kPanelWidth);
     for (int64_t panel = 0; panel + 2 <= panels; panel += 2) sweep_rows<2>(panel);
     if (panels % 2 == 1) sweep_rows<1>(panels - 1);
-    waiting_.store_rows(2 * height_);
+    waiting_.store_rows(args_, 2 * height_);
   }
 
  private:
@@ -146,17 +127,22 @@ class AmxSweep {
       for (int64_t line = 0; line < lines_each_step_; ++line, ahead_ += kQuadBytes) {
         prefetch<Into::kL2>(product_.weights, ahead_);
       }
-      waiting_.store_rows(rows_stored_each_step_);
+      waiting_.store_rows(args_, rows_stored_each_step_);
     }
-    waiting_.store_rows(2 * height_);  // there is a rest only if K is 0
-    waiting_.expect<kPanels>({upper, upper + drop + height_}, panel);
-    constexpr int64_t kStride = sizeof(sums_[0]);
-    store_matrix<0>(&sums_[0][0], kStride);
-    if constexpr (kPanels == 2) store_matrix<1>(&sums_[0][1], kStride);
-    if constexpr (kStrips == 2) store_matrix<2>(&sums_[drop][0], kStride);
-    if constexpr (kStrips * kPanels == 4) store_matrix<3>(&sums_[drop][1], kStride);
+    TileSums& sums = sums_[++tiles_ % 2];
+    constexpr int64_t kStride = sizeof(sums[0]);
+    store_matrix<0>(&sums[0][0], kStride);
+    if constexpr (kPanels == 2) store_matrix<1>(&sums[0][1], kStride);
+    if constexpr (kStrips == 2) store_matrix<2>(&sums[drop][0], kStride);
+    if constexpr (kStrips * kPanels == 4) store_matrix<3>(&sums[drop][1], kStride);
+    // These sums cannot be read for a while, which the rest of the tile before fills.
+    waiting_.store_rows(args_, 2 * height_);
+    // No row is stored twice, since y may be its own addend.
+    const Range rows{strip * height_, upper + drop + height_};
+    waiting_ = {sums + (rows.begin - upper), rows, {panel, panel + kPanels}};
   }
 
+  const ScaledArgs& args_;
   Int8Args product_;
   int64_t strips_;
   int64_t height_;
@@ -165,14 +151,15 @@ class AmxSweep {
   int64_t panel_bytes_;
   int64_t rows_stored_each_step_;
   int64_t lines_each_step_ = 0;
-  int64_t ahead_ = 0;  // the next line to fetch, from the first panel
-  TileSums& sums_;
+  int64_t ahead_ = 0;    // the next line to fetch, from the first panel
+  TileSums (&sums_)[2];  // which the tiles take in turn
+  uint64_t tiles_ = 0;
   WaitingSums waiting_;
 };
 
 inline void multiply_on_matrix_unit(const ScaledArgs& args) {
   // Apart from the sweep, whose other members can then stay in registers.
-  TileSums sums;
+  TileSums sums[2];
   AmxSweep(args, sums).run();
 }
 

@@ -3,20 +3,9 @@
 
 #ifdef FAKELOWP_HAS_AVX512
 
-#define FLP_LANES 16
 #define FLP_PRIMITIVES "kernels/simd/avx512.h"
-#ifdef FAKELOWP_EMULATE_VNNI
-#define FLP_TARGET "avx2,fma,f16c"
-#else
-// VNNI is written as assembly. The compiler must not add any, since the float kernels also serve
-// processors that lack it.
-#define FLP_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
-#endif
-
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own intrinsics
-#endif
-
+#include "kernels/x86/avx512_target.h"
+// The kernels have to come after those definitions.
 #include "kernels/generic/floating_family.h"
 #include "kernels/generic/integer_family.h"
 #include "kernels/generic/store_family.h"

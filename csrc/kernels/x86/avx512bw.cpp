@@ -4,14 +4,9 @@
 
 #ifdef FAKELOWP_HAS_AVX512
 
-#define FLP_LANES 16
 #define FLP_PRIMITIVES "kernels/simd/avx512bw.h"
-#define FLP_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
-
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own intrinsics
-#endif
-
+#include "kernels/x86/avx512_target.h"
+// The kernels have to come after those definitions.
 #include "kernels/generic/bands.h"
 #include "kernels/generic/int4.h"
 #include "kernels/generic/int8_tiles.h"

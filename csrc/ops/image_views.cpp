@@ -1,0 +1,101 @@
+#include "ops/image_views.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include "ops/torch_threads.h"
+#include "runtime/huge_pages.h"
+
+namespace fakelowp::ops {
+namespace {
+
+// Small enough that no position along an axis can overflow.
+constexpr int64_t kLargestSetting = INT32_MAX;
+constexpr int64_t kLargeResult = 4 << 20;
+
+// The one stride that walks all of an image's pixels, if there is one.
+std::optional<int64_t> pixel_stride(const Tensor& x) { return common_stride(x, {2, x.dim()}); }
+
+}  // namespace
+
+Patches checked_patches(const Tensor& x, Sizes kernel_size, Sizes stride, Sizes padding,
+                        Sizes dilation) {
+  const int64_t rank = std::ssize(kernel_size);
+  require(rank >= 1 && rank <= 3, "kernel_size is ", kernel_size, ", expected 1 to 3 sizes");
+  const auto check = [rank](const char* name, Sizes values, int64_t least) {
+    const auto fits = [least](int64_t value) { return value >= least && value <= kLargestSetting; };
+    require(std::ssize(values) == rank && std::ranges::all_of(values, fits), name, " is ", values,
+            ", expected ", rank, " number(s) from ", least, " to ", kLargestSetting);
+  };
+  check("kernel_size", kernel_size, 1);
+  check("stride", stride, 1);
+  check("padding", padding, 0);
+  check("dilation", dilation, 1);
+  require(x.dim() == rank + 2, "x has shape ", x.sizes(), ", expected a batch, channels and ", rank,
+          " more dimension(s)");
+  std::array<Axis, 3> axes;
+  int64_t taps = 1;
+  for (int64_t i = 0; i < rank; ++i) {
+    const Axis axis{x.size(2 + i), kernel_size[i], stride[i], padding[i], dilation[i]};
+    require(axis.size > 0 && axis.size + 2 * axis.padding >= axis.reach(), "x has shape ",
+            x.sizes(), ", too small for a kernel_size of ", kernel_size, " with padding ", padding,
+            " and dilation ", dilation);
+    taps *= axis.kernel;
+    require(taps <= kMaxFeatures, "kernel_size is ", kernel_size,
+            "; the limit for their product is ", kMaxFeatures);
+    axes[3 - rank + i] = axis;
+  }
+  return {axes[0], axes[1], axes[2]};
+}
+
+at::DimVector patched_shape(const Tensor& x, int64_t channels, const Patches& patches) {
+  at::DimVector shape{x.size(0), channels, patches.planes.outputs(), patches.rows.outputs(),
+                      patches.columns.outputs()};
+  shape.erase(shape.begin() + 2, shape.end() - (x.dim() - 2));
+  return shape;
+}
+
+bool has_channels_last(const Tensor& x) {
+  return x.dim() > 2 && x.stride(1) == 1 && !x.is_contiguous();
+}
+
+Tensor empty_images(Sizes shape, at::ScalarType dtype, bool channels_last) {
+  if (!channels_last) return empty(shape, dtype);
+  at::DimVector strides(shape.size(), 1);
+  int64_t stride = std::max<int64_t>(shape[1], 1);
+  for (size_t dim = shape.size() - 1; dim >= 2; --dim) {
+    strides[dim] = stride;
+    require(!__builtin_mul_overflow(stride, std::max<int64_t>(shape[dim], 1), &stride),
+            "a result of shape ", shape, " is too large");
+  }
+  strides[0] = stride;
+  Tensor images = at::detail::empty_strided_cpu(shape, strides, dtype);
+  const auto bytes = static_cast<int64_t>(images.nbytes());
+  // malloc often gives so large a block back to the system, and then each page of it faults anew.
+  if (bytes >= kLargeResult) ask_for_huge_pages(static_cast<uint8_t*>(images.data_ptr()), bytes);
+  return images;
+}
+
+Tensor with_channels_last(const Tensor& x) {
+  const int64_t channels = x.size(1);
+  const bool is_dense = (channels == 1 || x.stride(1) == 1) &&
+                        (x.numel() == x.size(0) * channels || pixel_stride(x) == channels) &&
+                        (x.size(0) <= 1 || x.stride(0) * x.size(0) == x.numel());
+  if (is_dense) return x;
+  const ForkSafeAten fork_safe;
+  return empty_images(x.sizes(), x.scalar_type(), true).copy_(x);
+}
+
+Tensor with_even_pixels(const Tensor& x) { return pixel_stride(x) ? x : with_channels_last(x); }
+
+Images view_images(const Tensor& x) {
+  const int64_t pixels = c10::multiply_integers(x.sizes().slice(2));
+  Images images{
+      {x.const_data_ptr(), floating_dtype(x, "x"), pixels, x.size(1), 0, 1}, x.size(0), 0};
+  if (x.numel() == 0) return images;  // which has no memory for a stride to lead into
+  images.first.row_stride = pixels > 1 ? pixel_stride(x).value_or(0) : x.stride(0);
+  if (x.size(1) > 1) images.first.column_stride = x.stride(1);
+  images.stride = x.stride(0);
+  return images;
+}
+
+}  // namespace fakelowp::ops

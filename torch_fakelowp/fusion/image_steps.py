@@ -1,0 +1,98 @@
+"""The steps of an image plan that call our operators in place of a model's modules.
+
+Between two convolutions the caches have lost Python's objects, so each attribute that is read
+costs time. A step therefore reads its module once; a plan is made anew when a module changes.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.conv import PackedConv
+
+ops = torch.ops.fakelowp
+NO_NORM = (None, None, None, None, 0.0)
+
+
+def has_channels_last(x: Tensor) -> bool:
+    return x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
+
+
+@dataclass
+class Chain:
+    """A convolution with what it has taken over."""
+
+    layer: Any
+    norm: tuple[Any, ...] = NO_NORM
+    function: str | None = None
+
+    @staticmethod
+    def takes(layer: Any) -> bool:
+        return (
+            isinstance(layer, PackedConv)
+            and not layer.config.operator_options()
+            and layer.padding_mode == "zeros"
+            and not isinstance(layer.padding, str)
+        )
+
+    def __post_init__(self) -> None:
+        layer = self.layer
+        window = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        self._operands = layer.packed, layer.bias, *window, layer.groups, *self.norm, self.function
+        self._dimensions = len(layer.kernel_size) + 2
+        self._channels = layer.out_features
+        # Along each axis, the result's size is (size + growth) // stride.
+        self._axes = [
+            (2 * padding - (taps - 1) * dilation - 1 + stride, stride)
+            for taps, stride, padding, dilation in zip(*window, strict=False)
+        ]
+
+    def __call__(
+        self, x: Tensor, addend: Tensor | None = None, channels_last: bool = True
+    ) -> Tensor:
+        is_float_batch = x.dtype == torch.float32 and x.dim() == self._dimensions
+        if is_float_batch and (addend is None or self._fits(x, addend)):
+            return ops.conv_block.default(x, *self._operands, addend, channels_last)
+        y = self._unfused(x, addend)
+        return y if channels_last else y.contiguous()
+
+    def _fits(self, x: Tensor, addend: Tensor) -> bool:
+        """An addition may broadcast, which the operator cannot."""
+        count, _, *sizes = x.shape
+        axes = zip(sizes, self._axes, strict=False)
+        sizes = [(size + growth) // stride for size, (growth, stride) in axes]
+        return addend.dtype == x.dtype and addend.shape == (count, self._channels, *sizes)
+
+    def _unfused(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        y = self.layer(x)
+        y = y if self.norm[0] is None else ops.batch_norm(y, *self.norm)
+        y = y if addend is None else y + addend
+        return y if self.function is None else ops.apply_function(y, self.function)
+
+
+class MaxPool:
+    """torch's has the same bits, but spends most of its time on noting where each maximum was."""
+
+    @staticmethod
+    def takes(pool: Any) -> bool:
+        if type(pool) is not nn.MaxPool2d or pool.ceil_mode:
+            return False
+        window = _window_of(pool)
+        # torch refuses any other, and should go on saying why.
+        has_two_axes = all(len(pair) == 2 for pair in window)
+        return has_two_axes and all(2 * window[2][axis] <= window[0][axis] for axis in range(2))
+
+    def __init__(self, pool: nn.MaxPool2d) -> None:
+        self._pool, self._window = pool, _window_of(pool)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32 and x.dim() == 4 and has_channels_last(x):
+            return ops.max_pool.default(x, *self._window)
+        return self._pool(x)
+
+
+def _window_of(pool: nn.MaxPool2d) -> list[list[int]]:
+    settings: list[Any] = [pool.kernel_size, pool.stride, pool.padding, pool.dilation]
+    return [list(value) if isinstance(value, (list, tuple)) else [value] * 2 for value in settings]
