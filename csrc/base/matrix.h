@@ -46,6 +46,11 @@ constexpr int64_t size_of(Dtype dtype) { return facts_of(dtype).bytes; }
 constexpr const char* name_of(Dtype dtype) { return facts_of(dtype).name; }
 constexpr bool is_floating(Dtype dtype) { return facts_of(dtype).is_floating; }
 
+// An empty tensor's data is null whatever its strides are, and C++ forbids moving a null pointer.
+inline const void* advanced(const void* data, int64_t elements, Dtype dtype) {
+  return data == nullptr ? nullptr : static_cast<const uint8_t*>(data) + elements * size_of(dtype);
+}
+
 // Strides count elements. A stride of 0 repeats a row or a column, as for a bias.
 struct Input {
   const void* data = nullptr;
@@ -60,8 +65,7 @@ struct Input {
   bool present() const { return data != nullptr; }
   const void* address(int64_t row, int64_t column) const {
     if (picked_rows != nullptr) row = picked_rows[row];
-    return static_cast<const uint8_t*>(data) +
-           (row * row_stride + column * column_stride) * size_of(dtype);
+    return advanced(data, row * row_stride + column * column_stride, dtype);
   }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
   // The rest take an Input whose rows are not picked.
@@ -87,7 +91,7 @@ struct Output {
   int64_t columns = 0;
 
   void* address(int64_t row, int64_t column) const {
-    return static_cast<uint8_t*>(data) + (row * columns + column) * size_of(dtype);
+    return const_cast<void*>(advanced(data, row * columns + column, dtype));
   }
   Output from_row(int64_t row) const { return {address(row, 0), dtype, columns}; }
 };

@@ -92,9 +92,8 @@ class AttentionJob {
     return keys_within_reach(call_.options, keys - call_.queries.first.rows + query, keys);
   }
 
-  // An odd number of cache lines wide, so that a tile's rows fall into different cache sets.
   Sheet<float> sheet(int64_t columns) {
-    const int64_t stride = round_up(columns, kPanelWidth) | kPanelWidth;
+    const int64_t stride = spread_stride(columns);
     return {scratch_.take<float>(kBlockRows * stride), 0, columns, stride};
   }
 

@@ -18,8 +18,8 @@ struct Heads {
 
   Input of(int64_t sequence, int64_t head) const {
     Input matrix = first;
-    matrix.data = static_cast<const uint8_t*>(first.data) +
-                  (sequence * sequence_stride + head * head_stride) * size_of(first.dtype);
+    matrix.data =
+        advanced(first.data, sequence * sequence_stride + head * head_stride, first.dtype);
     return matrix;
   }
 };

@@ -69,8 +69,7 @@ class Projections {
         length_(block.x.rows / self.sequences),
         query_width_(block.layers.back().weight.inputs),
         key_width_(block.layers.size() == 2 ? query_width_ : block.layers[1].weight.outputs),
-        // Rows that are a multiple of 1024 floats apart would crowd into the same cache sets.
-        stride_(round_up(query_width_ + 2 * key_width_, kPanelWidth) | kPanelWidth),
+        stride_(spread_stride(query_width_ + 2 * key_width_)),
         rows_(new float[block.x.rows * stride_]) {
     const auto head_norm = [&](const Input& weight, std::optional<Norm>& norm) {
       if (!weight.present()) return;

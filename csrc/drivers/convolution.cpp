@@ -107,7 +107,7 @@ class Convolution {
                 Epilogue epilogue = call_.epilogue.part(y_rows, wide);
                 if (is_direct) return multiply(cpu, block, group, wide, epilogue);
                 Scratch scratch;
-                const int64_t stride = round_up(wide.size(), kPanelWidth) | kPanelWidth;
+                const int64_t stride = spread_stride(wide.size());
                 auto* results = scratch.take<float>(block.size() * stride);
                 epilogue.y = {results, Dtype::kFloat32, stride};
                 multiply(cpu, block, group, wide, epilogue);

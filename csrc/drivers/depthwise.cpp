@@ -13,7 +13,7 @@ constexpr int64_t kSheetResults = 2048;
 Depthwise::Depthwise(const PanelWeight& weight) : zeros_(scratch_.take<float>(weight.outputs)) {
   std::fill_n(zeros_, weight.outputs, 0.0F);
   const int64_t taps = weight.inputs;
-  const int64_t stride = round_up(weight.outputs, kPanelWidth) | kPanelWidth;
+  const int64_t stride = spread_stride(weight.outputs);
   auto* by_tap = scratch_.take<float>(taps * stride);
   for (int64_t channel = 0; channel < weight.outputs; channel += kPanelWidth) {
     const Input panel{weight.address(channel, 0), weight.fields.storage, taps, kPanelWidth,

@@ -33,8 +33,9 @@ Sheet<const float> sheet_of(const Input& operand, Range rows, Range columns) {
 
 }  // namespace
 
-bool Epilogue::is_direct() const {
-  if (y.dtype != Dtype::kFloat32 || gate.present()) return false;
+bool Epilogue::is_direct(Range columns) const {
+  if (columns.size() % kPanelWidth != 0 || y.dtype != Dtype::kFloat32 || gate.present())
+    return false;
   // With nothing between them, a residual is as good as an addend.
   if (residual.present()) return function == Function::kIdentity && !addend.present();
   return function == Function::kIdentity || function == Function::kRelu;
@@ -54,7 +55,6 @@ StoreStage::StoreStage(const StoreKernels& kernels, const Epilogue& epilogue, in
                        int64_t most_columns, Scratch& scratch)
     : kernels_(kernels),
       epilogue_(epilogue),
-      is_direct_(epilogue.is_direct()),
       has_bias_(epilogue.bias.present() && epilogue.bias_factor != 0),
       stride_(round_up(most_columns, kPanelWidth)),
       bias_stride_(has_bias_ && epilogue.bias.row_stride != 0 ? stride_ : 0),

@@ -29,8 +29,8 @@ struct Epilogue {
   Input addend = {};                 // likewise
   Affine affine = {};
 
-  // Whether a store kernel can do all of it, where the columns are whole panels.
-  bool is_direct() const;
+  // Whether a store kernel can do all of it for these columns, without a staging sheet.
+  bool is_direct(Range columns) const;
   // For a product that gives just this part of y.
   Epilogue part(Range rows, Range columns) const;
 };
@@ -48,7 +48,7 @@ class StoreStage {
   template <typename Kernel>
   void run(Range rows, Range columns, const Kernel& kernel) {
     if (has_bias_) load_bias(rows, columns);
-    if (is_direct_ && columns.size() % kPanelWidth == 0) return kernel(direct_args(rows, columns));
+    if (epilogue_.is_direct(columns)) return kernel(direct_args(rows, columns));
     kernel(StoreArgs{bias_, bias_stride_, staging_, stride_});
     finish(rows, columns);
   }
@@ -60,7 +60,6 @@ class StoreStage {
 
   const StoreKernels& kernels_;
   const Epilogue& epilogue_;
-  bool is_direct_;
   bool has_bias_;
   int64_t stride_;
   int64_t bias_stride_;

@@ -10,7 +10,7 @@ namespace fakelowp {
 struct Images {
   Input at(int64_t index) const {
     Input image = first;
-    image.data = static_cast<const uint8_t*>(first.data) + index * stride * size_of(first.dtype);
+    image.data = advanced(first.data, index * stride, first.dtype);
     return image;
   }
 

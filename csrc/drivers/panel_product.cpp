@@ -18,26 +18,23 @@ int64_t limit_chunk(int64_t chunk) { return std::min(chunk, kMaxFeatures); }
 PanelProduct::PanelProduct(const StoreKernels& kernels, Range rows, Range columns, TileShape tile,
                            int64_t chunk, const Epilogue& epilogue, Scratch& scratch)
     : kernels_(kernels),
-      row_slabs_(even_pieces(rows, round_down(kSlabRows, tile.rows), tile.rows)),
+      rows_(rows),
       column_slabs_(even_pieces(columns, kSlabColumns, kMostTilePanels * kPanelWidth)),
       tile_rows_(tile.rows),
       chunk_(limit_chunk(chunk)),
       depth_(rows.size() <= tile.rows ? kStreamingDepth : kSlabDepth),
-      store_(kernels, epilogue, std::min(rows.size(), kSlabRows),
-             std::min(columns.size(), kSlabColumns), scratch) {
-  const int64_t most_rows = std::min(rows.size(), kSlabRows);
+      store_(kernels, epilogue, rows.size(), std::min(columns.size(), kSlabColumns), scratch) {
+  x_.rows = sums_.rows = rows.size();
   // The extra cache line keeps a tile's rows out of each other's cache sets.
   x_.stride = depth_ + kPanelWidth;
-  sums_.stride = round_up(std::min(columns.size(), kSlabColumns), kPanelWidth) | kPanelWidth;
-  x_.data = scratch.take<float>(most_rows * x_.stride);
-  sums_.data = scratch.take<float>(most_rows * sums_.stride);
-  partials_ = scratch.take<float>(most_rows * sums_.stride);
+  sums_.stride = spread_stride(std::min(columns.size(), kSlabColumns));
+  x_.data = scratch.take<float>(rows.size() * x_.stride);
+  sums_.data = scratch.take<float>(rows.size() * sums_.stride);
+  partials_ = scratch.take<float>(rows.size() * sums_.stride);
 }
 
-void PanelProduct::start(Range rows, Range columns) {
-  rows_ = rows;
+void PanelProduct::start(Range columns) {
   columns_ = columns;
-  x_.rows = sums_.rows = rows.size();
   sums_.columns = columns.size();
   fresh_ = true;
 }

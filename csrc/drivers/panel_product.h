@@ -39,18 +39,16 @@ class PanelScheme {
 // A slab of sums in scratch memory, onto which products are added.
 class PanelProduct {
  public:
-  // `rows` and `columns` are the task's.
+  // `rows` and `columns` are those of a part from `run_panel_tasks`, whose rows make one slab.
   PanelProduct(const StoreKernels& kernels, Range rows, Range columns, TileShape tile,
                int64_t chunk, const Epilogue& epilogue, Scratch& scratch);
 
   // Calls `compute` for each slab of the task, with `sums` standing for +0.
   template <typename Compute>
   void for_each_slab(const Compute& compute) {
-    for (const Range rows : row_slabs_) {
-      for (const Range columns : column_slabs_) {
-        start(rows, columns);
-        compute();
-      }
+    for (const Range columns : column_slabs_) {
+      start(columns);
+      compute();
     }
   }
 
@@ -65,12 +63,12 @@ class PanelProduct {
   Range columns() const { return columns_; }
 
  private:
-  void start(Range rows, Range columns);
+  void start(Range columns);
   Sheet<float> rows_of(const Input& x, Range k, bool copy);
   Dtype pack_slab(const Input& weight, Range k, PanelScheme& scheme, float* panels) const;
 
   const StoreKernels& kernels_;
-  Pieces row_slabs_;
+  Range rows_;
   Pieces column_slabs_;
   int64_t tile_rows_;
   int64_t chunk_;
@@ -79,7 +77,6 @@ class PanelProduct {
   Sheet<float> sums_;
   float* partials_;  // the sums of unfinished chunks
   StoreStage store_;
-  Range rows_;
   Range columns_;
   bool fresh_ = true;
 };

@@ -1,4 +1,4 @@
-// Which pixels of an image each pixel of a convolution's output sees.
+// Which pixels of an image each pixel of a convolution's or a pool's output sees.
 //
 // Pixels are numbered image by image, with the last axis fastest, and a *tap* is a place in the
 // kernel, numbered in the same way. Along the last axis, taps that see neighbouring pixels make a
@@ -148,11 +148,10 @@ struct Patches {
       const int64_t left = output * columns.stride - columns.padding;
       for (int64_t tap = 0, count = 0; tap < taps; tap += count) {
         const int64_t column = left + tap * columns.dilation;
-        // As far as the next edge of the image.
-        const int64_t reach = column < 0              ? -column
-                              : column < columns.size ? columns.size - column
-                                                      : taps;
-        count = columns.dilation == 1 ? std::min(reach, taps - tap) : 1;
+        const int64_t to_next_edge = column < 0              ? -column
+                                     : column < columns.size ? columns.size - column
+                                                             : taps;
+        count = columns.dilation == 1 ? std::min(to_next_edge, taps - tap) : 1;
         visit({patch, first_tap + tap, count,
                columns.holds(column) ? start + column : Stretch::kPadding});
       }

@@ -80,7 +80,7 @@ class Gates {
 void take_step(const Cpu& cpu, const AnyProduct& weight, const RecurrenceCall& call, Range rows,
                Range sequences) {
   Scratch scratch;
-  const int64_t stride = round_up(weight.outputs, kPanelWidth) | kPanelWidth;
+  const int64_t stride = spread_stride(weight.outputs);
   const Sheet<float> from_hidden{scratch.take<float>(rows.size() * stride), rows.size(),
                                  weight.outputs, stride};
   const Sheet<float> hidden = some_rows(call.hidden, sequences);

@@ -15,7 +15,7 @@ constexpr int64_t kLeastSlabRows = 16;  // enough for every set to fill its regi
 constexpr int64_t kMostSlabRows = 132;
 // A sheet of this many results stays in L1 until the epilogue has finished with it.
 constexpr int64_t kSheetResults = 4096;
-// Without that pass, a sheet need only be large enough that setting it up costs little.
+// Results that go straight to y are not read again, so their sheets can be larger, and fewer.
 constexpr int64_t kDirectResults = 32768;
 // One row reads its weights as several streams, which take a while to come up to speed.
 constexpr double kLeastStreamedWeights = 1 << 20;
@@ -67,8 +67,8 @@ void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedPro
   const bool expands = weight->is_int4 && (rows.size() > 1 || is_split);
   const auto kernel = weight->is_int4 && !expands ? kernels.integer.multiply_codes : tiles.run;
   const int64_t tile_width = tiles.tuning.tile.panels_for(rows.size()) * kPanelWidth;
-  const bool is_direct = product.epilogue.is_direct() && outputs.size() % kPanelWidth == 0;
-  const int64_t sheet_results = is_direct ? kDirectResults : kSheetResults;
+  const int64_t sheet_results =
+      product.epilogue.is_direct(outputs) ? kDirectResults : kSheetResults;
   const int64_t width = std::min(
       outputs.size(), expands ? tile_width : round_up(sheet_results / rows.size(), tile_width));
   const Operands operands(kernels.integer, x, *weight, expands ? width : 0);

@@ -29,11 +29,14 @@ RotatedTokens::RotatedTokens(const Cpu& cpu, const Input& x, const RotatedWeight
   const IntegerCall call{.x = x, .activations = Activations::kRow, .epilogue = {}};
   run_ranges(cpu.threads, x.rows, 1, static_cast<double>(2 * weight.depth), [&](Range part) {
     Scratch scratch;
-    QuantizedRows one(cpu.kernels.integer, call, {.capacity = 1}, scratch);
-    for (int64_t row = part.begin; row < part.end; ++row) {
-      one.load({row, row + 1}, {nullptr, weight.factors.bytes, nullptr});
-      std::copy_n(one.slice(0, 0), weight.depth, bytes_.get() + row * weight.depth);
-      scalings_[row] = {*one.shifts(), *one.scales(), *one.magnitudes()};
+    constexpr int64_t kRowsAtOnce = 4;
+    QuantizedRows some(cpu.kernels.integer, call, {.capacity = kRowsAtOnce}, scratch);
+    for (const Range rows : Pieces{part, kRowsAtOnce}) {
+      some.load(rows, {nullptr, weight.factors.bytes, nullptr});
+      for (int64_t i = 0; i < rows.size(); ++i) {
+        std::copy_n(some.slice(i, 0), weight.depth, bytes_.get() + (rows.begin + i) * weight.depth);
+        scalings_[rows.begin + i] = {some.shifts()[i], some.scales()[i], some.magnitudes()[i]};
+      }
     }
   });
 }

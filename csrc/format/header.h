@@ -24,6 +24,12 @@ constexpr uint32_t kFormatVersion = 1;
 // Dense layouts keep this many outputs side by side: one cache line of float32 or of int8 quads.
 constexpr int64_t kPanelWidth = 16;
 
+// A stride for rows of floats. It is an odd number of cache lines, so that a tile's rows fall into
+// different cache sets.
+constexpr int64_t spread_stride(int64_t columns) {
+  return round_up(columns, kPanelWidth) | kPanelWidth;
+}
+
 enum class PackedKind : uint32_t {
   kFp16 = 1,
   kInt8 = 2,
@@ -90,6 +96,7 @@ Header make_header(PackedKind kind, int64_t outputs, int64_t inputs);
 Header read_header(Packed packed);
 Header read_header(Packed packed, PackedKind expected);
 void check_size(Packed packed, int64_t size);
+
 void check_checksum(Packed packed);
 
 inline void check_field(bool valid, const char* name) {

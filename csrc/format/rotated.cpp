@@ -38,7 +38,8 @@ RotatedWeight::RotatedWeight(const Header& header, Packed packed)
       inputs(header.inputs),
       taps(int64_t{fields.further_taps} + 1),
       depth(taps * round_up(inputs / taps, kShortestRun)) {
-  check_field(taps == 1 || (inputs > 0 && inputs % taps == 0 && depth <= kMaxFeatures), "taps");
+  check_field(taps == 1 || (!is_int4 && inputs > 0 && inputs % taps == 0 && depth <= kMaxFeatures),
+              "taps");
   check_field(fields.reserved == RotatedFields{}.reserved, "reserved bytes");
   Sections sections(packed);
   tables = OutputTables(sections, outputs, false);

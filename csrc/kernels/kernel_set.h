@@ -83,7 +83,7 @@ struct FloatingKernels {
   // Stores each row times its factor. Returns whether it met a NaN.
   bool (*scale_rows)(Sheet<const float> sums, const float* factors, float* const* targets);
 
-  // For convolutions, and embedding bags.
+  // For convolutions, pooling and embedding bags.
   void (*transpose)(Sheet<const float> source, float* target, int64_t target_stride);
   CopyStrided copy_strided;
   void (*multiply_depthwise)(const DepthwiseArgs& args);

@@ -4,7 +4,8 @@
 
 namespace fakelowp {
 
-// Rows of numbers in scratch memory. Kernels may touch each row up to the end of its last panel.
+// Rows of numbers. Sums and staged results lie in scratch memory, and kernels may touch those up to
+// the end of a row's last panel. Any other sheet may be a user's tensor, which ends at `columns`.
 template <typename T>
 struct Sheet {
   T* data = nullptr;

@@ -6,7 +6,7 @@
 
 namespace fakelowp {
 
-// No tile is wider, even when it has few rows and registers to spare.
+// No tile of several rows is wider, even when it has registers to spare.
 constexpr int kMostTilePanels = 4;
 
 // A tile is the part of the output that a kernel keeps in registers: rows of x by panels.

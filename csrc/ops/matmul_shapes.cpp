@@ -39,8 +39,7 @@ class Stack {
       offset += index % tensor_.size(dim) * tensor_.stride(dim);
       index /= tensor_.size(dim);
     }
-    const auto* data = static_cast<const uint8_t*>(tensor_.const_data_ptr());
-    return {tensor_.numel() == 0 ? data : data + offset * size_of(dtype_),
+    return {advanced(tensor_.const_data_ptr(), offset, dtype_),
             dtype_,
             tensor_.size(-2),
             tensor_.size(-1),

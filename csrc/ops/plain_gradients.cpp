@@ -24,9 +24,10 @@ Tensor in_type_of(const c10::IValue& value, const c10::IValue& model) {
 
 Tensor causal_mask(const Tensor& query, const c10::SymInt& keys, int64_t window) {
   const Tensor positions = at::arange(keys, query.options().dtype(at::kLong));
-  const Tensor queries = at::arange(keys - query.sym_size(2), keys, positions.options());
-  const Tensor distance = queries.unsqueeze(1).sub(positions);
-  return window > 0 ? distance.ge(0).logical_and(distance.lt(window)) : distance.ge(0);
+  const Tensor queries =
+      at::arange(keys - query.sym_size(2), keys, positions.options()).unsqueeze(1);
+  const Tensor is_past = positions.le(queries);
+  return window > 0 ? is_past.logical_and(positions.gt(queries.sub(window))) : is_past;
 }
 
 OptionalTensor mask_for_aten(c10::ArrayRef<c10::IValue> arguments) {

@@ -1,4 +1,4 @@
-// Gradients for the operators between a transformer's products. Each has a plain form, which
+// Gradients for the operators that have no packed weight. Each has a plain form, which
 // computes nearly the same with ATen, and gets that form's gradient.
 #pragma once
 

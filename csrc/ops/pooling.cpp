@@ -31,7 +31,7 @@ Tensor max_pool_op(const Tensor& given, Sizes kernel_size, Sizes stride, Sizes p
   return named("max_pool", [&] {
     const Patches patches = checked_patches(given, kernel_size, stride, padding, dilation);
     require(given.scalar_type() == at::kFloat, "x is ", dtype_name(given), ", expected float32");
-    const Tensor x = with_even_pixels(given);
+    const Tensor x = with_channels_last(given);  // or a thread would keep a copy of the batch
     Tensor y = empty_images(patched_shape(x, x.size(1), patches), at::kFloat, true);
     if (y.numel() > 0) max_pool(current_cpu(), view_images(x), patches, y.data_ptr<float>());
     return y;

@@ -1,4 +1,4 @@
-// What convolutions need besides the tiles of a linear layer.
+// What convolutions and pooling need besides the tiles of a linear layer.
 #pragma once
 
 #include <algorithm>
@@ -35,7 +35,7 @@ inline void transpose_sheet(Sheet<const float> source, float* target, int64_t ta
   }
 }
 
-// The rows are too short for memcpy to pay for its call. The last piece may overlap the one before.
+// Most rows are too short to pay for a call of memcpy. The last piece may overlap the one before.
 template <int64_t kPiece = kVectorBytes>
 FLP_INLINE void copy_in_pieces(Sheet<const uint8_t> source, uint8_t* target, int64_t stride) {
   if (source.columns < kPiece) {

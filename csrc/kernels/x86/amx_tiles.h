@@ -135,7 +135,7 @@ class AmxSweep {
     if constexpr (kPanels == 2) store_matrix<1>(&sums[0][1], kStride);
     if constexpr (kStrips == 2) store_matrix<2>(&sums[drop][0], kStride);
     if constexpr (kStrips * kPanels == 4) store_matrix<3>(&sums[drop][1], kStride);
-    // These sums cannot be read for a while, which the rest of the tile before fills.
+    // These sums take a while to reach memory. Meanwhile, finish the tile before.
     waiting_.store_rows(args_, 2 * height_);
     // No row is stored twice, since y may be its own addend.
     const Range rows{strip * height_, upper + drop + height_};

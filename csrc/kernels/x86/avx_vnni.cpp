@@ -16,7 +16,7 @@
 namespace fakelowp {
 namespace {
 
-// The rates are estimates from instruction counts: this set has run only under emulation.
+// The rates are estimates from instruction counts.
 struct AvxVnni {
   static constexpr Tuning kBytes = {.tile = {6, 1}, .products_per_cycle = 60};
   static constexpr Tuning kRotated = kBytes;
