@@ -167,6 +167,13 @@ def tiny_bert(class_name):
     return getattr(transformers, class_name)(config).eval(), tokenizer
 
 
+def tiny_language_model():
+    """A model and its tokenizer."""
+    _, tokenizer = tiny_bert("BertModel")
+    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]
+    return tiny_llama(vocab_size=len(tokenizer)), tokenizer
+
+
 def linear_of(config, packed, bias=None):
     """A scheme's linear operator, as the references for other kinds take it."""
     return lambda rows: config.multiply(torch.from_numpy(rows.copy()), packed, bias).numpy()

@@ -1,6 +1,7 @@
 """What must hold for any model."""
 
 import copy
+import math
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -34,6 +35,8 @@ def _require(holds: object, problem: str) -> None:
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:  # as when a model keeps the points above a threshold
+        return math.inf
     distance = Distance()
     distance.add_outputs(actual, expected)
     return distance.relative_error
@@ -48,7 +51,7 @@ def _sensitivity(tiny: TinyModel, expected: Tensor) -> float:
     errors = []
     for seed in range(8):
         noisy, generator = copy.deepcopy(tiny.model), torch.Generator().manual_seed(seed)
-        for weight in (weight for weight in noisy.parameters() if weight.dim() in (2, 3)):
+        for weight in (weight for weight in noisy.parameters() if weight.dim() > 1):
             weight *= 1 + 0.01 * torch.randn(weight.shape, generator=generator)
         errors.append(_error(outputs_of(noisy, tiny.inputs), expected))
     return max(errors)
@@ -125,13 +128,16 @@ def check(tiny: TinyModel, verb: Callable[..., Any]) -> Result:
     actual, restored = outputs_of(converted, inputs), flp.to_float(converted)
     _require(restored.state_dict().keys() == model.state_dict().keys(), "to_float has other keys")
     error = _error(actual, expected)
-    is_close = error < 0.1 or error < 3 * _sensitivity(tiny, expected)
+    is_close = error < 0.1 or error <= 3 * _sensitivity(tiny, expected)
     _require(is_close, f"int8 has an error of {error:.2%}")
-    _require(flp.compare(model, converted, **inputs).layers, "compare has no layers")
+    if error < math.inf:
+        _require(flp.compare(model, converted, **inputs).layers, "compare has no layers")
 
     with tempfile.TemporaryDirectory() as folder:
         _check_own_file(tiny, converted, actual, Path(folder))
         remark = _check_folder(tiny, converted, Path(folder))
         if verb is flp.optimize and not remark:
             _check_optimizing_while_loading(tiny, Path(folder) / "original")
+    if error == math.inf:
+        remark = "any noise changes the output's length"
     return Result(flp.summary(converted).converted_share or 0, error, remark)

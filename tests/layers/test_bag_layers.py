@@ -68,6 +68,15 @@ def test_storage_and_graphs(config, tmp_path):
     check_graphs(converted, args, tmp_path)
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_table_gives_float32s_result_rounded_once(kind, dtype):
+    table, indices = kind(30, 40).to(dtype), torch.randint(30, (4, 5))
+    narrow = flp.convert(table, kinds=["embedding"])
+    wide = flp.convert(table.float(), kinds=["embedding"])
+    assert_same_bits(narrow(indices), wide(indices).to(dtype))
+
+
 def test_jagged_input():
     converted = flp.convert(nn.EmbeddingBag(9, 8), kinds="all")
     indices, offsets = torch.randint(9, (7,)), torch.tensor([0, 3, 7])

@@ -129,3 +129,19 @@ def test_one_number_stands_for_every_axis():
     packed = flp.convert(conv, flp.FloatConfig(), kinds=["conv"])
     conv.padding = packed.padding = 1
     torch.testing.assert_close(packed(x), conv(x))
+
+
+def test_a_subclass_with_its_own_product_is_left():
+    class Padded(nn.Conv2d):
+        def _conv_forward(self, x, weight, bias):
+            return super()._conv_forward(torch.nn.functional.pad(x, [1] * 4), weight, bias)
+
+    converted = flp.convert(nn.Sequential(Padded(2, 2, 3), nn.Conv2d(2, 64, 3)), kinds=["conv"])
+    assert "its own _conv_forward" in flp.summary(converted).layers[0].reason
+    assert converted(torch.ones(1, 2, 8, 8)).shape == (1, 64, 6, 6)
+
+
+def test_only_a_linear_layer_takes_relu():
+    converted = flp.convert(nn.Conv2d(2, 2, 3), kinds=["conv"])
+    with pytest.raises(TypeError, match="cannot apply relu"):
+        converted.relu = True

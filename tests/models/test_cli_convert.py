@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from families import tiny
-from helpers import assert_same_bits, tiny_bert, tiny_llama
+from helpers import assert_same_bits, tiny_bert, tiny_language_model, tiny_llama
 
 import torch_fakelowp as flp
 from torch_fakelowp.cli import convert, main
@@ -22,9 +22,7 @@ SIZES["num_attention_heads"] = 2
 
 
 def language_model():
-    _, tokenizer = tiny_bert("BertModel")
-    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]
-    model = tiny_llama(vocab_size=len(tokenizer))
+    model, tokenizer = tiny_language_model()
     model.generation_config.repetition_penalty = 1.25
     return model, tokenizer
 

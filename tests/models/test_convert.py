@@ -65,7 +65,7 @@ blocks.0.down  16    8  1.1 kB  int8
 blocks.1.up     8   16  1.1 kB  int8 activations=row
 blocks.1.down  16    8  1.1 kB  int8
 head            8   20   640 B  unchanged: the output head; name it in include or overrides to convert it
-embed.weight             640 B  unchanged: 20x8 in Embedding, not a linear layer
+embed.weight             640 B  unchanged: 20x8 in Embedding, not of a kind that was converted
 3 of 5 layers converted; 4.4 kB of weights
 57.1% of the model's weight bytes converted""",
     )

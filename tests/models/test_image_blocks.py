@@ -102,6 +102,60 @@ def test_max_pooling_between_convolutions(pool, is_ours):
         fast(X)
 
 
+class PoolsSideways(Residual):
+    def __init__(self):
+        super().__init__()
+        self.pool = nn.MaxPool2d(2)
+
+    def forward(self, x):
+        return self.pool(self.first_norm(self.first(x)).transpose(2, 3))
+
+
+def test_max_pooling_keeps_torchs_layout_and_defaults():
+    fast = flp.optimize(PoolsSideways().eval())
+    x = torch.randn(2, 32, 9, 9).contiguous(memory_format=torch.channels_last)
+    assert_fusing_changes_nothing(fast, x)
+    fast = flp.optimize(nn.Sequential(nn.Conv2d(3, 32, 3), nn.MaxPool2d(2, 1)).eval())
+    fast[1].stride = None
+    assert_fusing_changes_nothing(fast, X)
+
+
+class Doubling(nn.Conv2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_a_converted_subclass_keeps_its_code():
+    model = nn.Sequential(Doubling(3, 32, 3), nn.Conv2d(32, 32, 1), nn.ReLU()).eval()
+    converted = flp.convert(model, flp.Int8Config(rotate=True), kinds=["conv"], include="0")
+    fast = flp.optimize(converted)
+    assert fused_calls(fast, X) == 1
+    assert_fusing_changes_nothing(fast, X)
+
+
+@torch.no_grad()
+def test_an_excluded_module_goes_on_running_its_code():
+    gain = [1.0]
+
+    class Amplifier(nn.Module):
+        def forward(self, x):
+            return x * gain[0]
+
+    model = nn.Sequential(nn.Sequential(nn.Conv2d(3, 32, 3), Amplifier()), Residual()).eval()
+    fast = flp.optimize(model, exclude="0.1")
+    assert fused_calls(fast, X) == 2
+    assert "it holds 0.1, which is excluded" in reasons_of(fast)
+    gain[0] = 3.0
+    assert relative_error(fast(X), model(X)) < 0.02
+
+
+def test_exact_stand_ins_take_what_torchs_modules_take():
+    fast = flp.optimize(nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.AdaptiveAvgPool2d(1)))
+    assert_same_bits(fast[1](torch.arange(3)), torch.arange(3).tanh())
+    fast[2].output_size = (2, 2)
+    assert_same_bits(fast[2](X), F.adaptive_avg_pool2d(X, 2))
+
+
 def test_later_changes_are_seen():
     fast = flp.optimize(small_resnet())
     block, seen = fast[4], []

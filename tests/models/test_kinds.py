@@ -102,3 +102,28 @@ def test_torchs_attention(need_weights, tmp_path):
     assert count_our_calls(lambda: converted(*args)) == 1
     for each in (converted, torch.jit.script(converted), flp.to_float(converted)):
         torch.testing.assert_close(each(*args), attention(*args))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "advice"),
+    [
+        (["linear"], "which optimize would convert, but not Int4Config"),
+        ("all", "since Int4Config cannot serve the kind 'conv'"),
+    ],
+)
+def test_the_warning_names_a_config_that_cannot_serve_a_kind(kinds, advice):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Conv2d(64, 64, 3))
+    with pytest.warns(UserWarning, match=advice):
+        flp.convert(model, flp.Int4Config(), kinds=kinds)
+
+
+def test_a_second_conversion_can_emulate_attention():
+    model, x = tiny("bert"), inputs_for("bert")
+    twice = flp.convert(flp.convert(model, kinds=["attention"]), flp.Fp16Config(), kinds="all")
+    once = flp.convert(model, flp.Fp16Config(), kinds="all")
+    assert_same_bits(twice(x)[0], once(x)[0])
+
+
+def test_overrides_have_to_be_a_mapping():
+    with pytest.raises(TypeError, match="expected a mapping from patterns to configs"):
+        flp.convert(nn.Sequential(nn.Linear(4, 4)), overrides=["0"])

@@ -166,6 +166,8 @@ def test_another_head_than_the_folders(tmp_path):
 def test_resizing_the_vocabulary(family, tmp_path):
     fast, x = flp.optimize(tiny(family)), inputs_for(family)
     before, layers = output_of(fast, x), len(flp.summary(fast).layers)
+    assert fast.resize_token_embeddings() is fast.get_input_embeddings()
+    assert_same_bits(output_of(fast, x), before)
     assert fast.resize_token_embeddings(VOCABULARY + 7).num_embeddings == VOCABULARY + 7
     after = output_of(fast, x)
     assert relative_error(after[..., :VOCABULARY], before) < 0.01

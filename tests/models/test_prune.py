@@ -128,3 +128,9 @@ def test_a_block_far_larger_than_the_weight_is_refused():
     assert "1024" in error_of(flp.convert, layer, flp.SparseConfig((32768, 1)))
     assert "1024" in error_of(torch.ops.fakelowp.sparse_pack, layer.weight, block=[2**24, 1])
     assert "the limit for each side is 65536" in error_of(flp.SparseConfig, (2**24, 1))
+
+
+def test_masks_have_to_be_boolean():
+    model = nn.Sequential(nn.Linear(8, 8))
+    with pytest.raises(TypeError, match=r"the mask of '0' is torch\.int32"):
+        flp.apply_masks(model, {"0": torch.ones(8, 8).int()})

@@ -5,6 +5,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from families import tiny
 from helpers import assert_same_bits, error_of, every_config, run_python, tiny_bert, tiny_llama
 from torch import nn
 
@@ -200,3 +201,17 @@ def test_to_float_gives_a_tied_head_its_own_values_once_the_embedding_has_moved(
     model.tie_weights()
     restored = flp.to_float(model)
     assert restored.lm_head.weight is restored.model.embed_tokens.weight
+
+
+def test_a_model_may_read_a_kernels_shape_as_it_initializes(tmp_path, monkeypatch):
+    model, shapes = flp.optimize(tiny("vit")), set()
+    model.save_pretrained(tmp_path)
+    initialize = type(model).initialize_weights
+
+    def initialize_weights(self):
+        shapes.add(self.get_input_embeddings().projection.weight.shape)
+        initialize(self)
+
+    monkeypatch.setattr(type(model), "initialize_weights", initialize_weights)
+    type(model).from_pretrained(tmp_path)
+    assert shapes == {model.get_input_embeddings().projection.weight.shape}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, needs_torchscript, tiny_bert, tiny_llama
+from helpers import ROOT, needs_torchscript, tiny_language_model
 
 import torch_fakelowp  # noqa: F401  (defines the operators)
 
@@ -17,7 +17,7 @@ PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 SETS_UP = re.compile(r"(pip |scripts/(demo|test)\.sh)")
 # Each page that has code, and some of what that prints.
 PRINTS = {
-    "README": "",
+    "README": "2 of 2 blocks fused",
     "accuracy": "outlier ratio",
     "command_line": "Error of the output",
     "deploying": "True\n",
@@ -51,9 +51,7 @@ def test_every_page_with_code_is_run():
 
 def stand_in_for_models(text, folder):
     for name in set(re.findall(r"HuggingFaceTB/[\w-]+|distilbert/\w+", text)):
-        _, tokenizer = tiny_bert("BertModel")
-        tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]
-        for part in (tiny_llama(vocab_size=len(tokenizer)), tokenizer):
+        for part in tiny_language_model():
             part.save_pretrained(folder / name)
 
 
@@ -92,6 +90,8 @@ def test_the_code_runs(name, tmp_path):
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     output = ""
     for program in programs_of(PAGES[name]):
+        if name == "README":  # whose three lines print nothing
+            program[-1] += "print(flp.summary(fast))"
         result = subprocess.run(
             program, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
         )

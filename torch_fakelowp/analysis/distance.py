@@ -8,14 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def dense(tensor: Tensor) -> Tensor:
-    """The rows of a nested tensor's members, one after another, or else the tensor itself."""
-    return (
-        torch.cat([t.reshape(-1, t.shape[-1]) for t in tensor.unbind()])
-        if tensor.is_nested
-        else tensor
-    )
+from ..layers.nested import dense
 
 
 def float_tensors(output: Any) -> Iterator[Tensor]:

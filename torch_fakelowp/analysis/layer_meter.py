@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..conversion.calibration.observing import first_input
 from ..conversion.finding import FoundLayer
-from .distance import Distance, dense, float_tensors
+from ..layers.nested import dense
+from .distance import Distance, float_tensors
 from .partial_sums import PartialSums
 from .report import LayerReport
 

@@ -8,14 +8,13 @@ from torch import nn
 from ..layers.attention_products import emulates_attention
 from ..layers.exact_attention import ATTENTION
 from ..layers.linear import layer_type_for
-from ..layers.trainable.layer import Trainable
 from ..schemes import Config, Int8Config
 from .calibration.batches import read_batches
 from .calibration.observing import observable_copy
 from .calibration.rounding import check_calibration_is_used, round_with_calibration
 from .decision import Decision, act_on
 from .finding import FoundLayer, Survey
-from .freezing import freeze
+from .freezing import freeze, trains
 from .kinds import EVERY_KIND
 from .roles import choose_roles
 from .selection import Patterns, Selection, unserved
@@ -51,10 +50,6 @@ def _decide(
     decision = Decision(survey, selection, roles=roles, trainable=trainable)
     decision.settle_layers(selection.choose)
     return decision
-
-
-def _is_trainable(model: nn.Module) -> bool:
-    return isinstance(model, nn.Module) and any(isinstance(m, Trainable) for m in model.modules())
 
 
 def _layers_to_freeze(survey: Survey, selection: Selection) -> list[FoundLayer]:
@@ -106,18 +101,20 @@ def convert(
         trainable: keep the float weights as parameters, and compute with their packed forms.
             Converting the result again, without this, freezes it and changes nothing else.
     """
+    if overrides and not isinstance(overrides, Mapping):
+        raise TypeError(f"overrides is {overrides!r}, expected a mapping from patterns to configs")
     for chosen in (config, *(c for c in (overrides or {}).values() if c is not None)):
         layer_type_for(chosen)
     wanted = _checked_kinds(kinds, config)
     batches = None if calibration is None else read_batches("calibration", calibration)
     if type(trainable) is not bool:
         raise TypeError(f"trainable is {trainable!r}, expected True or False")
-    if batches and (trainable or _is_trainable(model)):
+    if batches and (trainable or trains(model)):
         raise ValueError(
             "calibration was given, but a trainable layer is rounded without it, and freezing "
             "keeps its bits; to calibrate after training, convert to_float(model)"
         )
-    if not trainable and _is_trainable(model):
+    if not trainable and trains(model):
         survey = Survey(model)
         selection = Selection(survey, config, include, exclude, overrides)
         return freeze(survey, _layers_to_freeze(survey, selection), inplace)

@@ -126,6 +126,9 @@ class Survey:
         in_attributes = (held for _, held in self.held if isinstance(held, nn.Module))
         return {*in_attributes, *held_by_hooks(self.modules)}
 
+    def recorded_reasons(self) -> dict[str, str]:
+        return {found.name: found.recorded_reason for found in self.layers if found.recorded_reason}
+
     def _visit(
         self, module: nn.Module, name: str, hosts: list[FoundHost], hidden_in: FoundHost | None
     ) -> None:

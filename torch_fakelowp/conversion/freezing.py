@@ -18,8 +18,8 @@ from .swapping import carry_out, finish_hosts
 SCRIPT_HOOK = "__prepare_scriptable__"
 
 
-def _trains(model: nn.Module) -> bool:
-    return any(isinstance(module, Trainable) for module in model.modules())
+def trains(model: nn.Module) -> bool:
+    return isinstance(model, nn.Module) and any(isinstance(m, Trainable) for m in model.modules())
 
 
 def freeze(survey: Survey, layers: Collection[FoundLayer], inplace: bool) -> nn.Module:
@@ -42,7 +42,7 @@ def freeze(survey: Survey, layers: Collection[FoundLayer], inplace: bool) -> nn.
     model = carry_out(plan, model, packed)
     finish_hosts(plan, model)
     for module in model.modules():
-        if SCRIPT_HOOK in vars(module) and not _trains(module):
+        if SCRIPT_HOOK in vars(module) and not trains(module):
             del vars(module)[SCRIPT_HOOK]
     return model
 
@@ -60,7 +60,7 @@ def _frozen_for_script(model: nn.Module) -> nn.Module:
     So only the outermost module can answer with a copy.
     """
     is_part = sys._getframe(1).f_code is sys._getframe(2).f_code
-    if is_part and _trains(model):
+    if is_part and trains(model):
         raise RuntimeError(CANNOT_SCRIPT)
     return frozen(model)
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey
 from .kinds import HostKind, LayerKind
@@ -13,7 +14,7 @@ from .kinds.conv import ConvKind
 from .kinds.embedding import BagKind, EmbeddingKind
 from .kinds.experts import ExpertsHostKind
 from .kinds.recurrent import RecurrentKind
-from .selection import ADAPTER, HEAD, OTHER_KIND, ROUTER, SMALL_TABLE, Selection
+from .selection import ADAPTER, HEAD, OTHER_KIND, ROUTER, SMALL_TABLE, Selection, unserved
 from .summary import format_share, other_weights
 
 _LEFT_BY_RULE: dict[str | None, str] = {
@@ -30,9 +31,11 @@ _BY_KIND: list[tuple[LayerKind | HostKind, str]] = [
 _NO_OPTION = ", which convert has no option for"
 
 
-def _family_of(module: nn.Module, weight: Tensor) -> str:
+def _family_of(module: nn.Module, weight: Tensor, config: Config) -> str:
     for kind, words in _BY_KIND:
         if kind.matches(module):
+            if kind.name not in config.kinds:
+                return f"{words}, which optimize would convert, but not {type(config).__name__}"
             return f'{words}, which kinds="all" or optimize would convert'
     if isinstance(module, nn.modules.conv._ConvNd):
         return "transposed convolutions" + _NO_OPTION
@@ -64,13 +67,15 @@ def mostly_float_message(
             why = _LEFT_BY_RULE.get(
                 reason, f"{found.kind_name} layers that cannot be replaced or would not gain"
             )
+            if reason == unserved(selection.config, found.kind_name):
+                why = f"{found.kind_name} layers, since {reason}"
             # The float weight of a replaced layer may live on elsewhere, and then counts there too.
             key = (found in replaced, memory_key(weight))
             sizes[key] = None if is_meant else why, weight.nbytes
     for name, module, weight in other_weights(survey):
         is_meant = weight.is_quantized or selection.is_left_out(name.rpartition(".")[0])
         sizes[False, memory_key(weight)] = (
-            None if is_meant else _family_of(module, weight),
+            None if is_meant else _family_of(module, weight, selection.config),
             weight.nbytes,
         )
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 # A module's own bookkeeping: its parameters, buffers, children and hooks.
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+BOOKKEEPING = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OPAQUE = (str, bytes, int, float, type, ModuleType, Tensor, type(None))
 
@@ -29,7 +29,7 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
             state = {
                 name: state[name] for name in state if not isinstance(kept, dict) or name in kept
             }
-    return {name: value for name, value in state.items() if name not in _BOOKKEEPING}
+    return {name: value for name, value in state.items() if name not in BOOKKEEPING}
 
 
 def members_of(value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """Decides which modules get a stand-in, lists those that have one, and puts them in place.
 
-A role is what a stand-in does: it attends with our operator, say. A module that was considered for
-a role and left has the reason instead.
+A role is what a stand-in does: "attention", "exact" (a norm or a function on our operators),
+"fused" or "trainable". A module that was considered for a role and left has the reason instead.
 """
 
 import copy
@@ -43,8 +43,14 @@ def _find_attention(module: nn.Module) -> type[StandIn] | str | None:
     return obstacle.replace("its attention module", "it") if obstacle else ExactMultiheadAttention
 
 
-# In the order in which they are given. fusion/choices.py adds "exact" and "fused".
+# In the order in which they are given. fusion/finders.py adds "exact" and "fused". Trainable
+# layers need no finder, since they are chosen as packed ones are.
 FINDERS: dict[str, Finder] = {ATTENTION: _find_attention}
+
+
+def _can_emulate(module: nn.Module) -> bool:
+    """Attention that an earlier conversion put on our operator, in float32."""
+    return isinstance(module, StandIn) and module._role == ATTENTION and module._config() is None
 
 
 def choose_roles(
@@ -58,7 +64,12 @@ def choose_roles(
                 entry = entry_for(module, names)
                 if isinstance(found, str) and not isinstance(entry, str):
                     entry = found
-                roles.setdefault(role, {})[names[0]] = entry
+            elif role == ATTENTION and _can_emulate(module):
+                if not isinstance(entry := entry_for(module, names), dict):
+                    continue
+            else:
+                continue
+            roles.setdefault(role, {})[names[0]] = entry
     return roles
 
 
@@ -115,6 +126,8 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
                 unfit += [] if reason else [name]
                 continue
             if isinstance(module := modules[name], StandIn):
+                if isinstance(entry, dict) and _can_emulate(module):
+                    module._configure(config_from_dict(entry))
                 continue
             found = reason or find(module)
             if name and _is_stateless(module):

@@ -105,7 +105,7 @@ class Selection:
     ) -> None:
         index = _NameIndex([name for names in survey.modules.values() for name in names])
         includes, overrides = _listed(include), overrides or {}
-        self._config, self._kinds = config, kinds
+        self.config, self._kinds = config, kinds
         self._included = None if include is None else index.last_matches("include", includes)
         self._excluded = index.last_matches("exclude", _listed(exclude))
         self._overridden = index.last_matches("overrides", list(overrides))
@@ -130,7 +130,7 @@ class Selection:
         if any(name in self._excluded for name in names):
             return Choice(None, EXCLUDED)
         overriding = [self._overridden[name] for name in names if name in self._overridden]
-        config = self._overrides[max(overriding)] if overriding else self._config
+        config = self._overrides[max(overriding)] if overriding else self.config
         if config is None:
             return Choice(None, OVERRIDDEN)
         included = self._included is None or any(name in self._included for name in names)

@@ -93,7 +93,7 @@ class Summary:
             rows.append([layer.name or "(model)", *sizes, status])
         for weight in self.other_weights:
             shape = "x".join(map(str, weight.shape))
-            status = f"unchanged: {shape} in {weight.owner}, not a linear layer"
+            status = f"unchanged: {shape} in {weight.owner}, not of a kind that was converted"
             rows.append([weight.name, "", "", format_bytes(weight.nbytes), status])
         for module in self.modules:
             active, idle, _ = _ROLE_WORDS[module.role]

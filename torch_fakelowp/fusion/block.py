@@ -1,4 +1,4 @@
-"""The base of fused blocks, which run as two operators whenever that is sure to be right.
+"""The base of fused transformer blocks, which run as two operators when that is sure to be right.
 
 A block is inspected, and then tried on a small input, on which it must give the same bits fused and
 unfused. The verdict stands until something in the block changes. For any call that fusing cannot
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -38,6 +38,17 @@ def _is_traceable(block: "FusedBlock", _guarded: tuple[int, ...]) -> bool:
 
 # This is `torch.compiler.assume_constant_result`, without the seconds that importing it takes.
 _is_traceable._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def can_fuse_call(block: nn.Module, x: Any, others: Any = ()) -> bool:
+    """Fused operators take plain tensors, and have neither autocast nor a gradient."""
+    if not isinstance(x, Tensor) or x.is_nested or torch.is_autocast_enabled("cpu"):
+        return False
+    # torch.jit.trace checks its graph under no_grad, and has to find the same one there.
+    if not torch.is_grad_enabled() or torch.jit.is_tracing():
+        return True
+    tensors = (x, *tree_leaves(others), *block.parameters())
+    return not any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
 
 class FusedBlock(StandIn):
@@ -98,13 +109,8 @@ class FusedBlock(StandIn):
 
     def _operands_for(self, x: Any, others: Any) -> Operands | None:
         """``None`` if this call has to run unfused. ``others`` holds its further arguments."""
-        if not isinstance(x, Tensor) or x.is_nested or torch.is_autocast_enabled("cpu"):
+        if not can_fuse_call(self, x, others):
             return None
-        # torch.jit.trace checks its graph under no_grad, and has to find the same one there.
-        if torch.is_grad_enabled() and not torch.jit.is_tracing():
-            tensors = (x, *tree_leaves(others), *self.parameters())
-            if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
-                return None
         if is_tracing():
             # Reading these here has torch.compile trace again when they change.
             counts = (

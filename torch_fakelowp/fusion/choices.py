@@ -1,7 +1,6 @@
 """What `optimize` does with each module. It follows from the architecture alone."""
 
 import math
-import sys
 from typing import Any
 
 from torch import nn
@@ -11,22 +10,15 @@ from ..conversion.finding import FoundLayer, Survey, join
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.kinds.conv import CONV
 from ..conversion.kinds.embedding import is_quantized_table, members_beyond_embedding
-from ..conversion.planning import Swap
+from ..conversion.planning import Roles, Swap
 from ..conversion.roles import FINDERS, choose_roles
 from ..conversion.selection import ROUTER, SMALL_TABLE, Choice, Patterns, Selection, vocabulary_ends
-from ..layers.stand_ins import StandIn
 from ..schemes import FloatConfig, Int4Config, Int8Config
-from ..version import OLDEST_TRANSFORMERS_TO_SHARE, is_at_least
 from .block import FUSED
 from .conv_choices import choose_for_convolution
-from .encoder_layer import FusedEncoderLayer
-from .exact import EXACT, find_for_torch
-from .exact_transformers import find_for_transformers
-from .families import TORCH_ENCODER, Family, family_of
-from .image_block import find_image_block
-from .inspection import foreign_code
+from .dataflow import is_leaf
+from .finders import inherited_family
 from .sensitive import sensitive_layers
-from .transformers_block import FusedTransformersBlock
 
 # Rotation pads the inputs to a multiple of this, and a few outputs take no time to speak of.
 _LEAST_SIDE = 32
@@ -38,43 +30,6 @@ _VOCABULARY = "a table or an output head, which would lose too much from 4 bits"
 _OWN_LOOKUP = "a table with code of its own, and no vocabulary"
 
 
-def _unless_too_old(found: type[StandIn] | str | None) -> type[StandIn] | str | None:
-    """transformers 4 has classes of the same names, with other code."""
-    if found and not is_at_least(
-        sys.modules["transformers"].__version__, OLDEST_TRANSFORMERS_TO_SHARE
-    ):
-        return "it needs transformers 5"
-    return found
-
-
-def _find_exact(module: nn.Module) -> type[StandIn] | str | None:
-    found = find_for_torch(module) or _unless_too_old(find_for_transformers(module))
-    return f"it {reason}" if found and (reason := foreign_code(module)) else found
-
-
-def _inherited_family(module: nn.Module) -> Family | None:
-    return next(filter(None, map(family_of, type(module).__mro__)), None)
-
-
-def _find_fused(module: nn.Module) -> type[StandIn] | str | None:
-    if family := family_of(type(module)):
-        return (
-            FusedEncoderLayer
-            if family is TORCH_ENCODER
-            else _unless_too_old(FusedTransformersBlock)
-        )
-    is_subclass = _inherited_family(module) is not None
-    return (
-        f"it is a {type(module).__name__}, whose code is unknown"
-        if is_subclass
-        else find_image_block(module)
-    )
-
-
-# Blocks come last, since they need the stand-ins inside them.
-FINDERS.update({EXACT: _find_exact, FUSED: _find_fused})
-
-
 class _Chooser:
     def __init__(self, survey: Survey, selection: Selection) -> None:
         self._selection = selection
@@ -82,7 +37,7 @@ class _Chooser:
         self.groups: list[tuple[str, ...]] = []
         self._in_blocks: set[str] = set()
         for module, names in survey.modules.items():
-            if family := _inherited_family(module):
+            if family := inherited_family(module):
                 self.groups += [
                     tuple(join(names[0], n) for n in group) for group in family.groups()
                 ]
@@ -142,6 +97,20 @@ def _narrow_to_four_bits(decision: Decision) -> None:
             decision.swaps[found] = Swap.of(found, Int4Config())
 
 
+def _keep_excluded_code_running(survey: Survey, selection: Selection, roles: Roles) -> None:
+    """A block of convolutions would follow an inner module's code, and never call it again."""
+    fused = roles.get(FUSED, {})
+    for module, names in survey.modules.items():
+        for name in () if is_leaf(module) else filter(selection.is_left_out, names):
+            outer = name
+            while outer:
+                outer = outer.rpartition(".")[0]
+                if fused.get(outer, "") is None and not inherited_family(
+                    survey.model.get_submodule(outer)
+                ):
+                    fused[outer] = f"it holds {name}, which is excluded"
+
+
 def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decision:
     survey = Survey(model, EVERY_KIND)
     if any(found.trainable for found in survey.layers):
@@ -151,6 +120,7 @@ def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decisio
         )
     selection = Selection(survey, Int8Config(rotate=True), exclude=exclude, kinds=EVERY_KIND)
     roles = choose_roles(survey, FINDERS, lambda *module: selection.choose_for(*module).reason)
+    _keep_excluded_code_running(survey, selection, roles)
     decision, chooser = Decision(survey, selection, roles=roles), _Chooser(survey, selection)
     decision.settle_layers(chooser.choose)
     if bits == 4:

@@ -69,7 +69,8 @@ def _is_leaf_type(cls: type) -> bool:
     return cls.__module__ in _LEAVES and cls is not nn.MultiheadAttention
 
 
-def _is_leaf(module: nn.Module) -> bool:
+def is_leaf(module: nn.Module) -> bool:
+    """Whether a proof calls it as it is, without following its code."""
     if isinstance(module, PackedModule):
         return type(module).forward.__module__.startswith("torch_fakelowp.")
     return _is_leaf_type(original_type(module)) and not getattr(module, "return_indices", False)
@@ -155,7 +156,7 @@ class _Tracer:
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if type(module) is nn.Identity or type(module).__module__ == "torch.nn.modules.dropout":
             return args[0]
-        if _is_leaf(module):
+        if is_leaf(module):
             result = self.record(module, args, kwargs)
             if isinstance(module, CONVOLUTIONS):
                 result.known_dimensions = len(module.kernel_size) + 2

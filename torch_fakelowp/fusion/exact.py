@@ -5,6 +5,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -106,6 +107,12 @@ class ExactTanh(ExactFunction, nn.Tanh):
     def _function(self) -> str:
         return "tanh"
 
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if type(input) is Tensor and not input.is_floating_point():
+                return torch.tanh(input)  # the only one of these functions that takes integers
+        return self._apply_function(input)
+
 
 class ExactBatchNorm(StandIn):
     """With stored statistics. A batch's own are torch's to compute."""
@@ -143,7 +150,14 @@ class ExactGlobalAverage(StandIn, nn.AdaptiveAvgPool2d):
     _original_type = nn.AdaptiveAvgPool2d
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not _is_global(self):  # any longer
+                return F.adaptive_avg_pool2d(input, self.output_size)
         return torch.ops.fakelowp.average_pixels(input)
+
+
+def _is_global(pool: Any) -> bool:
+    return pool.output_size in (1, (1, 1), [1, 1])
 
 
 def _has_statistics(norm: Any) -> bool:
@@ -164,7 +178,7 @@ _STAND_INS: dict[type[StandIn], Callable[[Any], bool]] = {
     ExactBatchNorm1d: _has_statistics,
     ExactBatchNorm2d: _has_statistics,
     ExactBatchNorm3d: _has_statistics,
-    ExactGlobalAverage: lambda pool: pool.output_size in (1, (1, 1)),
+    ExactGlobalAverage: _is_global,
 }
 
 

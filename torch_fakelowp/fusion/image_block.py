@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..conversion.kinds.conv import CONVOLUTIONS
 from ..layers.stand_ins import StandIn
 from ..layers.watching import GLOBAL_HOOKS, runs_only_its_forward
-from .block import FUSED
+from .block import FUSED, can_fuse_call
 from .dataflow import Unproven, takes_one_tensor, trace
 from .image_plan import ImagePlan
 from .puppets import attributes_of
@@ -92,13 +92,7 @@ class FusedImageBlock(StandIn):
         return verdict
 
     def _plan_for(self, x: Any) -> ImagePlan | None:
-        if not isinstance(x, Tensor) or x.is_nested or torch.is_autocast_enabled("cpu"):
-            return None
-        # torch.jit.trace checks its graph under no_grad, and has to find the same one there.
-        wants_gradients = torch.is_grad_enabled() and not torch.jit.is_tracing()
-        if wants_gradients and any(tensor.requires_grad for tensor in (x, *self.parameters())):
-            return None
-        if self.training or not runs_only_its_forward(self):
+        if not can_fuse_call(self, x) or self.training or not runs_only_its_forward(self):
             return None
         if torch.compiler.is_dynamo_compiling():
             plan = self._verdict.plan if _has_plan(self, _guarded_state(self)) else None

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..conversion.kinds.conv import CONVOLUTIONS
+from ..native.library import ops
 from .dataflow import Slot, Step
 from .exact import ExactBatchNorm, ExactFunction
 from .image_steps import NO_NORM, Chain, MaxPool, has_channels_last
 
-ops = torch.ops.fakelowp
 _RELUS = (F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 _SUMS = (torch.add, Tensor.add, Tensor.add_)
 _PERMUTING = ("permute", "transpose")

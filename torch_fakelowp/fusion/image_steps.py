@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers.conv import PackedConv
+from ..layers.conv import CONV_TYPES
+from ..native.library import ops
 
-ops = torch.ops.fakelowp
 NO_NORM = (None, None, None, None, 0.0)
 
 
 def has_channels_last(x: Tensor) -> bool:
+    """Never so in one dimension, where torch's convolutions give contiguous results."""
     return x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
 
 
@@ -31,7 +32,7 @@ class Chain:
     @staticmethod
     def takes(layer: Any) -> bool:
         return (
-            isinstance(layer, PackedConv)
+            type(layer) in CONV_TYPES  # a subclass has code of its own
             and not layer.config.operator_options()
             and layer.padding_mode == "zeros"
             and not isinstance(layer.padding, str)
@@ -80,17 +81,23 @@ class MaxPool:
         if type(pool) is not nn.MaxPool2d or pool.ceil_mode:
             return False
         window = _window_of(pool)
-        # torch refuses any other, and should go on saying why.
-        has_two_axes = all(len(pair) == 2 for pair in window)
-        return has_two_axes and all(2 * window[2][axis] <= window[0][axis] for axis in range(2))
+        # torch refuses most others, and should go on saying why.
+        are_pairs = all([*map(type, pair)] == [int, int] for pair in window)
+        return are_pairs and all(2 * window[2][axis] <= window[0][axis] for axis in range(2))
 
-    def __init__(self, pool: nn.MaxPool2d) -> None:
+    def __init__(self, pool: Any) -> None:
         self._pool, self._window = pool, _window_of(pool)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.float32 and x.dim() == 4 and has_channels_last(x):
+        if x.dtype == torch.float32 and _pools_to_channels_last(x):
             return ops.max_pool.default(x, *self._window)
         return self._pool(x)
+
+
+def _pools_to_channels_last(x: Tensor) -> bool:
+    """Whether torch's result is sure to have the layout that ours always has."""
+    is_dense = x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and x.stride(0) > x.stride(2) > x.stride(3) > x.stride(1)
 
 
 def _window_of(pool: nn.MaxPool2d) -> list[list[int]]:

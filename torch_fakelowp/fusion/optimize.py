@@ -56,7 +56,7 @@ def optimize(
     The choices follow from the architecture, never from the CPU. `summary` shows each of them.
 
     Args:
-        bits: 8 or 4. With 4, the tables, the head and the most sensitive layers keep 8.
+        bits: 8 or 4. With 4, embeddings, the head and the most sensitive layers keep 8.
         calibration: for 4 bits, batches of real inputs, as for `prune`. Without them, a language
             model is calibrated on text that it samples itself.
         exclude: patterns of modules to leave as they are, as for `convert`.

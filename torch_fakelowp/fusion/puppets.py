@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+from ..conversion.references import BOOKKEEPING
+
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
@@ -19,7 +20,7 @@ def attributes_of(module: nn.Module) -> list[str]:
     """The names of those that a proof may rest on."""
     return [
         "training",
-        *(name for name in vars(module) if name not in _BOOKKEEPING and name != "_verdict"),
+        *(name for name in vars(module) if name not in BOOKKEEPING and name != "_verdict"),
     ]
 
 

@@ -22,7 +22,7 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     With ``bits=4`` the float model is loaded whole first, since calibration has to run it.
 
-    ``exclude`` is as for `optimize`. In a saved folder it says which layers are packed, and how.
+    ``exclude`` is as for `optimize`. In a saved folder, this config says how each layer is packed.
     """
 
     def __init__(self, bits: int | None = None, exclude: Patterns = None, **stored: Any) -> None:
@@ -59,7 +59,7 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
                 alike.setdefault(json.dumps(entry), entry | {"names": []})["names"].append(
                     found.name
                 )
-        reasons = {f.name: f.recorded_reason for f in survey.layers if f.recorded_reason}
+        reasons = survey.recorded_reasons()
         dtype = str(survey.model.dtype).removeprefix("torch.")
         return cls(
             version=VERSION,

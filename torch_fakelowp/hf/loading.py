@@ -2,7 +2,7 @@
 
 Before the weights are read, each such layer gets an empty uint8 ``weight``, which transformers
 fills with the packed bytes. Afterwards the layer is replaced, and takes those bytes. No float
-weight is ever made.
+weight is ever filled in.
 """
 
 from collections.abc import Iterable, Mapping
@@ -163,8 +163,10 @@ class PackedFolder:
         layers = {name: model.get_submodule(name) for name in self._entries}
         stored = {name: layer.weight for name, layer in layers.items()}
         for name, layer in layers.items():
-            entry = self._entries[name]
-            layer.weight = nn.Parameter(torch.empty(entry.out_features, 0, dtype=entry.dtype))
+            entry, shape = self._entries[name], self._float_weights[name].shape
+            # Some models index a convolution's kernel. The far larger matrices can stay empty.
+            sizes = shape if len(shape) > 2 else (entry.out_features, 0)
+            layer.weight = nn.Parameter(torch.empty(sizes, dtype=entry.dtype))
             layer.weight._is_hf_initialized = True
         del model.initialize_weights
         model.initialize_weights()

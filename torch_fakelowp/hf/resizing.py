@@ -44,9 +44,17 @@ def _resize_trainable(model: Any, ends: tuple[Any, Any], *args: Any, **kwargs: A
         make_trainable(model, role)
 
 
+def _asks_for_no_size(
+    new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *_: Any, **__: Any
+) -> bool:
+    return new_num_tokens is None and pad_to_multiple_of is None
+
+
 @wraps(_resize_token_embeddings)
 def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
     """They are float for as long as transformers' own method runs."""
+    if _asks_for_no_size(*args, **kwargs):  # packing again would change some bits
+        return _resize_token_embeddings(self, *args, **kwargs)
     ends = (self.get_input_embeddings(), self.get_output_embeddings())
     if any(isinstance(end, Trainable) for end in ends):
         return _resize_trainable(self, ends, *args, **kwargs)

@@ -11,6 +11,15 @@ def is_nested(value: Any) -> bool:
     return getattr(value, "is_nested", False) is True  # torch.fx passes a proxy
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """The rows of a nested tensor's members, one after another, or else the tensor itself."""
+    return (
+        torch.cat([t.reshape(-1, t.shape[-1]) for t in tensor.unbind()])
+        if tensor.is_nested
+        else tensor
+    )
+
+
 def map_rows(function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
     """Applies a function of the last dimension to all the members in one call."""
     if x.layout == torch.jagged:

@@ -243,6 +243,10 @@ class PackedModule(nn.Module):
         elif name == "config":
             self._change_options(value, self.epilogue)
         elif name == "relu":
+            if value and not isinstance(self, nn.Linear):
+                raise TypeError(
+                    f"a {type(self).__name__} cannot apply relu; only a linear layer can"
+                )
             self._change_options(self.config, Epilogue(bool(value)))
         elif name in vars(self) and name in self._call_options():
             self._change_options(replace(self.config, **{name: value}), self.epilogue)

@@ -78,7 +78,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         storages.add(storage)
 
     layers = {f.name: LayerEntry.of(f.packed) for f in survey.layers if f.packed}
-    reasons = {f.name: f.recorded_reason for f in survey.layers if f.recorded_reason}
+    reasons = survey.recorded_reasons()
     training = [name for name, module in model.named_modules() if module.training]
     manifest = Manifest(layers, reasons, aliases, training, list(held), orders, roles_of(survey))
     write_file(Path(path), stored, manifest)

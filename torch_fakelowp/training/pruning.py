@@ -148,6 +148,8 @@ def apply_masks(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
         weight = weights.get(name)
         if weight is None or weight.shape != mask.shape:
             raise ValueError(f"the model has no float layer {name!r} of shape {tuple(mask.shape)}")
+        if mask.dtype != torch.bool:
+            raise TypeError(f"the mask of {name!r} is {mask.dtype}, expected torch.bool")
         pairs.append((weight, mask))
     for weight, mask in pairs:
         weight.masked_fill_(~mask.to(weight.device), 0)

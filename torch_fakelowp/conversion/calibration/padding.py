@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from ...layers.nested import dense
 
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")
 _CROSS_ATTENTION = re.compile(r"EncDecAttention|encoder_attn|cross")
@@ -24,7 +25,7 @@ def without_padding(
 ) -> Tensor:
     """``arguments`` are the whole model's keyword arguments."""
     if x.is_nested:
-        return torch.cat([member.reshape(-1, member.shape[-1]) for member in x.unbind()])
+        return dense(x)
     mask = _mask_for(layer, arguments, is_encoder_decoder)
     if not isinstance(mask, Tensor) or mask.is_floating_point() or mask.dim() == 0:
         return x

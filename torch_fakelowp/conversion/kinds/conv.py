@@ -20,7 +20,7 @@ from .customized import (
 
 CONV = "conv"
 CONVOLUTIONS = tuple(cls.float_type for cls in CONV_TYPES)
-_CLASHING = clashing_members(nn.Conv2d, CONV_TYPES)
+_CLASHING = clashing_members(nn.Conv2d, CONV_TYPES) | {"_conv_forward"}  # which ours never calls
 
 
 def members_beyond_convolution(layer: nn.Module) -> list[str]:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...native.library import ops
 from ..conv import conv_settings
 from ..float_layers import is_transposed_linear
 from ..nested import is_nested, map_rows
@@ -15,8 +15,6 @@ from ..weight_products import Convolve, Multiply
 from ..weight_sources import WeightSource
 from . import gradients
 from .gradients import with_weight_gradient
-
-ops = torch.ops.fakelowp
 
 
 class TrainableSource(WeightSource):
