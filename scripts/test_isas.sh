@@ -67,7 +67,9 @@ check_operators() {
     export LD_PRELOAD="$runtime $(clang++ -print-file-name=libstdc++.so)" PYTHONPATH="$folder"
     export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024:hard_rss_limit_mb=8192
     "$python" tests/argument_fuzzer.py "${FUZZ_SECONDS:-20}"
-    FAKELOWP_EXAMPLES=10 "$python" -m pytest -q --capture=sys tests/ops -k "not portable"
+    # Under ASan a failed `new` ends the process, where it would otherwise throw.
+    FAKELOWP_EXAMPLES=10 "$python" -m pytest -q --capture=sys tests/ops \
+      -k "not portable and not failed_allocation"
   )
 }
 

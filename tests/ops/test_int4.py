@@ -152,3 +152,9 @@ def test_bad_input_names_its_cause():
     ):
         assert "not x.T @ x" in error_of(ops.int4_pack, w, None, moments)
     assert "NaN or inf in column 0" in error_of(ops.int4_pack, w * torch.inf)
+
+
+def test_a_header_with_several_taps_is_refused():
+    packed = ops.int4_pack(torch.randn(4, 64))
+    packed.view(-1)[40] = 1
+    assert "invalid taps" in error_of(ops.unpack, packed)
