@@ -22,9 +22,12 @@ struct MatmulGradient : torch::autograd::Function<MatmulGradient> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const ForkSafeAten fork_safe;
     const variable_list saved = context->get_saved_variables();
-    Tensor grad = widened(grads[0]);
-    Tensor a = saved[0].to(grad.scalar_type());
-    Tensor b = saved[1].to(grad.scalar_type());
+    // On some CPUs torch's product rounds by its operands' layout. Keys lie differently with a
+    // cache and without, so checkpointing, which turns the cache off, would change a model's
+    // gradients.
+    Tensor grad = widened(grads[0]).contiguous();
+    Tensor a = saved[0].to(grad.scalar_type()).contiguous();
+    Tensor b = saved[1].to(grad.scalar_type()).contiguous();
     const bool is_column = b.dim() == 1;
     if (is_column) {
       b = b.unsqueeze(-1);

@@ -54,6 +54,19 @@ def test_emulated_products(op, a_shape, b_shape):
     )
 
 
+@pytest.mark.parametrize("op", [ops.fp16_matmul, ops.tensor_core_matmul])
+@pytest.mark.parametrize("turned", range(3))
+def test_an_emulated_products_gradient_is_the_same_in_any_layout(op, turned):
+    def gradients(a, b, grad):
+        tensors = [a.requires_grad_(), b.requires_grad_()]
+        return torch.autograd.grad(op(*tensors), tensors, grad)
+
+    given = [torch.randn(4, *shape) for shape in ((18, 9), (9, 7), (18, 7))]
+    expected = gradients(*given)
+    given[turned] = given[turned].detach().mT.contiguous().mT
+    torch.testing.assert_close(gradients(*given), expected, rtol=0, atol=0)
+
+
 @every_config
 def test_backward_unpacks_a_slice_at_a_time(config):
     layer, x = make_layer(config, 1024, 777), torch.randn(3, 1024, requires_grad=True)
