@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/kernel_set.h"
+#include "runtime/partition.h"
 #include "runtime/threads.h"
 
 namespace fakelowp {
@@ -11,6 +12,8 @@ struct Cpu {
   Threads threads;
   // How fast one core gets its int8 weights. It decides only how a call is shared among threads.
   double weights_per_cycle = 32;
+  // A wish for the order in which to read a weight. The rotated driver follows it.
+  ColumnOrder order = ColumnOrder::kAny;
 };
 
 }  // namespace fakelowp

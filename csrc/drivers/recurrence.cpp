@@ -107,6 +107,14 @@ void take_step(const Cpu& cpu, const AnyProduct& weight, const RecurrenceCall& c
   write_floats(hidden.data, hidden.stride, rows, {0, hidden.columns}, as_output(call.y));
 }
 
+// One sequence spends its time waiting for the weight. A cache that is too small for the weight
+// holds its end after a step, but has lost that when the next step gets there. So every other step
+// reads the weight backwards.
+Cpu for_step(Cpu cpu, int64_t step, int64_t sequences) {
+  if (sequences == 1) cpu.order = step % 2 == 0 ? ColumnOrder::kForwards : ColumnOrder::kBackwards;
+  return cpu;
+}
+
 void sweep(const Cpu& cpu, const AnyProduct& weight, const RecurrenceCall& call, Range sequences) {
   const int64_t steps = std::ssize(call.batch_sizes);
   int64_t done = 0;  // rows
@@ -114,7 +122,10 @@ void sweep(const Cpu& cpu, const AnyProduct& weight, const RecurrenceCall& call,
     const int64_t size = call.batch_sizes[call.is_reversed ? steps - 1 - count : count];
     const int64_t first = call.is_reversed ? call.y.rows - done - size : done;
     const Range live = sequences.clipped_to({0, size});
-    if (live.size() > 0) take_step(cpu, weight, call, {first + live.begin, first + live.end}, live);
+    if (live.size() > 0) {
+      take_step(for_step(cpu, count, live.size()), weight, call,
+                {first + live.begin, first + live.end}, live);
+    }
     done += size;
   }
 }

@@ -19,6 +19,8 @@ constexpr int64_t kSheetResults = 4096;
 constexpr int64_t kDirectResults = 32768;
 // One row reads its weights as several streams, which take a while to come up to speed.
 constexpr double kLeastStreamedWeights = 1 << 20;
+// An order of reading pays only if each part of the weights fits L2.
+constexpr double kOrderedWeights = 1 << 19;
 constexpr int64_t kWidestTile = kMostTilePanels * kPanelWidth;
 
 // One weight, as the kernels meet it with a slab of x.
@@ -178,16 +180,19 @@ void run_products(const Cpu& cpu, const Input& x, QuantizedRows::Prologue prolog
       std::clamp(kSlabBytes / (all.depth + 64), kLeastSlabRows, kMostSlabRows);
   const auto streamed_tiles =
       static_cast<int64_t>(1 + kLeastStreamedWeights / (1 + width * depth * kMostTilePanels));
-  const Work work{
-      .rows = x.rows,
-      .columns = all.most_panels,
-      .row_multiple = tuning.tile.rows,
-      .column_multiple = 1,
-      .element_cost = width * (depth / tuning.products_per_cycle + 0.5),
-      .row_cost = depth * (prologue.ready != nullptr ? 0.1 : 1.5),
-      .column_cost = width * depth / cpu.weights_per_cycle,
-      .most_slab_rows = round_down(most_rows, tuning.tile.rows),
-      .part_columns = tuning.tile.panels_for(x.rows) * (x.rows == 1 ? streamed_tiles : 1)};
+  const int64_t least_panels = tuning.tile.panels_for(x.rows) * (x.rows == 1 ? streamed_tiles : 1);
+  const int64_t ordered_panels =
+      round_up(static_cast<int64_t>(1 + kOrderedWeights / (1 + width * depth)), kMostTilePanels);
+  const Work work{.rows = x.rows,
+                  .columns = all.most_panels,
+                  .row_multiple = tuning.tile.rows,
+                  .column_multiple = 1,
+                  .element_cost = width * (depth / tuning.products_per_cycle + 0.5),
+                  .row_cost = depth * (prologue.ready != nullptr ? 0.1 : 1.5),
+                  .column_cost = width * depth / cpu.weights_per_cycle,
+                  .most_slab_rows = round_down(most_rows, tuning.tile.rows),
+                  .part_columns = cpu.order == ColumnOrder::kAny ? least_panels : ordered_panels,
+                  .order = cpu.order};
   const auto task = [&](PartQueue& parts) { run_task(cpu.kernels, x, prologue, products, parts); };
   run_tasks(cpu.threads, work, std::cref(task));
 }

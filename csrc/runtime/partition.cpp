@@ -91,9 +91,12 @@ std::optional<Part> PartQueue::take_from(Cell& cell, bool is_own) {
             ? slab_steps
             : std::max(ceil_div(steps - first, kPartsOfRest),
                        static_cast<int64_t>(std::ceil(least_cycles_ / step_cycles)));
-    const int64_t count = std::min(wanted, slab_steps - first % slab_steps);
+    const int64_t left_in_slab = slab_steps - first % slab_steps;
+    const int64_t count = work_.order == ColumnOrder::kAny ? std::min(wanted, left_in_slab) : 1;
     if (cell.steps_taken.compare_exchange_weak(first, first + count, std::memory_order_relaxed)) {
-      const int64_t column = columns.begin + first % slab_steps * work_.part_columns;
+      const int64_t step =
+          work_.order == ColumnOrder::kBackwards ? left_in_slab - 1 : first % slab_steps;
+      const int64_t column = columns.begin + step * work_.part_columns;
       return Part{slab, columns.clipped_to({column, column + count * work_.part_columns})};
     }
   }

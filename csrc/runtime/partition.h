@@ -37,6 +37,9 @@
 
 namespace fakelowp {
 
+// How a cell's columns are handed out. In a given order, every part is `part_columns` wide.
+enum class ColumnOrder : uint8_t { kAny, kForwards, kBackwards };
+
 // An output of `rows` by `columns`, with rough costs in cycles.
 struct Work {
   int64_t rows;
@@ -48,6 +51,7 @@ struct Work {
   double column_cost;  // fetching a column's weights, likewise
   int64_t most_slab_rows = INT64_MAX;  // a multiple of `row_multiple`
   int64_t part_columns = 1;            // parts of a slab are multiples of this
+  ColumnOrder order = ColumnOrder::kAny;
 };
 
 struct Part {

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from helpers import (
     CONFIGS,
@@ -15,6 +16,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
+import torch_fakelowp as flp
 from torch_fakelowp import reference
 from torch_fakelowp.schemes import PlainWeight
 
@@ -78,6 +80,22 @@ def test_against_the_reference(
         (y.flatten(0, -2), *last), (np.concatenate(outputs), *states), strict=True
     ):
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("config", [flp.Int8Config(rotate=True), flp.Int4Config()])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_large_weight_gives_the_same_bits_in_both_orders(isa, config, threads):
+    torch.set_num_threads(threads)
+    units, sizes = 900, [2, 1, 1, 1, 1]
+    packed, bias = (
+        config.pack(PlainWeight(torch.randn(3 * units, units) / 30)),
+        torch.randn(3 * units),
+    )
+    rows, hidden = torch.randn(sum(sizes), 3 * units), torch.randn(sizes[0], units)
+    linear = linear_of(config, packed, bias)
+    expected, *_ = reference.recurrence(rows.split(sizes), linear, "gru", hidden)
+    y, *_ = ops.recurrence(rows, packed, bias, "gru", hidden, batch_sizes=torch.tensor(sizes))
+    assert_same_bits(y, np.concatenate(expected))
 
 
 def test_bad_input_names_its_cause():
