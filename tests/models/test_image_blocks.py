@@ -73,6 +73,17 @@ def test_a_small_resnet(tmp_path):
     check_graphs(fast, (X,), tmp_path)
 
 
+@pytest.mark.parametrize(("kernel", "least"), [(1, 48), ((1, 3), 32), (3, 32)])
+def test_int8_starts_at_more_channels_with_one_tap(kernel, least):
+    def choice(inputs, outputs):
+        return flp.summary(flp.optimize(nn.Conv2d(inputs, outputs, kernel))).layers[0]
+
+    assert choice(least, least).config == flp.Int8Config(rotate=True)
+    for narrow in (choice(least - 1, 64), choice(64, least - 1)):
+        assert narrow.config == flp.FloatConfig()
+        assert f"under {least} channels" in narrow.reason
+
+
 @torch.no_grad()
 def test_the_same_bits_in_any_batch_layout_set_and_thread_count():
     fast = flp.optimize(small_resnet())
