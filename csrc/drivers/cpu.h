@@ -12,7 +12,7 @@ struct Cpu {
   Threads threads;
   // How fast one core gets its int8 weights. It decides only how a call is shared among threads.
   double weights_per_cycle = 32;
-  // A wish for the order in which to read a weight. The rotated driver follows it.
+  // The order in which to read a weight. It is a hint, which only the rotated driver follows.
   ColumnOrder order = ColumnOrder::kAny;
 };
 

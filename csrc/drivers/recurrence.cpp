@@ -107,9 +107,8 @@ void take_step(const Cpu& cpu, const AnyProduct& weight, const RecurrenceCall& c
   write_floats(hidden.data, hidden.stride, rows, {0, hidden.columns}, as_output(call.y));
 }
 
-// One sequence spends its time waiting for the weight. A cache that is too small for the weight
-// holds its end after a step, but has lost that when the next step gets there. So every other step
-// reads the weight backwards.
+// One sequence spends its time waiting for the weights. If they do not fit the cache, a step leaves
+// only their end there. So every other step reads them backwards, and starts with what is cached.
 Cpu for_step(Cpu cpu, int64_t step, int64_t sequences) {
   if (sequences == 1) cpu.order = step % 2 == 0 ? ColumnOrder::kForwards : ColumnOrder::kBackwards;
   return cpu;

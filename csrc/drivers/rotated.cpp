@@ -20,7 +20,7 @@ constexpr int64_t kDirectResults = 32768;
 // One row reads its weights as several streams, which take a while to come up to speed.
 constexpr double kLeastStreamedWeights = 1 << 20;
 // An order of reading pays only if each part of the weights fits L2.
-constexpr double kOrderedWeights = 1 << 19;
+constexpr double kWeightsPerOrderedPart = 1 << 19;
 constexpr int64_t kWidestTile = kMostTilePanels * kPanelWidth;
 
 // One weight, as the kernels meet it with a slab of x.
@@ -181,8 +181,8 @@ void run_products(const Cpu& cpu, const Input& x, QuantizedRows::Prologue prolog
   const auto streamed_tiles =
       static_cast<int64_t>(1 + kLeastStreamedWeights / (1 + width * depth * kMostTilePanels));
   const int64_t least_panels = tuning.tile.panels_for(x.rows) * (x.rows == 1 ? streamed_tiles : 1);
-  const int64_t ordered_panels =
-      round_up(static_cast<int64_t>(1 + kOrderedWeights / (1 + width * depth)), kMostTilePanels);
+  const int64_t ordered_panels = round_up(
+      static_cast<int64_t>(1 + kWeightsPerOrderedPart / (1 + width * depth)), kMostTilePanels);
   const Work work{.rows = x.rows,
                   .columns = all.most_panels,
                   .row_multiple = tuning.tile.rows,

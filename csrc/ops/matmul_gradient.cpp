@@ -8,6 +8,17 @@
 namespace fakelowp::ops {
 namespace {
 
+// On some CPUs torch's product rounds differently for other strides or addresses. Without this
+// copy, checkpointing would change a model's gradients: it turns attention's cache off, and so
+// changes the strides of the keys and values. A matrix that `expand` has repeated is copied once.
+Tensor plain_copy(const Tensor& matrices) {
+  Tensor distinct = matrices;
+  for (int64_t dim = 0; dim < matrices.dim() - 2; ++dim) {
+    if (matrices.sym_stride(dim) == 0) distinct = distinct.slice(dim, 0, 1);
+  }
+  return distinct.clone(at::MemoryFormat::Contiguous).expand_symint(matrices.sym_sizes());
+}
+
 // Autograd itself sums a gradient over the dimensions along which its tensor was broadcast.
 struct MatmulGradient : torch::autograd::Function<MatmulGradient> {
   static constexpr bool is_traceable = true;
@@ -22,12 +33,11 @@ struct MatmulGradient : torch::autograd::Function<MatmulGradient> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const ForkSafeAten fork_safe;
     const variable_list saved = context->get_saved_variables();
-    // On some CPUs torch's product rounds by its operands' layout. Keys lie differently with a
-    // cache and without, so checkpointing, which turns the cache off, would change a model's
-    // gradients.
-    Tensor grad = widened(grads[0]).contiguous();
-    Tensor a = saved[0].to(grad.scalar_type()).contiguous();
-    Tensor b = saved[1].to(grad.scalar_type()).contiguous();
+    Tensor grad = plain_copy(widened(grads[0]));
+    Tensor a = saved[0];
+    Tensor b = saved[1];
+    variable_list result(4);
+    if (context->saved_data["has_c"].toBool()) result[2] = grad;
     const bool is_column = b.dim() == 1;
     if (is_column) {
       b = b.unsqueeze(-1);
@@ -37,13 +47,14 @@ struct MatmulGradient : torch::autograd::Function<MatmulGradient> {
       a = a.unsqueeze(0);
       grad = grad.unsqueeze(-2);
     }
-    variable_list result(4);
-    if (context->needs_input_grad(0)) result[0] = grad.matmul(b.mT());
+    const auto operand = [&](const Tensor& given) {
+      return plain_copy(given.to(grad.scalar_type()));
+    };
+    if (context->needs_input_grad(0)) result[0] = grad.matmul(operand(b).mT());
     if (context->needs_input_grad(1)) {
-      const Tensor columns = a.mT().matmul(grad);
+      const Tensor columns = operand(a).mT().matmul(grad);
       result[1] = is_column ? columns.squeeze(-1) : columns;
     }
-    if (context->saved_data["has_c"].toBool()) result[2] = grads[0];
     return result;
   }
 };

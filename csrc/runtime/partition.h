@@ -37,7 +37,8 @@
 
 namespace fakelowp {
 
-// How a cell's columns are handed out. In a given order, every part is `part_columns` wide.
+// How a cell's columns are handed out. With kForwards or kBackwards, parts do not shrink as above:
+// each is `part_columns` wide.
 enum class ColumnOrder : uint8_t { kAny, kForwards, kBackwards };
 
 // An output of `rows` by `columns`, with rough costs in cycles.

@@ -54,17 +54,34 @@ def test_emulated_products(op, a_shape, b_shape):
     )
 
 
+def by_columns(matrices):
+    return matrices.mT.clone(memory_format=torch.contiguous_format).mT
+
+
+def unaligned(matrices):
+    return torch.cat([torch.zeros(1), matrices.flatten()])[1:].view_as(matrices)
+
+
 @pytest.mark.parametrize("op", [ops.fp16_matmul, ops.tensor_core_matmul])
-@pytest.mark.parametrize("turned", range(3))
-def test_an_emulated_products_gradient_is_the_same_in_any_layout(op, turned):
+@pytest.mark.parametrize(("m", "k", "n"), [(18, 9, 7), (37, 1, 64), (1, 64, 37), (180, 9, 70)])
+@pytest.mark.parametrize("moved", [by_columns, unaligned])
+def test_an_emulated_products_gradient_is_the_same_in_any_layout(op, m, k, n, moved):
     def gradients(a, b, grad):
-        tensors = [a.requires_grad_(), b.requires_grad_()]
+        c = [torch.zeros(n)] if op is ops.tensor_core_matmul else []
+        tensors = [tensor.detach().requires_grad_() for tensor in (a, b, *c)]
         return torch.autograd.grad(op(*tensors), tensors, grad)
 
-    given = [torch.randn(4, *shape) for shape in ((18, 9), (9, 7), (18, 7))]
-    expected = gradients(*given)
-    given[turned] = given[turned].detach().mT.contiguous().mT
-    torch.testing.assert_close(gradients(*given), expected, rtol=0, atol=0)
+    given = [torch.randn(4, *shape) for shape in ((m, k), (k, n), (m, n))]
+    torch.testing.assert_close(gradients(*map(moved, given)), gradients(*given), rtol=0, atol=0)
+
+
+def test_an_expanded_operand_is_copied_once():
+    a, b = torch.randn(50, 1, 64, requires_grad=True), torch.randn(64, 64)
+    y = ops.fp16_matmul(a, b.expand(50, -1, -1))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        y.sum().backward()
+    assert max(event.cpu_memory_usage for event in profile.events()) < 5 * b.nbytes
+    torch.testing.assert_close(a.grad, b.sum(1).expand_as(a))
 
 
 @every_config

@@ -9,7 +9,7 @@ from ..schemes import FloatConfig, Int8Config
 
 _PANEL = 16  # outputs that a kernel computes side by side
 _LEAST_INT8_SIDE = 32
-# With one tap, a pixel that has been rotated and quantized is used only once.
+# With a kernel of size 1, a pixel that has been rotated and quantized is used only once.
 _LEAST_POINTWISE_INT8_SIDE = 48
 _LEAST_INPUTS = 16
 
@@ -18,6 +18,11 @@ _DEPTHWISE = "depthwise, so int8 would gain nothing"
 _DEPTHWISE_1D = "depthwise in one dimension, where torch's is as fast"
 _NARROW = f"under {_PANEL} inputs in a group, where torch's is as fast"
 _RAGGED = f"a group's outputs are no multiple of {_PANEL}, where torch's is as fast"
+_FEW_CHANNELS = f"under {_LEAST_INT8_SIDE} channels in a group, so int8 would gain nothing"
+_FEW_POINTWISE_CHANNELS = (
+    f"under {_LEAST_POINTWISE_INT8_SIDE} channels and a kernel of size 1, "
+    "so int8 would gain nothing"
+)
 
 
 def choose_for_convolution(found: FoundLayer) -> Choice:
@@ -38,8 +43,8 @@ def choose_for_convolution(found: FoundLayer) -> Choice:
         len(layer.kernel_size) == 1 and found.sides()[1] < _LEAST_INPUTS
     ):
         return Choice(None, _NARROW)
-    least = _LEAST_POINTWISE_INT8_SIDE if set(layer.kernel_size) == {1} else _LEAST_INT8_SIDE
-    if min(channels, outputs) < least:
-        reason = f"under {least} channels in a group, so int8 would gain nothing"
-        return Choice(FloatConfig(), reason)
+    if min(channels, outputs) < _LEAST_INT8_SIDE:
+        return Choice(FloatConfig(), _FEW_CHANNELS)
+    if min(channels, outputs) < _LEAST_POINTWISE_INT8_SIDE and set(layer.kernel_size) == {1}:
+        return Choice(FloatConfig(), _FEW_POINTWISE_CHANNELS)
     return Choice(Int8Config(rotate=True))
