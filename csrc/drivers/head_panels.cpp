@@ -90,6 +90,7 @@ void HeadPanels::score(Sheet<const float> queries, Range keys, Sheet<float> scor
       reinterpret_cast<const uint8_t*>(key_panels_ + (keys.begin - first_) * staging_.stride);
   args.panel_bytes = staging_.stride * kLineBytes;
   args.line_bytes = kLineBytes;
+  args.fetch_limit = ceil_div(keys.size(), kPanelWidth) * args.panel_bytes;
   kernels_.multiply_float32.run(args);
 }
 

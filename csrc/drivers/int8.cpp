@@ -90,6 +90,8 @@ class Int8Task {
     Int8Args args{};
     args.x_stride = x_.stride();
     args.weights = native_panels(panels);
+    const int64_t end = weight_.is_native() ? weight_.groups * weight_.group_panels : panels.end;
+    args.fetch_limit = (end - panels.begin) * weight_.panel_bytes();
     args.band_sums = weight_.band_sums.address(panels.begin * weight_.band_sums_per_panel());
     args.pairings = weight_.pairings.address(panels.begin * weight_.bands);
     args.bands = weight_.bands;

@@ -80,6 +80,8 @@ void PanelProduct::add(const Input& x, const PanelSource& weight, PanelScheme& s
         packed != nullptr
             ? packed->panel_bytes()
             : k.size() * kPanelWidth * size_of(pack_slab(weight.unpacked, k, scheme, panels));
+    const int64_t end = packed != nullptr ? packed->outputs : columns_.end;
+    const int64_t skipped_bytes = packed != nullptr ? k.begin * packed->line_bytes() : 0;
     const Sheet<float> rows = rows_of(x, k, scheme.rounds_inputs());
     scheme.multiply(
         rows, k,
@@ -95,7 +97,8 @@ void PanelProduct::add(const Input& x, const PanelSource& weight, PanelScheme& s
          .chunk = chunk_,
          .chunk_position = chunk_ > 0 ? k.begin % chunk_ : 0,
          .last = k.end == x.columns,
-         .partials = partials_});
+         .partials = partials_,
+         .fetch_limit = ceil_div(end - columns_.begin, kPanelWidth) * panel_bytes - skipped_bytes});
     // Until a chunk ends, nothing has reached the sums.
     if (k.end >= chunk_ || k.end == x.columns) fresh_ = false;
   }

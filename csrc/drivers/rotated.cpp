@@ -41,14 +41,17 @@ class Operands {
     args.x = x_.slice(0, 0);
     args.x_stride = x_.stride();
     args.weights = weight_.panel(columns.begin / kPanelWidth);
+    args.fetch_limit = weight_.panel(weight_.panels()) - args.weights;
     args.bands = weight_.depth / kBandDepth;
     args.k = {0, weight_.depth};
     if (expanded_ == nullptr) return args;
     const int64_t bytes = ceil_div(columns.size(), kPanelWidth) * weight_.panel_bytes();
     kernels_.expand_codes(args.weights, bytes, expanded_);
     // So that the tiles fetch the next codes while they multiply.
-    args.upcoming =
-        reinterpret_cast<intptr_t>(args.weights + bytes) - reinterpret_cast<intptr_t>(expanded_);
+    const int64_t to_codes =
+        reinterpret_cast<intptr_t>(args.weights) - reinterpret_cast<intptr_t>(expanded_);
+    args.upcoming = to_codes + bytes;
+    args.fetch_limit += to_codes;
     args.weights = expanded_;
     return args;
   }

@@ -30,7 +30,8 @@ struct PanelArgs {
   bool last;               // the final run ends with this call
   float* partials;         // laid out like `totals`
 
-  bool fetches_next_panels;  // the kernel decides this itself
+  int64_t fetch_limit = INT64_MAX;  // from `weights` to the end of the whole weight, in bytes
+  bool fetches_next_panels;         // the kernel decides this itself
 };
 
 struct HalfSumKernels {

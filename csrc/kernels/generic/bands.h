@@ -43,7 +43,7 @@ struct BandSums {
     // bytes and the steps by 4.
     int64_t step_at = BandRow{row_bands}.steps() + bands.begin * (4 - kBandDepth);
     tile.advance(bands.begin * kBandQuads);
-    const Lookahead<kRows, kPanels> lookahead(args, place.row, kShape);
+    const Lookahead<kRows, kPanels> lookahead(args, place, kShape);
     for (const uint8_t* end = pairing + bands.size(); pairing < end; ++pairing) {
       lookahead.fetch_band(tile);
       if constexpr (prefers_pairs()) {
@@ -67,7 +67,8 @@ struct BandSums {
     const int64_t offsets = BandRow{args.bands}.offsets();
     const uint8_t* band_sums = args.band_sums + place.first_panel * panel_bytes;
     const int64_t apart = place.spacing * panel_bytes;
-    const int64_t next = place.spacing == 1 ? kPanels * panel_bytes : panel_bytes;
+    const bool is_last = room_after(args, place.panel(kPanels - 1)) <= 0;
+    const int64_t next = is_last ? 0 : (place.spacing == 1 ? kPanels : 1) * panel_bytes;
     for (int64_t pair = bands.begin / 2; 2 * pair < bands.end; ++pair) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         prefetch(band_sums, next + p * apart + pair * kQuadBytes);

@@ -67,11 +67,11 @@ struct PanelTileKernel {
 
   template <int kRows, int kPanels>
   FLP_INLINE static void add_products(const PanelArgs& args, const float* x, const uint8_t* weights,
-                                      Range depth, Accumulators<F32, kRows, kPanels>& sums) {
+                                      Range depth, int64_t ahead,
+                                      Accumulators<F32, kRows, kPanels>& sums) {
     const int64_t x_stride = args.x_stride;
     const int64_t panel_bytes = args.panel_bytes;
     const int64_t line_bytes = args.line_bytes;
-    const int64_t ahead = args.fetches_next_panels ? kPanels * panel_bytes : 768;
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
         const uint8_t* line = weights + p * panel_bytes + k * line_bytes;
@@ -90,6 +90,16 @@ struct PanelTileKernel {
     }
   }
 
+  template <int kPanels>
+  FLP_INLINE static int64_t fetch_distance(const PanelArgs& args, int64_t row, int64_t panel) {
+    constexpr int64_t kAlongPanel = 768;
+    // The first tile waits for memory, and overshoots the weight by only a few lines.
+    if (!args.fetches_next_panels && row == 0) return kAlongPanel;
+    const int64_t end = (panel + kPanels - 1) * args.panel_bytes + args.depth * args.line_bytes;
+    return std::min(args.fetches_next_panels ? kPanels * args.panel_bytes : kAlongPanel,
+                    args.fetch_limit - end);
+  }
+
   template <int kRows, int kPanels>
   [[gnu::noinline]] static void run(const PanelArgs& args, int64_t row, int64_t panel) {
     const float* x = args.x + row * args.x_stride;
@@ -98,13 +108,14 @@ struct PanelTileKernel {
     const int64_t place = row * stride + panel * kPanelWidth;
     const bool chunked = args.chunk > 0;
     float* carried = (chunked ? args.partials : args.totals.data) + place;
+    const int64_t ahead = fetch_distance<kPanels>(args, row, panel);
 
     Accumulators<F32, kRows, kPanels> sums;
     if (chunked ? args.chunk_position > 0 : !args.fresh) sums.load_from(carried, stride);
     bool fresh = args.fresh;
     int64_t run_end = chunked ? args.chunk - args.chunk_position : args.depth;
     for (int64_t k = 0; k < args.depth; k = run_end, run_end += args.chunk) {
-      add_products(args, x, weights, {k, std::min(run_end, args.depth)}, sums);
+      add_products(args, x, weights, {k, std::min(run_end, args.depth)}, ahead, sums);
       if (!chunked || (run_end > args.depth && !args.last)) return sums.move_to(carried, stride);
       if (fresh) {
         sums.template exchange_with<Fold<true>>(args.totals.data + place, stride);

@@ -57,6 +57,11 @@ struct Int8Operands {
   const uint8_t* weights[kPanels];
 };
 
+// The bytes that may be fetched beyond this panel.
+FLP_INLINE int64_t room_after(const Int8Args& args, int64_t panel) {
+  return args.fetch_limit - (panel + 1) * args.bands * kBandQuads * kQuadBytes;
+}
+
 // How far ahead to fetch, to cover a read from L3, and one from memory.
 constexpr int64_t kJustAhead = 2048;
 constexpr int64_t kFarEnough = 8192;
@@ -67,17 +72,18 @@ constexpr int64_t kFarEnough = 8192;
 template <int kRows, int kPanels>
 class Lookahead {
  public:
-  FLP_INLINE Lookahead(const Int8Args& args, int64_t row, TileShape full)
+  FLP_INLINE Lookahead(const Int8Args& args, TilePlace place, TileShape full)
       : is_shared_(args.sums.rows > (kSharers - 1) * full.rows),
-        is_alone_(row == 0 && (args.upcoming != 0 || helps_alone())),
-        distance_(args.upcoming != 0 ? args.upcoming
-                                     : kPanels * args.bands * kBandQuads * kQuadBytes) {
+        is_alone_(place.row == 0 && (args.upcoming != 0 || helps_alone())) {
+    const int64_t panel_bytes = args.bands * kBandQuads * kQuadBytes;
+    const int64_t room = room_after(args, place.panel(kPanels - 1));
+    distance_ = std::min(args.upcoming != 0 ? args.upcoming : kPanels * panel_bytes, room);
     if (is_shared_) {
-      distance_ += row / full.rows % kSharers * kShare * kQuadBytes;
+      distance_ += place.row / full.rows % kSharers * kShare * kQuadBytes;
     } else if (args.upcoming == 0 && prefers_near_prefetch()) {
       distance_ = kJustAhead;
     } else if (args.upcoming == 0 && kPanels == 1) {
-      distance_ = kFarEnough;
+      distance_ = std::min(kFarEnough, room);
     }
   }
 
@@ -171,7 +177,7 @@ struct QuadSums {
     constexpr int kUnrolled = std::max(kChains, kVectors > 8 && kLanes < 16 ? 1 : 4);
     Accumulators<U32, kRows, kPanels> chains[kChains];
     Int8Operands<kRows, kPanels> tile(args, place);
-    const Lookahead<kRows, kPanels> lookahead(args, place.row, kShape);
+    const Lookahead<kRows, kPanels> lookahead(args, place, kShape);
     tile.template advance<Level>(args.k.begin / kQuad);
     for (int64_t bands = args.k.size() / kBandDepth; bands > 0; --bands) {
       lookahead.fetch_band(tile);

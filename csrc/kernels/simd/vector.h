@@ -55,7 +55,9 @@ FLP_INLINE void hide(Scalar& value) {
 // memory.
 enum class Into : int { kL2 = 2, kL1 = 3 };
 
-// The address may lie outside any buffer.
+// The address may lie outside any buffer. But if its page is unmapped or has never been touched,
+// the processor searches the page tables anew each time, which can make a tile five times as slow.
+// So tiles that pass over the same weights again and again do not fetch beyond their end.
 template <Into kCache = Into::kL1>
 FLP_INLINE void prefetch(const void* base, int64_t offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
