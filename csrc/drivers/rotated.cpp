@@ -47,7 +47,7 @@ class Operands {
     if (expanded_ == nullptr) return args;
     const int64_t bytes = ceil_div(columns.size(), kPanelWidth) * weight_.panel_bytes();
     kernels_.expand_codes(args.weights, bytes, expanded_);
-    // So that the tiles fetch the next codes while they multiply.
+    // So that the tiles fetch the next codes while they multiply. They count from `expanded_`.
     const int64_t to_codes =
         reinterpret_cast<intptr_t>(args.weights) - reinterpret_cast<intptr_t>(expanded_);
     args.upcoming = to_codes + bytes;

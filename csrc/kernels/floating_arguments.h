@@ -30,7 +30,7 @@ struct PanelArgs {
   bool last;               // the final run ends with this call
   float* partials;         // laid out like `totals`
 
-  int64_t fetch_limit = INT64_MAX;  // from `weights` to the end of the whole weight, in bytes
+  int64_t fetch_limit = INT64_MAX;  // from `weights` to where prefetching should stop, in bytes
   bool fetches_next_panels;         // the kernel decides this itself
 };
 

@@ -76,7 +76,7 @@ struct Int8Args {
   int64_t spill;
   int64_t
       upcoming;  // from `weights` to what is needed next, in bytes, unless that is the next panel
-  int64_t fetch_limit;  // from `weights` to the end of the whole weight, in bytes
+  int64_t fetch_limit;  // from `weights` to where prefetching should stop, in bytes
   Sheet<uint32_t> sums;
 };
 

@@ -10,10 +10,13 @@ namespace {
 
 // On some CPUs torch's product rounds differently for other strides or addresses. Without this
 // copy, checkpointing would change a model's gradients: it turns attention's cache off, and so
-// changes the strides of the keys and values. A matrix that `expand` has repeated is copied once.
+// changes the strides of the keys and values.
 Tensor plain_copy(const Tensor& matrices) {
+  // A matrix that `expand` has repeated is copied once, which saves memory but may round otherwise.
+  // A second derivative needs each repeat by itself.
+  const bool is_recorded = at::GradMode::is_enabled();
   Tensor distinct = matrices;
-  for (int64_t dim = 0; dim < matrices.dim() - 2; ++dim) {
+  for (int64_t dim = 0; dim < matrices.dim() - 2 && !is_recorded; ++dim) {
     if (matrices.sym_stride(dim) == 0) distinct = distinct.slice(dim, 0, 1);
   }
   return distinct.clone(at::MemoryFormat::Contiguous).expand_symint(matrices.sym_sizes());

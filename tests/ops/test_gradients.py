@@ -75,6 +75,18 @@ def test_an_emulated_products_gradient_is_the_same_in_any_layout(op, m, k, n, mo
     torch.testing.assert_close(gradients(*map(moved, given)), gradients(*given), rtol=0, atol=0)
 
 
+def test_a_second_derivative_reaches_each_repeat_of_an_expanded_operand():
+    a = torch.randn(3, 2, 4, requires_grad=True)
+    b = torch.randn(4, 5, requires_grad=True).expand(3, -1, -1)
+    grad = torch.randn(2, 5, requires_grad=True).expand(3, -1, -1)
+
+    def second(multiply):
+        (first,) = torch.autograd.grad(multiply(a, b), a, grad, create_graph=True)
+        return torch.autograd.grad(first, [b, grad], a.detach())
+
+    torch.testing.assert_close(second(ops.fp16_matmul), second(torch.matmul))
+
+
 def test_an_expanded_operand_is_copied_once():
     a, b = torch.randn(50, 1, 64, requires_grad=True), torch.randn(64, 64)
     y = ops.fp16_matmul(a, b.expand(50, -1, -1))

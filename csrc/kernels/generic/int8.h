@@ -81,7 +81,7 @@ class Lookahead {
     if (is_shared_) {
       distance_ += place.row / full.rows % kSharers * kShare * kQuadBytes;
     } else if (args.upcoming == 0 && prefers_near_prefetch()) {
-      distance_ = kJustAhead;
+      distance_ = kJustAhead;  // only the first tile fetches, so it overshoots by just a few lines
     } else if (args.upcoming == 0 && kPanels == 1) {
       distance_ = std::min(kFarEnough, room);
     }

@@ -97,8 +97,10 @@ class AmxSweep {
     const bool is_expanded = product_.upcoming != 0;
     ahead_ = panel * panel_bytes_ + (is_expanded ? product_.upcoming : kPanels * panel_bytes_);
     lines_each_step_ = ceil_div((is_expanded ? 1 : 2) * step_depth_ / kQuad, ceil_div(strips_, 2));
-    const int64_t fetched_bytes = ceil_div(strips_, 2) * steps_ * lines_each_step_ * kQuadBytes;
-    ahead_ = std::min(ahead_, product_.fetch_limit - fetched_bytes);
+    // Near the end of the weight, there are fewer lines left to fetch.
+    const int64_t lines_left = std::max<int64_t>(product_.fetch_limit - ahead_, 0) / kQuadBytes;
+    const int64_t all_steps = std::max<int64_t>(ceil_div(strips_, 2) * steps_, 1);
+    lines_each_step_ = std::min(lines_each_step_, lines_left / all_steps);
     for (int64_t strip = 0; strip + 2 <= strips_; strip += 2) tile<2, kPanels>(strip, panel);
     if (strips_ % 2 == 1) tile<1, kPanels>(strips_ - 1, panel);
   }
