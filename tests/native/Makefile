@@ -24,6 +24,8 @@ ifneq ($(findstring FAKELOWP_EMULATE_VNNI,$(FLAGS)),)
 $(addprefix $(OUT)/csrc/kernels/x86/,amx.o avx512.o avx_vnni.o): \
 	COMMON += -mavx2 -mfma -mf16c -Wno-ignored-attributes \
 	-include tests/native/emulated_vnni.h
+# This set has no VNNI to emulate, and is not run here, so it is compiled for the real instructions.
+$(OUT)/csrc/kernels/x86/avx512bw.o: COMMON += -UFAKELOWP_EMULATE_VNNI
 endif
 ifneq ($(findstring FAKELOWP_SANITIZING,$(FLAGS)),)
 $(OUT)/csrc/kernels/x86/amx.o: COMMON += -include tests/native/emulated_amx.h
