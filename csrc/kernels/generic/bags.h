@@ -59,9 +59,8 @@ FLP_INLINE void pool_columns(const BagArgs& args, int64_t first, int64_t width) 
   for (int64_t entry = args.entries.begin; entry < args.entries.end; ++entry) {
     if (first == 0) {
       const uint8_t* upcoming = rows + args.indices[std::min(entry + ahead, last)] * row_bytes;
-      prefetch(upcoming, 0);
-      for (int64_t byte = 64; byte < row_bytes - 1; byte += 64) prefetch(upcoming, byte);
-      prefetch(upcoming, row_bytes - 1);
+      for (int64_t byte = 0; byte < row_bytes - 1; byte += 64) prefetch<Into::kL2>(upcoming, byte);
+      prefetch<Into::kL2>(upcoming, row_bytes - 1);
     }
     if (args.indices[entry] == args.padding) continue;
     ++count;
