@@ -1,6 +1,7 @@
 // The dense int8 driver. A task quantizes a slab of rows once, which then stays in L2 while the
 // weights stream past it, a few panels at a time. Those panels meet the slab one sheet of rows
 // after another, and each sheet's sums are stored while they are still in L1.
+#include "base/cpu_features.h"
 #include "drivers/integer_results.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
@@ -64,12 +65,7 @@ class Int8Task {
   // Panels are counted across groups.
   void run(Range rows, Range panels) {
     if (x_.load(rows) && has_outliers()) transpose_for_outliers(rows.size());
-    // When K is cut into runs, narrow sheets keep the weights in the order that prefetching
-    // expects.
-    const TileShape tile = kernels_.multiply_bands.tuning.tile;
-    const int64_t width = !wide_ || rows.size() == 1 ? sheet_panels_
-                          : rows.size() < tile.rows  ? 1
-                                                     : tile.panels;
+    const int64_t width = sheet_width(rows.size());
     const int64_t per_group = weight_.group_panels;
     for (int64_t group = panels.begin / per_group; group * per_group < panels.end; ++group) {
       const Range in_group = panels.clipped_to({group * per_group, (group + 1) * per_group});
@@ -81,6 +77,14 @@ class Int8Task {
 
  private:
   bool has_outliers() const { return weight_.fields.outlier_count > 0; }
+
+  // In panels. When K is cut into runs, each run passes over the whole sheet. So only a narrow
+  // sheet keeps the weights in the order that prefetching expects.
+  int64_t sheet_width(int64_t rows) const {
+    if (!wide_ || (rows == 1 && !reads_one_stream_best())) return sheet_panels_;
+    const TileShape tile = kernels_.multiply_bands.tuning.tile;
+    return rows < tile.rows ? 1 : tile.panels;
+  }
 
   void run_panels(Range rows, int64_t group, Range panels) {
     const int64_t group_start = group * weight_.group_outputs;
