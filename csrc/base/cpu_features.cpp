@@ -46,6 +46,14 @@ bool system_grants_matrices() {
 #endif
 }
 
+bool is_amd_with_avx512() { return cpuid(0).ebx == signature_AMD_ebx && cpu_has_avx512(); }
+
+// The sum of the base and the extended family.
+uint32_t family() {
+  const uint32_t signature = cpuid(1).eax;
+  return (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+}
+
 }  // namespace
 
 bool cpu_has_avx2() {
@@ -83,8 +91,14 @@ bool cpu_is_intel() {
   return kIsIntel;
 }
 
+bool cpu_is_zen_4() {
+  // Zen 3 is of the same family, but has no AVX-512.
+  static const bool kIsZen4 = is_amd_with_avx512() && family() == 0x19;
+  return kIsZen4;
+}
+
 bool reads_one_stream_best() {
-  static const bool kIsRecentAmd = cpuid(0).ebx == signature_AMD_ebx && cpu_has_avx512();
+  static const bool kIsRecentAmd = is_amd_with_avx512();
   return kIsRecentAmd;
 }
 
@@ -126,5 +140,6 @@ bool fakelowp::cpu_has_neon_dot() {
 
 #if !defined(__x86_64__)
 bool fakelowp::cpu_is_intel() { return false; }
+bool fakelowp::cpu_is_zen_4() { return false; }
 bool fakelowp::reads_one_stream_best() { return false; }
 #endif

@@ -11,10 +11,11 @@ bool cpu_has_amx();  // its int8 products; Linux is asked for them on the first 
 bool cpu_has_neon_dot();
 bool cpu_has_neon_i8mm();
 
-// These two choose only how weights are fetched.
+// These three choose only how weights are fetched.
 bool cpu_is_intel();
-// Whether a core does best to read its weights in order. Zen 5 does. Zen 3 and Ice Lake read 1.4
-// and 1.3 times as fast from several places at once.
+bool cpu_is_zen_4();
+// Whether a core does best to read its weights in order. Zen 4 and 5 do. Zen 3 and Ice Lake read
+// 1.4 and 1.3 times as fast from several places at once.
 bool reads_one_stream_best();
 
 }  // namespace fakelowp

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "base/cpu_features.h"
 #include "format/int8.h"
 #include "kernels/generic/sweep.h"
 #include "kernels/integer_arguments.h"
@@ -73,14 +74,13 @@ template <int kRows, int kPanels>
 class Lookahead {
  public:
   FLP_INLINE Lookahead(const Int8Args& args, TilePlace place, TileShape full)
-      : is_shared_(args.sums.rows > (kSharers - 1) * full.rows),
-        is_alone_(place.row == 0 && (args.upcoming != 0 || helps_alone())) {
+      : plan_(choose_plan(args, place, full)) {
     const int64_t panel_bytes = args.bands * kBandQuads * kQuadBytes;
     const int64_t room = room_after(args, place.panel(kPanels - 1));
     distance_ = std::min(args.upcoming != 0 ? args.upcoming : kPanels * panel_bytes, room);
-    if (is_shared_) {
+    if (plan_ == Plan::kShared) {
       distance_ += place.row / full.rows % kSharers * kShare * kQuadBytes;
-    } else if (args.upcoming == 0 && prefers_near_prefetch()) {
+    } else if (plan_ == Plan::kNear) {
       distance_ = kJustAhead;  // only the first tile fetches, so it overshoots by just a few lines
     } else if (args.upcoming == 0 && kPanels == 1) {
       distance_ = std::min(kFarEnough, room);
@@ -88,33 +88,38 @@ class Lookahead {
   }
 
   FLP_INLINE void fetch_band(const Int8Operands<kRows, kPanels>& tile) const {
-    if (is_shared_) {
-      fetch<kShare, Into::kL2>(tile);
-    } else if (is_alone_) {
-      fetch<kBandQuads, prefers_near_prefetch() ? Into::kL1 : Into::kL2>(tile);
+    switch (plan_) {
+      case Plan::kNone: return;
+      case Plan::kShared: return fetch<kShare, Into::kL2>(tile);
+      case Plan::kNear: return fetch<kBandQuads, Into::kL1>(tile);
+      case Plan::kFar: return fetch<kBandQuads, Into::kL2>(tile);
     }
   }
 
  private:
+  enum class Plan : uint8_t { kNone, kShared, kNear, kFar };
+
   static constexpr int kSharers = 4;
   static constexpr int kShare = kBandQuads / kSharers;
 
-  FLP_INLINE static bool helps_alone() {
-    if (prefers_near_prefetch()) return kRows == 1 || kPanels < kMostTilePanels;
-    return kRows > 1;
+  FLP_INLINE static Plan choose_plan(const Int8Args& args, TilePlace place, TileShape full) {
+    if (args.sums.rows > (kSharers - 1) * full.rows) return Plan::kShared;
+    if (place.row != 0) return Plan::kNone;
+    if (args.upcoming != 0) return Plan::kFar;
+    if (prefers_near_prefetch() && kRows > 1 && kPanels >= kMostTilePanels) return Plan::kNone;
+    // Zen 4 has the set of Zen 5, but reads memory as Zen 3 does.
+    if (prefers_near_prefetch() && !cpu_is_zen_4()) return Plan::kNear;
+    return kRows > 1 ? Plan::kFar : Plan::kNone;
   }
 
   template <int kLines, Into kCache>
   FLP_INLINE void fetch(const Int8Operands<kRows, kPanels>& tile) const {
     FLP_UNROLL for (int p = 0; p < kPanels; ++p) {
-      FLP_UNROLL for (int line = 0; line < kLines; ++line) {
-        prefetch<kCache>(tile.weights[p], distance_ + line * kQuadBytes);
-      }
+      prefetch<kCache, kLines>(tile.weights[p], distance_);
     }
   }
 
-  bool is_shared_;
-  bool is_alone_;
+  Plan plan_;
   int64_t distance_;
 };
 

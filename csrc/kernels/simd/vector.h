@@ -58,11 +58,15 @@ enum class Into : int { kL2 = 2, kL1 = 3 };
 // The address may lie outside any buffer. But if its page is unmapped or has never been touched,
 // the processor searches the page tables anew each time, which can make a tile five times as slow.
 // So tiles that pass over the same weights again and again do not fetch beyond their end.
-template <Into kCache = Into::kL1>
+template <Into kCache = Into::kL1, int kLines = 1>
 FLP_INLINE void prefetch(const void* base, int64_t offset) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
-                     static_cast<int>(kCache));
+  uintptr_t first = reinterpret_cast<uintptr_t>(base) + offset;
+  if constexpr (kLines > 1) hide(first);  // or GCC keeps an offset for each line, on the stack
+  FLP_UNROLL for (uintptr_t line = 0; line < kLines; ++line) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(first + 64 * line), 0,
+                       static_cast<int>(kCache));
+  }
 }
 
 // Stores at most `count` lanes.
