@@ -8,7 +8,7 @@ import copy
 from functools import partial
 
 import torch
-from benchmark.timing import time_in_turns
+from benchmark.timing import time_in_turns, use_threads
 from evaluation import read_sst2
 
 import torch_fakelowp as flp
@@ -44,6 +44,7 @@ def main() -> None:
             versions[f"{sparsity:.0%} zeros, {method}"] = flp.convert(pruned, flp.SparseConfig())
 
     scored, tokens = batches(range(SCORED)), torch.randint(1000, 2000, (1, 128))
+    use_threads(1)
     seconds = time_in_turns(
         {name: partial(version, tokens) for name, version in versions.items()}, 3
     )

@@ -38,6 +38,7 @@ MODELS = {
     "ViT-base": ("google/vit-base-patch16-224", [(1, 197), (8, 197)]),
 }
 _CALIBRATION_SAMPLES = 32
+_SETS_WITHOUT_VNNI = ("avx2", "avx512bw")
 
 
 class _LastHiddenState(nn.Module):
@@ -75,8 +76,12 @@ def _export(model: nn.Module, example: Tensor, path: Path) -> None:
 def _for_openvino(model: nn.Module, samples: list[Tensor], path: Path) -> None:
     """Converting from PyTorch keeps attention as one operator."""
     converted = openvino.convert_model(model, example_input=samples[0])
-    data = nncf.Dataset([sample.numpy() for sample in samples])
-    quantized = nncf.quantize(converted, data, model_type=nncf.ModelType.TRANSFORMER)
+    if flp.isa() == "avx2":
+        # There its int8 products are slower than its float ones, so only the weights are int8.
+        quantized = nncf.compress_weights(converted)
+    else:
+        data = nncf.Dataset([sample.numpy() for sample in samples])
+        quantized = nncf.quantize(converted, data, model_type=nncf.ModelType.TRANSFORMER)
     openvino.save_model(quantized, path, compress_to_fp16=False)
 
 
@@ -86,7 +91,11 @@ def _for_ort(exported: Path, config: Any, path: Path) -> None:
     fused = optimize_model(str(exported), config.model_type, opt_level=1, **sizes).model
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     operators = ["MatMul", "Attention"]
-    quantize_dynamic(fused, path, operators, per_channel=True, extra_options=options)
+    # Without VNNI its sums saturate and ruin BERT, unless the weights have only seven bits.
+    saturates = flp.isa() in _SETS_WITHOUT_VNNI
+    quantize_dynamic(
+        fused, path, operators, per_channel=True, reduce_range=saturates, extra_options=options
+    )
 
 
 def _run_ort(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
@@ -98,12 +107,12 @@ def _run_ort(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
 
 
 def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result]:
-    """The peers' files are made once, and kept in ``folder``."""
+    """The peers' files are made once for each kernel set, and kept in ``folder``."""
     name, shapes = MODELS[label]
     model = _LastHiddenState(AutoModel.from_pretrained(name, add_pooling_layer=False)).eval()
     sample = _sample_patches if label.startswith("ViT") else _text_sampler(name)
     exported, ort_file, openvino_file = (
-        folder / f"{label}{end}" for end in (".onnx", "-int8.onnx", "-int8.xml")
+        folder / f"{label}-{flp.isa()}{end}" for end in (".onnx", "-int8.onnx", "-int8.xml")
     )
     if not (ort_file.exists() and openvino_file.exists()):
         torch.manual_seed(0)
