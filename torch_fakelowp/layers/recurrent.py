@@ -38,6 +38,19 @@ def _checked_state(name: str, state: Tensor | None, shape: list[int], like: Tens
     return state
 
 
+def _both_states(states: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None, Tensor | None]:
+    if states is None:
+        return None, None
+    if len(states) != 2:
+        raise ValueError("an LSTM takes its states as a pair, (hidden, cell)")
+    return states[0], states[1]
+
+
+def _check_width(x: Tensor, input_size: int) -> None:
+    if x.size(-1) != input_size:
+        raise RuntimeError(f"the input has {x.size(-1)} features, but input_size is {input_size}")
+
+
 class RecurrentHost(nn.Module):
     _original_type: ClassVar[type[nn.Module]]
 
@@ -102,6 +115,7 @@ class _Stack(RecurrentHost):
     def _states(
         self: Any, x: Tensor, batch: list[int], hidden: Tensor | None, memory: Tensor | None
     ) -> tuple[Tensor, Tensor]:
+        _check_width(x, self.input_size)
         start = [self.num_layers * (2 if self.bidirectional else 1)] + batch  # noqa: RUF005
         width = self.proj_size if self.proj_size > 0 else self.hidden_size
         units = self.hidden_size if self.mode == "LSTM" else 0
@@ -156,10 +170,7 @@ class LSTM(_Stack, nn.LSTM):
         pass
 
     def forward(self, input, hx=None):
-        hidden: Tensor | None = None
-        memory: Tensor | None = None
-        if hx is not None:
-            hidden, memory = hx
+        hidden, memory = _both_states(hx)
         if isinstance(input, PackedSequence):
             y, last, remembered = self._on_packed(input, hidden, memory)
         else:
@@ -215,6 +226,7 @@ class _Cell(RecurrentHost, Recurrence):
     ) -> tuple[Tensor, Tensor]:
         if x.dim() not in [1, 2]:
             raise ValueError(f"the input has shape {list(x.shape)}, expected 1 or 2 dimensions")
+        _check_width(x, self.input_size)
         batch, units = list(x.shape[:-1]), self.hidden_size if self.cell == "lstm" else 0
         first = _checked_state("hidden", hidden, batch + [self.hidden_size], x)  # noqa: RUF005
         remembered = _checked_state("cell", memory, batch + [units], x)  # noqa: RUF005
@@ -230,7 +242,8 @@ class LSTMCell(_Cell, nn.LSTMCell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        return self._once(input, None, None) if hx is None else self._once(input, hx[0], hx[1])
+        hidden, memory = _both_states(hx)
+        return self._once(input, hidden, memory)
 
 
 class _OneStateCell(_Cell):
