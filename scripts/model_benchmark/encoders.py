@@ -38,7 +38,8 @@ MODELS = {
     "ViT-base": ("google/vit-base-patch16-224", [(1, 197), (8, 197)]),
 }
 _CALIBRATION_SAMPLES = 32
-_SETS_WITHOUT_VNNI = ("avx2", "avx512bw")
+_CPU_HAS = torch.cpu.get_capabilities().get
+_LACKS_VNNI = bool(_CPU_HAS("avx2")) and not (_CPU_HAS("avx_vnni") or _CPU_HAS("avx512_vnni"))
 
 
 class _LastHiddenState(nn.Module):
@@ -76,8 +77,8 @@ def _export(model: nn.Module, example: Tensor, path: Path) -> None:
 def _for_openvino(model: nn.Module, samples: list[Tensor], path: Path) -> None:
     """Converting from PyTorch keeps attention as one operator."""
     converted = openvino.convert_model(model, example_input=samples[0])
-    if flp.isa() == "avx2":
-        # There its int8 products are slower than its float ones, so only the weights are int8.
+    if _LACKS_VNNI and not _CPU_HAS("avx512_bw"):
+        # With AVX2 alone its int8 products are slower than float ones, so only weights are int8.
         quantized = nncf.compress_weights(converted)
     else:
         data = nncf.Dataset([sample.numpy() for sample in samples])
@@ -92,9 +93,8 @@ def _for_ort(exported: Path, config: Any, path: Path) -> None:
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     operators = ["MatMul", "Attention"]
     # Without VNNI its sums saturate and ruin BERT, unless the weights have only seven bits.
-    saturates = flp.isa() in _SETS_WITHOUT_VNNI
     quantize_dynamic(
-        fused, path, operators, per_channel=True, reduce_range=saturates, extra_options=options
+        fused, path, operators, per_channel=True, reduce_range=_LACKS_VNNI, extra_options=options
     )
 
 
@@ -107,18 +107,17 @@ def _run_ort(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
 
 
 def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result]:
-    """The peers' files are made once for each kernel set, and kept in ``folder``."""
+    """The peers' files are made anew in ``folder``, since their settings depend on the CPU."""
     name, shapes = MODELS[label]
     model = _LastHiddenState(AutoModel.from_pretrained(name, add_pooling_layer=False)).eval()
     sample = _sample_patches if label.startswith("ViT") else _text_sampler(name)
     exported, ort_file, openvino_file = (
-        folder / f"{label}-{flp.isa()}{end}" for end in (".onnx", "-int8.onnx", "-int8.xml")
+        folder / f"{label}{end}" for end in (".onnx", "-int8.onnx", "-int8.xml")
     )
-    if not (ort_file.exists() and openvino_file.exists()):
-        torch.manual_seed(0)
-        _export(model, sample(2, 24), exported)
-        _for_ort(exported, model.model.config, ort_file)
-        _for_openvino(model, [sample(1, 128) for _ in range(_CALIBRATION_SAMPLES)], openvino_file)
+    torch.manual_seed(0)
+    _export(model, sample(2, 24), exported)
+    _for_ort(exported, model.model.config, ort_file)
+    _for_openvino(model, [sample(1, 128) for _ in range(_CALIBRATION_SAMPLES)], openvino_file)
     in_torch = {FLOAT: model, DYNAMIC: dynamically_quantized(model), OURS: flp.optimize(model)}
     torch.manual_seed(1)
     for batch, length in shapes:
