@@ -107,7 +107,7 @@ class Lookahead {
     if (place.row != 0) return Plan::kNone;
     if (args.upcoming != 0) return Plan::kFar;
     if (prefers_near_prefetch() && kRows > 1 && kPanels >= kMostTilePanels) return Plan::kNone;
-    // Zen 4 has the set of Zen 5, but reads memory as Zen 3 does.
+    // Zen 4 shares its set with Zen 5, but these prefetches into L1 slow it, as they do Zen 3.
     if (prefers_near_prefetch() && !cpu_is_zen_4()) return Plan::kNear;
     return kRows > 1 ? Plan::kFar : Plan::kNone;
   }

@@ -74,7 +74,7 @@ FLP_INLINE U32 move_byte(U32 lanes, ByteMove move);
 inline U32 look_up(U32 table, U32 indices);
 
 // Whether weights that are read once should be prefetched just ahead, into L1. That helps on Zen 5
-// and Ice Lake. On Zen 3 and 4 it slows a read from memory.
+// and Ice Lake. On Zen 3 it slows a read from memory, and on Zen 4 one of int8 weights.
 constexpr bool prefers_near_prefetch();
 
 // Changes nothing, but keeps the compiler from moving or regrouping the work that made `value`.
