@@ -196,10 +196,10 @@ def test_bad_input_names_its_cause():
     )
     assert "at least one step" in error_of(converted, x[:0])
     cell, wide = flp.convert(nn.LSTMCell(4, 6), kinds="all"), torch.ones(2, 5)
-    for layer, given in (converted, wide), (converted, pack_sequence([wide])), (cell, wide):
-        assert "5 features, but input_size is 4" in error_of(layer, given)
-    for layer, given in (converted, x), (cell, x[0]):
-        assert "as a pair" in error_of(layer, given, states[0])
+    for layer, inputs in (converted, wide), (converted, pack_sequence([wide])), (cell, wide):
+        assert "5 features, but input_size is 4" in error_of(layer, inputs)
+    for layer, inputs in (converted, x), (cell, x[0]):
+        assert "as a pair" in error_of(layer, inputs, states[0])
     assert tree_leaves(converted(x[:, :0]))[0].shape == (3, 0, 6)
 
 
