@@ -59,19 +59,22 @@ def exact_noise(shape, seed):
     return torch.randint(-1000, 1000, (2, *shape), generator=generator).sum(0) / 1024
 
 
-def tiny(family, **options):
+@torch.no_grad()
+def with_exact_weights(model):
     """In eval mode, with biases and norms that matter."""
-    if family == "torch":
-        model = torch_encoder(**options)
-    else:
-        transformers = pytest.importorskip("transformers")
-        model_type = getattr(transformers, TRANSFORMERS[family][0])
-        model = model_type(model_type.config_class(**TRANSFORMERS[family][1] | options))
-    with torch.no_grad():
-        for seed, (name, parameter) in enumerate(model.named_parameters()):
-            is_gain = parameter.dim() == 1 and name.endswith("weight")
-            parameter.copy_(exact_noise(parameter.shape, seed) / 8 + is_gain)
+    for seed, (name, parameter) in enumerate(model.named_parameters()):
+        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        parameter.copy_(exact_noise(parameter.shape, seed) / 8 + is_gain)
     return model.eval()
+
+
+def tiny(family, **options):
+    if family == "torch":
+        return with_exact_weights(torch_encoder(**options))
+    transformers = pytest.importorskip("transformers")
+    model_type = getattr(transformers, TRANSFORMERS[family][0])
+    config = model_type.config_class(**TRANSFORMERS[family][1] | options)
+    return with_exact_weights(model_type(config))
 
 
 def inputs_for(family, batch=2, length=9):

@@ -101,9 +101,11 @@ def pickled_model(converted_chain):
     return nn.ModuleDict(parts).eval()
 
 
-def export_without_source_paths(model, x, path):
-    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
-    for node in program.graph.nodes:
+def export_without_source_paths(model, x, path, any_batch=True):
+    shapes = [{0: torch.export.Dim("rows")}] if any_batch else None
+    program = torch.export.export(model, (x,), dynamic_shapes=shapes)
+    graphs = (module.graph for module in program.graph_module.modules())
+    for node in (node for graph in graphs for node in graph.nodes):
         node.meta.pop("stack_trace", None)
         node.meta.pop("from_node", None)
     torch.export.save(program, path)
