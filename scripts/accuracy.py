@@ -1,4 +1,4 @@
-"""Measures how far conversion moves four pretrained models from float32.
+"""Measures how far conversion moves five pretrained models from float32.
 
 MiniLM: cosine between mean-pooled embeddings of the first 100 SST-2 dev sentences. The others read
 1,024 tokens of prose in windows of --context tokens. BERT: the relative error of the last hidden
@@ -22,7 +22,11 @@ from torch_fakelowp.display.tables import format_table
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
-LANGUAGE_MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+LANGUAGE_MODELS = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "Pythia-70M": "EleutherAI/pythia-70m",
+}
 VERSIONS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "optimize": flp.optimize,
     "rotated": partial(flp.convert, config=flp.Int8Config(rotate=True)),
@@ -54,7 +58,7 @@ def main() -> None:
         error = make(model)(tokens).last_hidden_state - expected
         rows[name].append(f"{error.norm() / expected.norm():.1%}")
 
-    for model_name in LANGUAGE_MODELS:
+    for model_name in LANGUAGE_MODELS.values():
         model, tokenizer = load_text_model(model_name)
         tokens = prose_tokens(tokenizer, context)
         expected = model(tokens).logits
@@ -62,8 +66,9 @@ def main() -> None:
             logits = make(model)(tokens).logits
             rows[name].append(f"{kl_divergence(expected, logits):.4f}")
 
-    header = ["int8", "MiniLM cosine, mean / min", "BERT error", "distilgpt2 KL", "SmolLM2-135M KL"]
-    print(format_table([header, *rows.values()], "<>>>>"))
+    header = ["int8", "MiniLM cosine, mean / min", "BERT error"]
+    header += [f"{name} KL" for name in LANGUAGE_MODELS]
+    print(format_table([header, *rows.values()], "<>>>>>"))
 
 
 if __name__ == "__main__":

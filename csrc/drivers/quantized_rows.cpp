@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "quant/centering.h"
+
 namespace fakelowp {
 namespace {
 
@@ -34,6 +36,7 @@ QuantizedRows::QuantizedRows(const IntegerKernels& kernels, const IntegerCall& c
       shifts_(scratch.take<int32_t>(shape.capacity)),
       scales_(scratch.take<float>(shape.capacity)),
       magnitudes_(scratch.take<float>(shape.capacity)),
+      projections_(scratch.take<float>(shape.capacity)),
       sums_(scratch.take<int64_t>(shape.groups * shape.capacity)) {}
 
 int64_t QuantizedRows::slice_bytes(RowForm form, int64_t inputs) {
@@ -110,12 +113,17 @@ void QuantizedRows::quantize_rows(Range rows, Prologue prologue) {
   const bool rotates = prologue.factors != nullptr;
   for (int64_t i = 0; i < rows.size() && rotates; ++i) {
     unrotated[i] = magnitude_of(extents[i]);
+    float& projection = projections_[rows.begin + i - loaded_.begin];
+    projection = 0;
     if (!extents[i].is_finite()) continue;
     float* staging = staging_ + i * count;
     const void* upcoming = call_.x.address(std::min(rows.end + i, call_.x.rows - 1), 0);
     extents[i] = kernels_.rotate_row(
         {x[i], count, unrotated[i].inverse, prologue.factors, staging, upcoming});
     x[i] = staging;
+    if (prologue.direction.bytes == nullptr) continue;
+    projection = remove_direction({staging, staging + count}, prologue.direction);
+    extents[i] = kernels_.measure_row(staging, count);
   }
   for (int64_t i = 0; i < rows.size(); ++i) {
     scales[i] = rotates ? rotated_scale_for(extents[i], unrotated[i])

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "base/unaligned.h"
 #include "drivers/integer_call.h"
 #include "drivers/pointwise.h"
 #include "drivers/row_scale.h"
@@ -57,8 +58,9 @@ class QuantizedRows {
   // What is done to a float row before it is quantized.
   struct Prologue {
     const Norm* norm;
-    const uint8_t* factors;  // to rotate it with
-    const ReadyRows* ready;  // if not null, x gives only their shape
+    const uint8_t* factors;           // to rotate it with
+    const ReadyRows* ready;           // if not null, x gives only their shape
+    UnalignedArray<float> direction;  // if present, it is taken out of the rotated row
   };
 
   // Returns false if it holds those rows already, rotated with the same factors.
@@ -77,6 +79,8 @@ class QuantizedRows {
   const int32_t* shifts() const { return shifts_; }
   const float* scales() const { return scales_; }
   const float* magnitudes() const { return magnitudes_; }
+  // Along the prologue's direction, over the magnitude.
+  const float* projections() const { return projections_; }
   // The sums of value + shift, if asked for.
   const int64_t* sums(int64_t group) const { return sums_ + group * shape_.capacity; }
 
@@ -102,6 +106,7 @@ class QuantizedRows {
   int32_t* shifts_;
   float* scales_;
   float* magnitudes_;
+  float* projections_;
   int64_t* sums_;
   Range loaded_;
   const uint8_t* loaded_factors_ = nullptr;

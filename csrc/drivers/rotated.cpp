@@ -3,6 +3,7 @@
 // the results themselves.
 #include "drivers/rotated.h"
 
+#include "base/wide_vectors.h"
 #include "drivers/integer_results.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
@@ -64,6 +65,21 @@ class Operands {
   uint8_t* expanded_;
 };
 
+// What a centered weight's common row adds to a sheet of results, in whole panels.
+Sheet<const float> common_products(const QuantizedRows& x, UnalignedArray<float> projections,
+                                   Sheet<float> sheet) {
+  on_wide_vectors([=, &x] {
+    for (int64_t row = 0; row < sheet.rows; ++row) {
+      const float projection = x.projections()[row];
+      const float magnitude = x.magnitudes()[row];
+      float* __restrict target = sheet.row(row);
+      for (int64_t n = 0; n < sheet.stride; ++n)
+        target[n] = projection * projections[n] * magnitude;
+    }
+  });
+  return {sheet.data, sheet.rows, sheet.columns, sheet.stride};
+}
+
 void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedProduct& product,
               Part part, bool is_split) {
   const RotatedWeight* weight = product.weight;
@@ -73,17 +89,24 @@ void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedPro
   const auto kernel = weight->is_int4 && !expands ? kernels.integer.multiply_codes : tiles.run;
   const int64_t tile_width = tiles.tuning.tile.panels_for(rows.size()) * kPanelWidth;
   const int64_t sheet_results =
-      product.epilogue.is_direct(outputs) ? kDirectResults : kSheetResults;
+      product.epilogue.is_direct(outputs) && !weight->is_centered ? kDirectResults : kSheetResults;
   const int64_t width = std::min(
       outputs.size(), expands ? tile_width : round_up(sheet_results / rows.size(), tile_width));
   const Operands operands(kernels.integer, x, *weight, expands ? width : 0);
   Scratch scratch;
   StoreStage stage(kernels.store, product.epilogue, rows.size(), width, scratch);
+  auto* common =
+      scratch.take<float>(weight->is_centered ? rows.size() * round_up(width, kPanelWidth) : 0);
   for (const Range columns : Pieces{outputs, width}) {
     Int8Args args = operands.for_columns(columns);
     args.sums = {.rows = rows.size(), .columns = columns.size()};
     const Scales scales{x.scales(), x.magnitudes(), weight->tables.scales.address(columns.begin)};
-    stage.run(rows, columns, [&](const StoreArgs& store) {
+    stage.run(rows, columns, [&](StoreArgs store) {
+      if (weight->is_centered) {
+        store.addend = common_products(
+            x, weight->projections.from(columns.begin),
+            {common, rows.size(), columns.size(), round_up(columns.size(), kPanelWidth)});
+      }
       kernel({args, x.shifts(), weight->tables.sums.address(columns.begin), scales, store});
     });
   }
@@ -158,6 +181,7 @@ void run_task(const KernelSet& kernels, const Input& input, QuantizedRows::Prolo
     const auto [slab, panels] = *part;
     for (const RotatedProduct& product : products) {
       prologue.factors = product.weight->factors.bytes;
+      prologue.direction = product.weight->direction;
       if (x.load(slab, prologue) && splits) {
         kernels.integer.split_rows(x.bytes(slab.size()), tile_rows, all.octet_square);
       }

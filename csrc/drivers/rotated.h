@@ -17,6 +17,7 @@ struct RotatedProduct {
 
 // Multiplies x, or its norm, by each weight. Weights with the same factors share one rotation and
 // quantization of it. A product may take an earlier one of the same shape as its gate.
+// A centered weight has to be the only one, with just a bias and a function in its epilogue.
 void rotated_linear(const Cpu& cpu, const Input& x, std::span<const RotatedProduct> products,
                     const Norm* norm = nullptr);
 

@@ -25,6 +25,7 @@ auto with_weight(Packed packed, const Visit& visit) {
     case PackedKind::kInt8: return visit(open_int8(packed));
     case PackedKind::kSparse: return visit(open_sparse(packed));
     case PackedKind::kRotated:
+    case PackedKind::kCentered:
     case PackedKind::kInt4: return visit(open_rotated(packed, kind));
     case PackedKind::kFp16:
     case PackedKind::kFloat:

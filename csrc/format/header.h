@@ -39,6 +39,7 @@ enum class PackedKind : uint32_t {
   kRotated = 6,
   kInt4 = 7,
   kTable = 8,
+  kCentered = 9,  // kRotated, with a common row kept apart
 };
 
 const char* name_of(PackedKind kind);

@@ -9,11 +9,14 @@
 // A convolution's row may be several *taps*, one for each pixel of a patch. Each tap is then padded
 // and rotated by itself, all with the same factors, so that a pixel is rotated once for all the
 // patches that it lies in.
+//
+// A *centered* weight also has the floats of quant/centering.h.
 #pragma once
 
 #include "base/matrix.h"
 #include "format/header.h"
 #include "format/output_tables.h"
+#include "quant/centering.h"
 #include "runtime/threads.h"
 
 namespace fakelowp {
@@ -45,17 +48,24 @@ struct RotatedWeight {
 
   RotatedFields fields;
   bool is_int4;
+  bool is_centered;
   int64_t outputs;
   int64_t inputs;
   int64_t taps;
   int64_t depth;  // `inputs`, with each tap padded to whole runs
   OutputTables tables;
+  // These four are absent unless it is centered.
+  UnalignedArray<float> projections;  // with a panel of slack, as the tables have
+  UnalignedArray<float> coefficients;
+  UnalignedArray<float> direction;
+  UnalignedArray<float> common_row;
   UnalignedArray<float> factors;
   UnalignedArray<int8_t> values;
   int64_t size;
 };
 
-// `kind` is kRotated or kInt4. Without it, either will do.
+// `kind` is kRotated, kCentered or kInt4. Without it, any but kCentered will do, since that needs a
+// rotation of the input to itself and a plain epilogue.
 RotatedWeight open_rotated(Packed packed, PackedKind kind);
 RotatedWeight open_rotated(Packed packed);
 
@@ -64,5 +74,7 @@ RotatedWeight open_rotated(Packed packed);
 void pack_rotated(const Threads& threads, PackedKind kind, int64_t inputs,
                   std::span<const float> factors, const QuantizedWeight& integers,
                   const Allocator& allocator);
+void pack_centered(const Threads& threads, int64_t inputs, std::span<const float> factors,
+                   const CenteredWeight& weight, const Allocator& allocator);
 
 }  // namespace fakelowp

@@ -91,8 +91,10 @@ Tensor conv_block(const Tensor& x, const Tensor& packed, const OptionalTensor& b
   return named("conv_block", [&] {
     const Packed bytes = view_packed(packed);
     const PackedKind kind = read_header(bytes).kind;
-    require(kind == PackedKind::kFloat || kind == PackedKind::kRotated, "packed comes from ",
-            name_of(kind), "_pack, expected one from float_pack or rotated_int8_pack");
+    require(
+        kind == PackedKind::kFloat || kind == PackedKind::kRotated || kind == PackedKind::kCentered,
+        "packed comes from ", name_of(kind),
+        "_pack, expected one from float_pack or rotated_int8_pack");
     const AnyProduct weight = open_product(bytes, {});
     Epilogue epilogue{.bias = view_bias(bias, weight.outputs),
                       .function = function ? function_named(*function) : Function::kIdentity,

@@ -7,6 +7,7 @@
 #include "ops/straight_through.h"
 #include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
+#include "quant/centering.h"
 #include "quant/int4.h"
 #include "quant/rotation.h"
 
@@ -55,15 +56,30 @@ Tensor rows_of_taps(const Tensor& weight, int64_t taps) {
   return weight.reshape({weight.size(0) * taps, inputs / taps});
 }
 
-Tensor rotated_int8_pack(const Tensor& weight, const OptionalTensor& given, int64_t taps) {
+// Absent unless `previous` is a centered weight with this many inputs.
+UnalignedArray<float> direction_in(const OptionalTensor& previous, int64_t inputs) {
+  if (!previous) return {};
+  const Packed packed = view_packed(*previous);
+  const Header header = read_header(packed);
+  if (header.kind != PackedKind::kCentered || header.inputs != inputs) return {};
+  return open_rotated(packed, header.kind).direction;
+}
+
+Tensor rotated_int8_pack(const Tensor& weight, const OptionalTensor& given, int64_t taps,
+                         const OptionalTensor& previous, bool center) {
   return named("rotated_int8_pack", [&] {
     const Threads threads = torch_threads();
     const Input values = checked_weight(weight);
     const Tensor by_tap = rows_of_taps(weight, taps);
     const auto factors = given ? checked_factors(*given, by_tap.size(1))
                                : factors_for(threads, view_matrix(by_tap, values.dtype));
-    const QuantizedWeight integers = quantize_rotated(threads, values, factors, taps);
+    const auto centered =
+        center && taps == 1
+            ? quantize_centered(threads, values, factors, direction_in(previous, values.columns))
+            : std::nullopt;
     return pack_into_tensor([&](const Allocator& allocator) {
+      if (centered) return pack_centered(threads, values.columns, factors, *centered, allocator);
+      const QuantizedWeight integers = quantize_rotated(threads, values, factors, taps);
       pack_rotated(threads, PackedKind::kRotated, values.columns, factors, integers, allocator);
     });
   });
@@ -93,7 +109,10 @@ Tensor int4_pack(const Tensor& weight, const OptionalTensor& given, const Option
 template <PackedKind kKind>
 Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, bool relu) {
   return named(kKind == PackedKind::kInt4 ? "int4_linear" : "rotated_int8_linear", [&] {
-    const RotatedWeight weight = open_rotated(view_packed(packed), kKind);
+    const Packed bytes = view_packed(packed);
+    const bool is_centered =
+        kKind == PackedKind::kRotated && read_header(bytes).kind == PackedKind::kCentered;
+    const RotatedWeight weight = open_rotated(bytes, is_centered ? PackedKind::kCentered : kKind);
     const auto tensors = LinearTensors::floating(x, weight.inputs, weight.outputs);
     const RotatedProduct product{&weight, tensors.epilogue(bias, function_for(relu))};
     rotated_linear(current_cpu(), tensors.x, {&product, 1});
@@ -106,7 +125,9 @@ Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<rotated_int8_factors>(library, "rotated_int8_factors(Tensor weight) -> Tensor");
   define_pack<rotated_int8_pack>(
-      library, "rotated_int8_pack(Tensor weight, Tensor? factors=None, int taps=1) -> Tensor");
+      library,
+      "rotated_int8_pack(Tensor weight, Tensor? factors=None, int taps=1, "
+      "Tensor? previous=None, *, bool center=False) -> Tensor");
   define_linear<linear<PackedKind::kRotated>>(library,
                                               "rotated_int8_linear(Tensor x, Tensor packed, "
                                               "Tensor? bias=None, *, bool relu=False) -> Tensor");

@@ -12,6 +12,7 @@ AnyProduct open_product(Packed packed, const SchemeOptions& options) {
     }
     case PackedKind::kSparse: return sparse_product(open_sparse(packed));
     case PackedKind::kRotated:
+    case PackedKind::kCentered:
     case PackedKind::kInt4: return rotated_product(open_rotated(packed));
     case PackedKind::kFloat: return float_product(open_panels(packed, kind));
     case PackedKind::kFp16: {

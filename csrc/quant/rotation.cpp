@@ -76,12 +76,17 @@ std::vector<double> row_dampers(const Threads& threads, const Input& weight) {
   return sizes;
 }
 
+struct Column {
+  double mean;
+  double spread;
+};
+
 // Each column is summed from its first row to its last, whatever the threads.
-std::vector<double> column_spreads(const Threads& threads, const Input& weight) {
+std::vector<Column> measure_columns(const Threads& threads, const Input& weight) {
   constexpr int64_t kWidth = 256;
   const auto outputs = static_cast<double>(std::max<int64_t>(weight.rows, 1));
   const std::vector<double> dampers = row_dampers(threads, weight);
-  std::vector<double> spreads(weight.columns);
+  std::vector<Column> measures(weight.columns);
   run_ranges(threads, weight.columns, 16, 2 * outputs, [&](Range part) {
     std::vector<float> floats(kRowsReadTogether * kWidth);
     for (const Range columns : Pieces{part, kWidth}) {
@@ -101,11 +106,12 @@ std::vector<double> column_spreads(const Threads& threads, const Input& weight) 
       }
       for (int64_t k = 0; k < columns.size(); ++k) {
         const double mean = sums[k] / outputs;
-        spreads[columns.begin + k] = squares[k] / outputs - (1 - kShareOfMean) * (mean * mean);
+        measures[columns.begin + k] = {mean,
+                                       squares[k] / outputs - (1 - kShareOfMean) * (mean * mean)};
       }
     }
   });
-  return spreads;
+  return measures;
 }
 
 template <typename Sum, typename T>
@@ -149,24 +155,31 @@ void round_row(std::span<const double> row, float scale, int8_t* values) {
 
 std::vector<float> factors_for(const Threads& threads, const Input& weight) {
   const IeeeArithmetic ieee;
-  const std::vector<double> spreads = column_spreads(threads, weight);
+  const std::vector<Column> columns = measure_columns(threads, weight);
   double total = 0;
   for (int64_t k = 0; k < weight.columns; ++k) {
-    require(std::isfinite(spreads[k]), "weight holds NaN or inf in column ", k,
+    require(std::isfinite(columns[k].spread), "weight holds NaN or inf in column ", k,
             ", which integers cannot represent");
-    total += spreads[k];
+    total += columns[k].spread;
   }
   const double usual = total / static_cast<double>(weight.columns);
   std::vector<float> factors(round_up(weight.columns, kShortestRun));
   for_each_run(std::ssize(factors), [&](Range run) {
     for (int64_t k = run.begin; k < run.end; ++k) {
-      const double ratio = k < weight.columns && usual > 0 ? spreads[k] / usual : 1;
+      const double ratio = k < weight.columns && usual > 0 ? columns[k].spread / usual : 1;
       const double bounded = std::clamp(ratio, 1 / kMostSpreadRatio, kMostSpreadRatio);
       const double size = std::sqrt(std::sqrt(bounded) / static_cast<double>(run.size()));
       factors[k] = static_cast<float>(is_negated(k) ? -size : size);
     }
   });
   return factors;
+}
+
+std::vector<float> mean_row(const Threads& threads, const Input& weight) {
+  std::vector<float> row;
+  std::ranges::transform(measure_columns(threads, weight), std::back_inserter(row),
+                         [](const Column& column) { return static_cast<float>(column.mean); });
+  return row;
 }
 
 void rotate(std::span<double> row) {
@@ -203,14 +216,19 @@ void for_each_rotated_row(const Threads& threads, const Input& weight,
   });
 }
 
+float quantize_rotated_row(std::span<const double> row, int8_t* values) {
+  return on_wide_vectors([&] {
+    const float scale = scale_of(row);
+    round_row(row, scale, values);
+    return scale;
+  });
+}
+
 QuantizedWeight quantize_rotated(const Threads& threads, const Input& weight,
                                  std::span<const float> factors, int64_t taps) {
   QuantizedWeight quantized(weight.rows, taps * std::ssize(factors));
   const auto quantize_row = [&](int64_t output, std::span<const double> row) {
-    on_wide_vectors([&] {
-      quantized.scales[output] = scale_of(row);
-      round_row(row, quantized.scales[output], quantized.row(output));
-    });
+    quantized.scales[output] = quantize_rotated_row(row, quantized.row(output));
   };
   for_each_rotated_row(threads, weight, factors, quantize_row, taps);
   return quantized;

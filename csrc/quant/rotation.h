@@ -33,6 +33,9 @@ constexpr int64_t kOctetSpan = 16;
 // One for each padded input. Layers that read the same x may share those of their stacked weights.
 std::vector<float> factors_for(const Threads& threads, const Input& weight);
 
+// As in the balance, a few huge rows do not count for all the others.
+std::vector<float> mean_row(const Threads& threads, const Input& weight);
+
 // Multiplies a padded row by H.
 void rotate(std::span<double> row);
 
@@ -42,6 +45,9 @@ void for_each_rotated_row(const Threads& threads, const Input& weight,
                           std::span<const float> factors,
                           const std::function<void(int64_t, std::span<const double>)>& visit,
                           int64_t taps = 1);
+
+// Rounds a row of w' to int8, and returns its scale.
+float quantize_rotated_row(std::span<const double> row, int8_t* values);
 
 // To int8. The rows of the result are padded.
 QuantizedWeight quantize_rotated(const Threads& threads, const Input& weight,

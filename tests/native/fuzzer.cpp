@@ -22,7 +22,8 @@ constexpr int64_t kMostElements = 1 << 17;
 int64_t size_for(const Header& header) {
   if (header.kind == PackedKind::kInt8) return Int8Weight(header, {}).size;
   if (header.kind == PackedKind::kTable) return Table(header, {}).size;
-  if (header.kind == PackedKind::kRotated || header.kind == PackedKind::kInt4)
+  if (header.kind == PackedKind::kRotated || header.kind == PackedKind::kInt4 ||
+      header.kind == PackedKind::kCentered)
     return RotatedWeight(header, {}).size;
   return header.kind == PackedKind::kSparse ? SparseWeight(header, {}).size
                                             : PanelWeight(header, {}).size;

@@ -14,6 +14,7 @@
 #include "drivers/tensor_core.h"
 #include "format/any_weight.h"
 #include "layer_kinds.h"
+#include "quant/centering.h"
 #include "quant/int4.h"
 #include "quant/rotation.h"
 
@@ -123,8 +124,26 @@ void pack_compensated(const Threads& threads, const Input& weight, const Allocat
   pack_rotated(threads, PackedKind::kInt4, inputs, factors, integers, to);
 }
 
+// The first row is added to all, so that they have it in common.
+void pack_with_common_row(const Threads& threads, const Input& weight, const Allocator& to) {
+  std::vector<float> values(weight.rows * weight.columns + 1);
+  read_floats(weight, {0, weight.rows}, {0, weight.columns}, values.data(), weight.columns);
+  for (int64_t i = weight.rows * weight.columns - 1; i >= 0; --i) {
+    values[i] += 8 * values[i % weight.columns];
+  }
+  const Input shifted = float_rows(values.data(), weight.rows, weight.columns);
+  const std::vector<float> factors = factors_for(threads, shifted);
+  if (const auto centered = quantize_centered(threads, shifted, factors)) {
+    return pack_centered(threads, weight.columns, factors, *centered, to);
+  }
+  pack_rotated(threads, PackedKind::kRotated, weight.columns, factors,
+               quantize_rotated(threads, shifted, factors), to);
+}
+
 void run_rotated(const Cpu& cpu, Packed packed, const Operands& operands) {
-  const RotatedWeight weight = open_rotated(packed);
+  const bool is_centered = read_header(packed).kind == PackedKind::kCentered;
+  const RotatedWeight weight =
+      is_centered ? open_rotated(packed, PackedKind::kCentered) : open_rotated(packed);
   const RotatedProduct product{&weight, {.bias = operands.bias, .y = operands.y}};
   rotated_linear(cpu, operands.x, {&product, 1});
 }
@@ -352,6 +371,9 @@ std::vector<Scheme> make_schemes() {
       tensor_core("H100", InputFormat::kE4M3, false, 128, 1),
       overflowing(tensor_core("Ada", InputFormat::kE5M2, true, 0, 1)),
       {"Ada e5m2, unscaled", floats(kFloat32), run_unscaled_e5m2},
+      {"centered", from_floats(pack_with_common_row), run_rotated},
+      {"centered, tiny weights", from_floats(pack_with_common_row, 1e-38F), run_rotated, kFloat16,
+       kFloat16},
   };
 }
 

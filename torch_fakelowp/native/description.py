@@ -37,6 +37,7 @@ class Description:
     blocks: int | None = None
     kept_blocks: int | None = None
     taps: int | None = None
+    centered: bool | None = None
 
     def __repr__(self) -> str:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))

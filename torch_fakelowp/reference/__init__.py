@@ -5,6 +5,7 @@ exact.
 """
 
 from .bags import Table, embedding_bag, quantize_table
+from .centered import CenteredWeight, centered_linear, quantize_centered_weight, unpack_centered
 from .common import Floats, Integers
 from .experts import experts_linear
 from .floats import float_linear
@@ -38,6 +39,7 @@ __all__ = [
     "GROUP_SIZE",
     "HALF_MAX",
     "TENSOR_CORES",
+    "CenteredWeight",
     "Floats",
     "Integers",
     "QuantizedRows",
@@ -50,6 +52,7 @@ __all__ = [
     "attention_weights",
     "average_pixels",
     "batch_norm",
+    "centered_linear",
     "conv",
     "embedding_bag",
     "emulated_attention",
@@ -62,6 +65,7 @@ __all__ = [
     "int8_linear_quantized",
     "int8_matmul",
     "norm",
+    "quantize_centered_weight",
     "quantize_int4_weight",
     "quantize_rotated_rows",
     "quantize_rotated_weight",
@@ -75,5 +79,6 @@ __all__ = [
     "rotation_factors",
     "tensor_core_linear",
     "tensor_core_matmul",
+    "unpack_centered",
     "unrotate",
 ]

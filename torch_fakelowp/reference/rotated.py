@@ -32,7 +32,7 @@ def _run_lengths(depth: int) -> NDArray[np.int64]:
     return np.repeat(lengths, lengths).astype(np.int64)
 
 
-def _hadamard(rows: NDArray[Any]) -> NDArray[Any]:
+def hadamard(rows: NDArray[Any]) -> NDArray[Any]:
     """A butterfly for each distance from 1 to half the run's length, in that order."""
     k, lengths = np.arange(rows.shape[1]), _run_lengths(rows.shape[1])
     for distance in (1, 2, 4, 8, 16, 32, 64):
@@ -42,9 +42,9 @@ def _hadamard(rows: NDArray[Any]) -> NDArray[Any]:
     return rows
 
 
-def _sum_in_order(values: NDArray[np.float64]) -> Any:
+def sum_in_order(values: NDArray[Any]) -> Any:
     """Over the first axis. ``np.sum`` would choose an order of its own."""
-    return sum(values, np.zeros(values.shape[1:]))
+    return sum(values, np.zeros(values.shape[1:], values.dtype))
 
 
 def _signs(count: int) -> NDArray[np.float64]:
@@ -54,7 +54,7 @@ def _signs(count: int) -> NDArray[np.float64]:
     return np.where(mixed >> 31, -1.0, 1.0)
 
 
-def _damped(w: NDArray[np.float64]) -> NDArray[np.float64]:
+def damped(w: NDArray[np.float64]) -> NDArray[np.float64]:
     """No row is larger than four times the one at the lower quartile of sizes."""
     sizes = np.abs(w).max(axis=1, initial=0)
     ranked = np.sort(sizes[sizes > 0])
@@ -65,10 +65,10 @@ def _damped(w: NDArray[np.float64]) -> NDArray[np.float64]:
 @quiet
 def rotation_factors(w: Any) -> Floats:
     """The balance, a random sign and 1 / sqrt(the run's length), for each padded input."""
-    w = _damped(as_float32(w).astype(np.float64))
-    mean, mean_square = (_sum_in_order(values) / max(len(w), 1) for values in (w, w * w))
+    w = damped(as_float32(w).astype(np.float64))
+    mean, mean_square = (sum_in_order(values) / max(len(w), 1) for values in (w, w * w))
     spreads = mean_square - (1 - 2.0**-12) * (mean * mean)
-    usual = _sum_in_order(spreads) / len(spreads)
+    usual = sum_in_order(spreads) / len(spreads)
     ratios = _padded((spreads / usual if usual > 0 else np.ones_like(spreads))[None], 1)[0]
     sizes = np.sqrt(np.sqrt(np.clip(ratios, 2.0**-32, 2.0**32)) / _run_lengths(len(ratios)))
     return as_float32(sizes * _signs(len(sizes)))
@@ -77,19 +77,30 @@ def rotation_factors(w: Any) -> Floats:
 def _largest_octet_norms(w: NDArray[np.float64]) -> Any:
     """Of each 16 inputs, the first two of every four are one octet, and the rest another."""
     squares = (w * w).reshape(len(w), w.shape[1] // 16, 4, 4)
-    by_place = _sum_in_order(np.moveaxis(squares, 2, 0))
+    by_place = sum_in_order(np.moveaxis(squares, 2, 0))
     return np.sqrt((by_place[..., 0::2] + by_place[..., 1::2]).max(axis=(1, 2), initial=0))
 
 
 def rotate_weight(w: Any, factors: Floats) -> NDArray[np.float64]:
     padded = _padded(as_float32(w).astype(np.float64))
-    return _hadamard(padded * (1 / (factors * _run_lengths(len(factors)))))
+    return hadamard(padded * (1 / (factors * _run_lengths(len(factors)))))
 
 
 def rotate_moments(moments: Any, factors: Floats) -> NDArray[np.float64]:
     """The second moments of the rotated inputs, from those of the inputs."""
-    half = _hadamard(_padded(as_float32(moments).astype(np.float64)) * factors)
-    return _hadamard(_padded(half.T) * factors)
+    half = hadamard(_padded(as_float32(moments).astype(np.float64)) * factors)
+    return hadamard(_padded(half.T) * factors)
+
+
+def round_rotated_weight(rotated: NDArray[np.float64]) -> QuantizedWeight:
+    largest, limits = np.abs(rotated).max(axis=1, initial=0), np.finfo(np.float32)
+    too_high = (
+        np.outer(_largest_octet_norms(rotated), np.arange(127, 0, -4)) > 192 * largest[:, None]
+    )
+    scale = largest / (127 - 4 * too_high.sum(axis=1))
+    scale = as_float32(np.where(largest == 0, 1, scale.clip(limits.smallest_subnormal, limits.max)))
+    values = np.rint(rotated * (1 / scale.astype(np.float64))[:, None]).clip(-127, 127)
+    return QuantizedWeight(values.astype(np.int64), scale, np.zeros(len(values), np.int64))
 
 
 @quiet
@@ -98,15 +109,7 @@ def quantize_rotated_weight(w: Any, factors: Floats | None = None, taps: int = 1
     by_tap = np.reshape(w, (len(w) * taps, np.shape(w)[1] // taps))
     factors = rotation_factors(by_tap) if factors is None else factors
     rotated = rotate_weight(by_tap, factors).reshape(len(w), taps * len(factors))
-    largest, limits = np.abs(rotated).max(axis=1, initial=0), np.finfo(np.float32)
-    too_high = (
-        np.outer(_largest_octet_norms(rotated), np.arange(127, 0, -4)) > 192 * largest[:, None]
-    )
-    scale = largest / (127 - 4 * too_high.sum(axis=1))
-    scale = as_float32(np.where(largest == 0, 1, scale.clip(limits.smallest_subnormal, limits.max)))
-    values = np.rint(rotated * (1 / scale.astype(np.float64))[:, None]).clip(-127, 127)
-    integers = QuantizedWeight(values.astype(np.int64), scale, np.zeros(len(w), np.int64))
-    return RotatedWeight(integers, factors, by_tap.shape[1])
+    return RotatedWeight(round_rotated_weight(rotated), factors, by_tap.shape[1])
 
 
 @quiet
@@ -114,17 +117,26 @@ def unrotate(weight: RotatedWeight) -> Floats:
     """The float weight that ``weight`` stands for."""
     values, depth = weight.integers.values, len(weight.factors)
     taps = values.shape[1] // depth if depth else 1
-    sums = as_float32(_hadamard(values.reshape(len(values) * taps, depth)))
+    sums = as_float32(hadamard(values.reshape(len(values) * taps, depth)))
     by_tap = sums * weight.factors * weight.integers.scale.repeat(taps)[:, None]
     return by_tap[:, : weight.inputs].reshape(len(values), taps * weight.inputs)
 
 
-@quiet
-def quantize_rotated_rows(x: Any, factors: Floats) -> QuantizedRows:
+def rotate_rows(x: Any, factors: Floats) -> tuple[Floats, Floats]:
+    """The rotated rows, and the magnitudes by which they were divided first."""
     x = _padded(as_float32(x))
     magnitude = magnitudes_of(x)
-    rows = quantize_rows(_hadamard(x / magnitude * factors), "row")
+    return hadamard(x / magnitude * factors), magnitude
+
+
+def round_rotated_rows(rotated: Floats, magnitude: Floats) -> QuantizedRows:
+    rows = quantize_rows(rotated, "row")
     return replace(rows, scale=rows.scale * rows.magnitude, magnitude=magnitude)
+
+
+@quiet
+def quantize_rotated_rows(x: Any, factors: Floats) -> QuantizedRows:
+    return round_rotated_rows(*rotate_rows(x, factors))
 
 
 @quiet
@@ -132,7 +144,7 @@ def quantize_rotated_image(pixels: Any, factors: Floats) -> QuantizedRows:
     """Rotates each pixel by itself, and then rounds them all as one row."""
     x = _padded(as_float32(pixels))
     magnitude = magnitudes_of(x.reshape(1, -1))
-    row = quantize_rows(_hadamard(x / magnitude * factors).reshape(1, -1), "row")
+    row = quantize_rows(hadamard(x / magnitude * factors).reshape(1, -1), "row")
     return QuantizedRows(
         row.values.reshape(x.shape), row.zero_point, row.scale * row.magnitude, magnitude
     )
