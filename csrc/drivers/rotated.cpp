@@ -105,7 +105,7 @@ void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedPro
       if (weight->is_centered) {
         store.addend = common_products(
             x, weight->projections.from(columns.begin),
-            {common, rows.size(), columns.size(), round_up(columns.size(), kPanelWidth)});
+            {common, args.sums.rows, columns.size(), round_up(columns.size(), kPanelWidth)});
       }
       kernel({args, x.shifts(), weight->tables.sums.address(columns.begin), scales, store});
     });
