@@ -6,19 +6,19 @@ they are views of longer tensors, into whose next positions the attention operat
     | out of the window |      keys      | new | room to grow |
 
 Nothing that was ever in a view is overwritten, so whoever holds an earlier one keeps its values. If
-other code gives the layer new tensors, as beam search does, they are copied into new room.
+other code gives the layer new tensors, as beam search does, they are copied into new room. A room
+is half as long again as its contents, so each position is copied about twice as the cache grows.
 """
 
 import sys
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
 
 # By layer. A room is kept outside it, so that no copy or pickle of the cache holds one.
 _ROOMS: "WeakKeyDictionary[Any, Room]" = WeakKeyDictionary()
-_LEAST_SPARE = 64  # positions
 
 
 def growable_layer(cache: Any, index: int) -> Any:
@@ -45,11 +45,11 @@ class Room:
     def __init__(self, layer: Any, x: Tensor, heads: int, head_size: int) -> None:
         self.end = past_length(layer)
         needed = self.end + x.size(1)
-        shape = (x.size(0), heads, needed + max(needed // 2, _LEAST_SPARE), head_size)
+        shape = (x.size(0), heads, needed + needed // 2, head_size)
         self.keys, self.values = x.new_empty(shape), x.new_empty(shape)
         self.form = (x.size(0), x.dtype, torch.is_inference_mode_enabled())
         self.capacity = shape[2]
-        self.views: tuple[Tensor | None, ...] = (None, None)  # those that the layer was last given
+        self.views: tuple[ref[Tensor], ...] = ()  # those that the layer was last given
         for room, past in ((self.keys, layer.keys), (self.values, layer.values)):
             room[:, :, needed:] = 0  # since a pickle of a view holds all that lies behind it
             if self.end == 0:
@@ -68,8 +68,9 @@ class Room:
         if (
             room is not None
             and room.end
-            and room.views[0] is layer.keys
-            and room.views[1] is layer.values
+            and room.views
+            and room.views[0]() is layer.keys
+            and room.views[1]() is layer.values
         ):
             batch, count, _ = x.shape
             form = (batch, x.dtype, torch.is_inference_mode_enabled())
@@ -91,4 +92,10 @@ class Room:
             layer.cumulative_length += count
             keys, values = (whole[:, :, 1 - layer.sliding_window :] for whole in (keys, values))
         self.end += count
-        self.views = layer.keys, layer.values = keys, values
+        self.views = ref(keys, self._release), ref(values)
+        layer.keys, layer.values = keys, values
+
+    def _release(self, _view: object) -> None:
+        """Once the layer has other tensors, the room would only hold a second copy of them."""
+        self.views = ()
+        del self.keys, self.values
