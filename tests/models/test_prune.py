@@ -5,7 +5,9 @@ import warnings
 
 import pytest
 import torch
+from families import inputs_for, output_of, tiny
 from helpers import ROOT, error_of, relative_error
+from mixtures import MIXTURES, tiny_mixture
 from torch import nn
 
 import torch_fakelowp as flp
@@ -134,3 +136,68 @@ def test_masks_have_to_be_boolean():
     model = nn.Sequential(nn.Linear(8, 8))
     with pytest.raises(TypeError, match=r"the mask of '0' is torch\.int32"):
         flp.apply_masks(model, {"0": torch.ones(8, 8).int()})
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_each_expert_is_pruned_and_stored_sparse(name, calibrated):
+    model, x = tiny_mixture(name), inputs_for("llama", 4, 30)
+    batch = {"input_ids": x, "attention_mask": (torch.arange(30) < 25).expand(4, -1).long()}
+    masks = flp.prune(model, 0.7, calibration=[batch] if calibrated else None)
+    stacked = {name: mask for name, mask in masks.items() if mask.dim() == 3}
+    assert len(stacked) >= 2
+    sparse = flp.convert(model, flp.SparseConfig(), kinds="all")
+    for layer, mask in stacked.items():
+        assert mask.float().mean((1, 2)).tolist() == pytest.approx([0.3] * 4, abs=0.01)
+        header = flp.describe(sparse.get_submodule(layer).packed)
+        assert header.kept_blocks == mask.sum() / 4
+    assert relative_error(output_of(sparse, x), output_of(model, x)) < 0.1
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "GptOss", "Dbrx"])
+@pytest.mark.parametrize("trainable", [False, True])
+def test_the_masks_of_experts_hold_through_training(name, trainable):
+    model = tiny_mixture(name)
+    if trainable:
+        model = flp.convert(model, flp.Int8Config(), kinds=["linear", "experts"], trainable=True)
+    masks = flp.prune(model, 0.5)
+    zeros = [parameter == 0 for parameter in model.parameters()]
+    for parameter in model.parameters():
+        parameter.data += 7
+    flp.apply_masks(model, masks)
+    for (key, parameter), before in zip(model.named_parameters(), zeros, strict=True):
+        assert not (parameter == 0)[~before].any()
+        if "experts" in key and "bias" not in key:
+            assert (parameter == 0).float().mean() == 0.5
+
+
+def test_an_expert_is_calibrated_on_its_own_tokens():
+    model, x = tiny_mixture(), inputs_for("llama", 16, 60)
+    table = model.model.embed_tokens.weight.data  # correlated inputs leave room for correction
+    table.copy_(table[:, :4] @ torch.randn(4, 32))
+    by_magnitude, calibrated = copy.deepcopy(model), copy.deepcopy(model)
+    flp.prune(by_magnitude, 0.5, kinds=["experts"])
+    flp.prune(calibrated, 0.5, kinds=["experts"], calibration=[x[:8]])
+    errors = [
+        relative_error(output_of(pruned, x[8:]), output_of(model, x[8:]))
+        for pruned in (by_magnitude, calibrated)
+    ]
+    assert errors[1] < 0.5 * errors[0]
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_recurrent_layers_are_pruned_when_asked_for(calibrated):
+    model, batches = nn.LSTM(16, 16, bidirectional=True), [torch.randn(20, 3, 16)]
+    masks = flp.prune(model, 0.75, kinds="all", calibration=batches if calibrated else None)
+    assert len(masks) == 4
+    assert (model.weight_hh_l0_reverse == 0).float().mean() == 0.75
+    assert "conv" in error_of(flp.prune, model, 0.5, kinds=["conv"])
+
+
+def test_calibration_leaves_out_the_head_unless_that_is_pruned_too():
+    model, runs, batches = tiny("qwen2"), [], [inputs_for("qwen2")]
+    model.lm_head.register_forward_hook(lambda *_: runs.append(None))
+    assert len(flp.prune(model, 0.5, calibration=batches)) == 14
+    assert not runs
+    assert len(flp.prune(model, 0.5, calibration=batches, include=["model", "lm_head"])) == 15
+    assert runs

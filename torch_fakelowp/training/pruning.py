@@ -12,8 +12,10 @@ from torch.nn.utils import parametrize
 from ..conversion.calibration.batches import Batch, read_batches
 from ..conversion.calibration.observing import observable_copy
 from ..conversion.calibration.statistics import Statistics, statistics_by_stage
+from ..conversion.convert import _checked_kinds
 from ..conversion.copying import memory_key
 from ..conversion.finding import FoundLayer, Survey
+from ..conversion.kinds.experts import EXPERTS
 from ..conversion.selection import Patterns, Selection
 from ..display.progress import progress
 from ..display.tables import printable
@@ -25,9 +27,12 @@ def _weight_of(found: FoundLayer) -> Tensor | None:
     """None for a weight that is computed on each call, since writing to that changes nothing."""
     if found.trainable:  # whose weight may be part of its host's
         return found.layer._parameters["weight"]
-    if found.hidden_in and parametrize.is_parametrized(found.hidden_in.module):
-        return None
-    return dict(found.layer.named_parameters(recurse=False)).get("weight")
+    weight = dict(found.layer.named_parameters(recurse=False)).get("weight")
+    if weight is None or found.hidden_in is None:
+        return weight
+    host = found.hidden_in.module
+    is_view = any(weight.untyped_storage() is own.untyped_storage() for own in host.parameters())
+    return weight if is_view and not parametrize.is_parametrized(host) else None
 
 
 def _prunable_layers(survey: Survey, selection: Selection) -> list[FoundLayer]:
@@ -47,7 +52,7 @@ def _prunable_layers(survey: Survey, selection: Selection) -> list[FoundLayer]:
             f"pruning {printable(tied[0])} also prunes the embedding tied to it", stacklevel=4
         )
     for found in layers:
-        weight = found.read().weight.values
+        weight = found.stored_weight()
         if weight.device.type != "cpu" or not weight.isfinite().all():
             raise ValueError(f"cannot prune {found.name!r}: expected finite weights on the CPU")
     return layers
@@ -65,6 +70,22 @@ def _prune_weight(
     return mask
 
 
+def _prune_layer(
+    found: FoundLayer, statistics: Statistics, sparsity: float, block: tuple[int, int]
+) -> Tensor:
+    """Each expert is a layer to itself. It may have been given only a few rows."""
+    if found.kind.name != EXPERTS:
+        inputs = statistics.get(found.name)
+        gram = inputs.moments if inputs else None
+        return _prune_weight(found.stored_weight(), gram, sparsity, block)
+    masks = []
+    for expert, weight in enumerate(found.stored_weight()):
+        inputs = statistics.get(f"{found.name}.{expert}")
+        gram = inputs.trusted_moments() if inputs else None
+        masks.append(_prune_weight(weight, gram, sparsity, block))
+    return torch.stack(masks)
+
+
 @contextmanager
 def _restored_on_failure(weights: list[Tensor]) -> Iterator[None]:
     """Calibration runs the user's model between changes, and that can fail at any point."""
@@ -77,29 +98,29 @@ def _restored_on_failure(weights: list[Tensor]) -> Iterator[None]:
         raise
 
 
+def _stages(
+    model: nn.Module, layers: list[FoundLayer], batches: list[Batch]
+) -> Iterable[tuple[list[FoundLayer], Statistics]]:
+    if not batches:
+        return (([found], {}) for found in progress(layers, "Pruning"))
+    for found in layers:
+        if found.hidden_in and (obstacle := found.hidden_in.obstacle()):
+            raise ValueError(f"cannot calibrate {found.name!r}, so exclude it: {obstacle}")
+    # The copy shares the weights, and so sees each change.
+    observed = observable_copy(model, {found.kind_name for found in layers})
+    return statistics_by_stage(observed, layers, batches, "Pruning", by_expert=True)
+
+
 def _prune_layers(
-    model: nn.Module,
-    layers: list[FoundLayer],
-    batches: list[Batch],
-    sparsity: float,
-    block: tuple[int, int],
+    stages: Iterable[tuple[list[FoundLayer], Statistics]], sparsity: float, block: tuple[int, int]
 ) -> dict[str, Tensor]:
-    stages: Iterable[tuple[list[FoundLayer], Statistics]]
-    if batches:  # the copy shares the weights, and so sees each change
-        stages = statistics_by_stage(observable_copy(model), layers, batches, "Pruning")
-    else:
-        stages = (([found], {}) for found in progress(layers, "Pruning"))
     masks: dict[str, Tensor] = {}
     shared: dict[object, Tensor] = {}
     for together, statistics in stages:
         for found in together:
-            weight = found.read().weight.values
-            key = memory_key(weight)
+            key = memory_key(found.stored_weight())
             if key not in shared:
-                inputs = statistics.get(found.name)
-                shared[key] = _prune_weight(
-                    weight, inputs.moments if inputs else None, sparsity, block
-                )
+                shared[key] = _prune_layer(found, statistics, sparsity, block)
             mask = shared[key].t() if found.read().transposed else shared[key]
             masks[found.name] = mask.contiguous()
     return masks
@@ -114,20 +135,24 @@ def prune(
     calibration: Iterable[Any] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    kinds: Iterable[str] = ("linear", EXPERTS),
 ) -> dict[str, Tensor]:
-    """Zeroes the share ``sparsity`` of each linear layer's blocks, in place.
+    """Zeroes the share ``sparsity`` of the blocks of each linear layer and expert, in place.
 
     Without ``calibration`` the smallest blocks go. With it, blocks are chosen by their effect on
     the layer's output and the remaining weights are corrected, which costs far less accuracy.
-    ``include`` and ``exclude`` are as for `convert`.
+    ``include``, ``exclude`` and ``kinds`` are as for `convert` with `SparseConfig`.
 
-    Returns the masks by layer name: bool, of the weight's shape, and True where kept.
+    Returns the masks by layer name: bool, of the weight's shape, and True where kept. That of
+    a layer of experts is (experts, outputs, inputs).
     """
     if not 0 <= sparsity <= 1:
         raise ValueError(f"prune: sparsity is {sparsity!r}, expected a share from 0 to 1")
     block = checked_block("prune", block)
-    survey, config = Survey(model), SparseConfig(block)
-    layers = _prunable_layers(survey, Selection(survey, config, include, exclude))
+    config = SparseConfig(block)
+    wanted = _checked_kinds(kinds, config)
+    survey = Survey(model, {"linear", *wanted}.intersection(config.kinds))
+    layers = _prunable_layers(survey, Selection(survey, config, include, exclude, kinds=wanted))
     for found in layers:
         if not config.fits(weight := found.read().weight):
             raise ValueError(
@@ -135,14 +160,14 @@ def prune(
                 f"side longer than the weight's may be at most {ANY_WEIGHTS_BLOCK_SIDE}"
             )
     batches = [] if calibration is None else read_batches("calibration", calibration)
-    with _restored_on_failure([found.read().weight.values for found in layers] if batches else []):
-        return _prune_layers(model, layers, batches, sparsity, block)
+    with _restored_on_failure([found.stored_weight() for found in layers] if batches else []):
+        return _prune_layers(_stages(model, layers, batches), sparsity, block)
 
 
 @torch.no_grad()
 def apply_masks(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
     """Zeroes the pruned weights again. Call it after each optimizer step while fine-tuning."""
-    weights = {found.name: _weight_of(found) for found in Survey(model).layers}
+    weights = {found.name: _weight_of(found) for found in Survey(model, SparseConfig.kinds).layers}
     pairs = []
     for name, mask in masks.items():
         weight = weights.get(name)

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,10 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_map
 
 from .borrowing import CopyOnWrite
+
+
+class StopRun(BaseException):
+    """Raised by a hook that has seen enough. No handler in the model's own code catches it."""
 
 
 def _copy_argument(value: Any) -> Any:
@@ -54,7 +58,7 @@ class Batch:
         args, kwargs = tree_map(_copy_argument, (self.args, dict(self.kwargs)))
         if not args and _takes_one_mapping(model, kwargs):
             args, kwargs = (kwargs,), {}
-        with CopyOnWrite(model), context or nullcontext():
+        with suppress(StopRun), CopyOnWrite(model), context or nullcontext():
             return model(*args, **kwargs)
 
 

@@ -1,14 +1,14 @@
 """Packs the weights whose scheme can round better if it knows their inputs."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...display.tables import printable
 from ..decision import Decision
 from ..finding import FoundLayer
 from ..swapping import build_layer, pack_group, replace_module
 from .batches import Batch
-from .statistics import Inputs, statistics_by_stage
+from .statistics import statistics_by_stage
 
 
 def layers_to_calibrate(decision: Decision) -> list[FoundLayer]:
@@ -25,16 +25,6 @@ def layers_to_calibrate(decision: Decision) -> list[FoundLayer]:
 def check_calibration_is_used(decision: Decision) -> None:
     if not layers_to_calibrate(decision):
         raise ValueError("calibration was given, but only int4 layers other than tables use it")
-
-
-def _trusted_moments(inputs: Inputs) -> Tensor:
-    """With few rows for their width, most of what they show is chance. So the moments are drawn
-    towards those of independent inputs of the median size."""
-    ratio = len(inputs.moments) / inputs.rows
-    trust, energies = 1 / (1 + ratio * ratio), inputs.moments.diagonal()
-    moments = inputs.moments * trust
-    moments.diagonal().add_(energies[energies > 0].median().nan_to_num() * (1 - trust))
-    return moments
 
 
 @torch.no_grad()
@@ -58,7 +48,7 @@ def round_with_calibration(
                 continue
             if swap.weight_key not in packed:
                 group = [by_name[name] for name in swap.group or [found.name]]
-                pack_group(group, packed, _trusted_moments(statistics[found.name]))
+                pack_group(group, packed, statistics[found.name].trusted_moments())
             replace_module(observed, swap.names, build_layer(found.layer, swap, packed), False)
     if not unseen:
         return None

@@ -19,7 +19,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .batches import Batch
+from ..finding import Survey
+from ..selection import vocabulary_ends
+from .batches import Batch, StopRun
 from .observing import first_input
 
 # Any other argument, such as a cache, may be changed by a call, which then cannot be repeated.
@@ -60,6 +62,26 @@ def watching_calls(
             register = model.get_submodule(name).register_forward_pre_hook
             hooks.enter_context(register(partial(on_call, name), prepend=first, with_kwargs=True))
         yield
+
+
+def stop_before_head(model: nn.Module, stages: list[Stage]) -> None:
+    """Ends each run at a language model's head, provided that every stage has run by then.
+
+    Nothing would read the scores, which take a number for each token and each vocabulary entry.
+    """
+    finished: set[Stage] = set()
+
+    def stop(*_: Any) -> None:
+        if finished.issuperset(stages):
+            finished.clear()
+            raise StopRun
+
+    for stage in stages:
+        model.get_submodule(stage.name).register_forward_hook(lambda *_, s=stage: finished.add(s))
+    for head in vocabulary_ends(Survey(model), "get_output_embeddings"):
+        head.register_forward_pre_hook(stop)
+    model.register_forward_pre_hook(lambda *_: finished.clear())
+    model.register_forward_hook(lambda *_: finished.clear())
 
 
 def _links(model: nn.Module, names: list[str], batch: Batch) -> set[tuple[str, str]]:

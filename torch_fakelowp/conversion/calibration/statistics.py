@@ -1,6 +1,6 @@
 """Gathers the second moments of layers' inputs, for one stage of a model at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...display.progress import progress
+from ...layers.experts import ExpertsLinear, rows_by_slot
 from ...native.library import ops
 from ..finding import FoundLayer
 from .batches import Batch
@@ -21,6 +22,7 @@ from .stages import (
     main_output,
     record_calls,
     stages_of,
+    stop_before_head,
     watching_calls,
     with_input,
 )
@@ -34,15 +36,27 @@ class Inputs:
     moments: Tensor  # x.T @ x
     rows: int
 
+    def trusted_moments(self) -> Tensor:
+        """With few rows for their width, most of what they show is chance. So the moments are drawn
+        towards those of independent inputs of the median size."""
+        ratio = len(self.moments) / self.rows
+        trust, energies = 1 / (1 + ratio * ratio), self.moments.diagonal()
+        moments = self.moments * trust
+        moments.diagonal().add_(energies[energies > 0].median().nan_to_num() * (1 - trust))
+        return moments
 
+
+# By layer. Where experts are kept apart, a key is the layer's name, a dot and an expert's number.
 Statistics = dict[str, Inputs]
 
 
 class _Gatherer:
     """Adds up the statistics of one stage."""
 
-    def __init__(self, observed: nn.Module, layers: Mapping[str, FoundLayer]) -> None:
-        self._observed, self._layers = observed, layers
+    def __init__(
+        self, observed: nn.Module, layers: Mapping[str, FoundLayer], by_expert: bool
+    ) -> None:
+        self._observed, self._layers, self._by_expert = observed, layers, by_expert
         self._is_encoder_decoder = getattr(
             getattr(observed, "config", None), "is_encoder_decoder", False
         )
@@ -59,11 +73,23 @@ class _Gatherer:
         return after
 
     def _add(self, batch: Batch, name: str, args: Any, kwargs: Any) -> None:
-        x = without_padding(name, first_input(args, kwargs), batch.kwargs, self._is_encoder_decoder)
-        rows = self._layers[name].kind.input_rows(self._observed.get_submodule(name), x)
-        if rows is not None:
-            floats = rows.to(torch.float32, copy=True)
-            self._statistics[name] = self._extended(self._statistics.get(name), floats)
+        def unpadded(x: Tensor) -> Tensor:
+            return without_padding(name, x, batch.kwargs, self._is_encoder_decoder)
+
+        layer, x = self._observed.get_submodule(name), first_input(args, kwargs)
+        if self._by_expert and isinstance(layer, ExpertsLinear):
+            slots, experts = (
+                unpadded(rows_by_slot(x, args[1])),
+                unpadded(args[1][..., None])[..., 0],
+            )
+            for expert in experts[experts != layer.num_experts].unique().tolist():
+                self._add_rows(f"{name}.{expert}", slots[experts == expert])
+        elif (rows := self._layers[name].kind.input_rows(layer, unpadded(x))) is not None:
+            self._add_rows(name, rows)
+
+    def _add_rows(self, key: str, rows: Tensor) -> None:
+        floats = rows.to(torch.float32, copy=True)
+        self._statistics[key] = self._extended(self._statistics.get(key), floats)
 
     def over(
         self, stage: Stage, module: nn.Module, calls: list[Batch], batches: list[Batch]
@@ -94,10 +120,10 @@ def _merged(chains: list[list[Stage]]) -> list[list[Stage]]:
 
 
 def _follow(
-    observed: nn.Module, layers: Mapping[str, FoundLayer], chain: list[Stage], batches: list[Batch]
+    observed: nn.Module, gatherer: Callable[[], _Gatherer], chain: list[Stage], batches: list[Batch]
 ) -> Iterator[tuple[Stage, Statistics]]:
     if len(chain) == 1:
-        yield chain[0], _Gatherer(observed, layers).over(chain[0], observed, batches, batches)
+        yield chain[0], gatherer().over(chain[0], observed, batches, batches)
         return
     recorded = [record_calls(observed, chain, batch) for batch in batches]
     calls = [each.pop(chain[0].name) for each in recorded]
@@ -107,11 +133,15 @@ def _follow(
                 result = calls[index].run(observed.get_submodule(previous.name))
                 calls[index] = with_input(each.pop(stage.name), main_output(result))
         module = observed.get_submodule(stage.name)
-        yield stage, _Gatherer(observed, layers).over(stage, module, calls, batches)
+        yield stage, gatherer().over(stage, module, calls, batches)
 
 
 def statistics_by_stage(
-    observed: nn.Module, layers: list[FoundLayer], batches: list[Batch], description: str
+    observed: nn.Module,
+    layers: list[FoundLayer],
+    batches: list[Batch],
+    description: str,
+    by_expert: bool = False,
 ) -> Iterator[tuple[list[FoundLayer], Statistics]]:
     """Each stage's layers, and the statistics of those that ran.
 
@@ -122,9 +152,12 @@ def statistics_by_stage(
         if getattr(vars(module).get("config"), "use_cache", None) is True:
             module.config.use_cache = False  # type: ignore[union-attr]
     by_name = {found.name: found for found in layers}
-    chains = chains_of(observed, stages_of(list(by_name)), batches)
+    stages = stages_of(list(by_name))
+    stop_before_head(observed, stages)
+    chains = chains_of(observed, stages, batches)
     chains = chains if len(chains) <= MOST_PASSES else _merged(chains)
-    steps = (step for chain in chains for step in _follow(observed, by_name, chain, batches))
+    gatherer = partial(_Gatherer, observed, by_name, by_expert)
+    steps = (step for chain in chains for step in _follow(observed, gatherer, chain, batches))
     for stage, statistics in progress(steps, description, "stage", sum(map(len, chains))):
         yield [by_name[name] for name in stage.layers], statistics
         statistics.clear()  # the caller still holds it while the next stage is gathered
