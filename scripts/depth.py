@@ -1,18 +1,21 @@
-"""Checks that a model with ten times the layers takes about ten times as long."""
+"""Checks that ten times the layers, or ten times the vocabulary, take about ten times as long."""
 
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 from benchmark.timing import Call, time_in_turns
 from torch import nn
 
 import torch_fakelowp as flp
 from torch_fakelowp.display.tables import format_table
 
-SHALLOW, DEEP = 24, 240
+DEPTHS = 24, 240
+VOCABULARIES = 5_000, 50_000
 # Leaves room for noise and for Python's garbage collector. Quadratic growth would give 100.
 MOST_GROWTH = 15
 
@@ -40,16 +43,24 @@ def tasks(depth: int, folder: Path) -> dict[str, Call]:
     }
 
 
+def four_bits(vocabulary: int) -> Call:
+    """The model is narrow, so that the text that it samples for calibration sets the time."""
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=2, **sizes)
+    return partial(flp.optimize, transformers.LlamaForCausalLM(config).eval(), bits=4)
+
+
 def main() -> int:
     torch.set_num_threads(1)
-    rows, worst = [["", f"{SHALLOW} layers", f"{DEEP} layers", "growth"]], 0.0
+    rows, worst = [["", "small", "ten times as large", "growth"]], 0.0
     with tempfile.TemporaryDirectory() as folder:
-        calls = {depth: tasks(depth, Path(folder)) for depth in (SHALLOW, DEEP)}
-        for name in calls[SHALLOW]:
-            seconds = time_in_turns({depth: calls[depth][name] for depth in calls}, 2)
-            growth = seconds[DEEP] / seconds[SHALLOW]
-            rows.append([name, *(f"{time:.3f} s" for time in seconds.values()), f"{growth:.1f}"])
-            worst = max(worst, growth)
+        shallow, deep = (tasks(depth, Path(folder)) for depth in DEPTHS)
+        pairs = {f"{name}, by depth": [shallow[name], deep[name]] for name in shallow}
+        pairs["optimize(bits=4), by vocabulary"] = list(map(four_bits, VOCABULARIES))
+        for name, calls in pairs.items():
+            small, large = time_in_turns(dict(enumerate(calls)), 2).values()
+            rows.append([name, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}"])
+            worst = max(worst, large / small)
     print(format_table(rows, "<>>>"))
     return 1 if worst > MOST_GROWTH else 0
 

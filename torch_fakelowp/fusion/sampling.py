@@ -11,6 +11,8 @@ from ..display.progress import progress
 # Many short texts cover more subjects than a few long ones, and calibrate better.
 SEQUENCES, LENGTH = 128, 64
 _BATCH = 16
+# Scores that are turned into probabilities at once. Many more would not fit the CPU's cache.
+_SCORES_AT_ONCE = 1 << 16
 
 
 def why_no_text(model: Any) -> str | None:
@@ -23,9 +25,12 @@ def why_no_text(model: Any) -> str | None:
 
 def _draw(scores: Tensor, generator: torch.Generator) -> Tensor:
     """In float64, where the CPU's last bits all but never change a token."""
-    totals = scores.double().softmax(-1).cumsum(-1)
     points = torch.rand(len(scores), 1, generator=generator, dtype=torch.float64, device="cpu")
-    return torch.searchsorted(totals, points).clamp(max=scores.shape[-1] - 1)
+    rows = max(1, _SCORES_AT_ONCE // scores.shape[-1])
+    tokens = torch.empty_like(points, dtype=torch.int64)
+    for part, point, token in zip(*(t.split(rows) for t in (scores, points, tokens)), strict=True):
+        torch.searchsorted(part.double().softmax(-1).cumsum_(-1), point, out=token)
+    return tokens.clamp(max=scores.shape[-1] - 1)
 
 
 @torch.no_grad()
@@ -40,7 +45,8 @@ def sample_text(model: Any) -> list[Batch]:
 
     def choose(_tokens: Tensor, scores: Tensor) -> Tensor:
         bar.update()
-        return torch.full_like(scores, -torch.inf).scatter_(-1, _draw(scores, generator), 0)
+        tokens = _draw(scores, generator)
+        return scores.fill_(-torch.inf).scatter_(-1, tokens, 0)
 
     # With no token that ends a text, and none of the penalties that the model came with.
     plain = type(model.generation_config)(max_new_tokens=length - 1, do_sample=False)
