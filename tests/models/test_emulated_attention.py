@@ -1,18 +1,21 @@
 """The kind "attention" under the two emulating schemes, and what `compare` says of it."""
 
 import copy
+import pickle
 from functools import partial
 
 import pytest
 import torch
-from families import inputs_for, output_of, tiny, tiny_resnet
-from helpers import assert_same_bits, relative_error
+from families import inputs_for, output_of, tiny, tiny_resnet, with_exact_weights
+from helpers import assert_same_bits, error_of, relative_error
 from journeys import check_graphs, check_storage
+from mixtures import tiny_mixture
 from torch import nn
 
 import torch_fakelowp as flp
 from torch_fakelowp import reference
 from torch_fakelowp.layers.attention_products import AttentionProducts
+from torch_fakelowp.layers.exact_attention import ExactAttention
 
 EMULATIONS = [
     flp.Fp16Config(chunk=4),
@@ -122,8 +125,6 @@ def test_the_report_says_when_attention_was_not_emulated():
     rows = [row for row in report.layers if ".products." in row.name]
     assert [(row.calls, row.accumulated_error < 0.02) for row in rows] == [(1, True)] * 4
     assert model.config._attn_implementation == "eager"
-    chip.set_attn_implementation("eager")
-    assert "'eager'" in flp.compare(model, chip, x).notes[0]
 
 
 def test_attention_that_a_model_spells_out_is_reported_too():
@@ -133,7 +134,120 @@ def test_attention_that_a_model_spells_out_is_reported_too():
             return (y @ y.mT).softmax(-1) @ y
 
     model = Own(4, 4)
-    report = flp.compare(
-        model, flp.convert(model, flp.Fp16Config(), kinds="all"), torch.randn(2, 3, 4)
-    )
+    chip = flp.convert(model, flp.Fp16Config(), kinds="all")
+    report = flp.compare(model, chip, torch.randn(2, 3, 4))
     assert "code of its own" in report.notes[0]
+    assert "code of its own" in flp.summary(chip).modules[0].reason
+
+
+def from_transformers(name, **options):
+    model_type = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4}
+    config = model_type.config_class(vocab_size=90, num_hidden_layers=2, **sizes, **options)
+    return with_exact_weights(model_type(config))
+
+
+def gemma2():
+    """Its cap is low enough to matter."""
+    options = {"head_dim": 8, "attn_logit_softcapping": 0.02, "sliding_window": 4}
+    return from_transformers("Gemma2ForCausalLM", num_key_value_heads=2, **options)
+
+
+WRITTEN_OUT = {"soft cap": gemma2, "sinks": partial(tiny_mixture, "GptOss")}
+for family in ("llama", "bert", "gpt2"):
+    WRITTEN_OUT[family] = partial(tiny, family, attn_implementation="eager")
+
+
+def product_calls(model, x):
+    with torch.profiler.profile() as profile, torch.no_grad():
+        model(x)
+    calls = [event for event in profile.events() if event.name == "fakelowp::fp16_matmul"]
+    return sum(call.cpu_parent not in calls for call in calls)
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_eager_attention_is_emulated_with_its_caps_and_sinks(name, tmp_path):
+    model, x = WRITTEN_OUT[name](), inputs_for("llama")
+    padding = {"attention_mask": torch.arange(9) >= torch.tensor([[0], [2]])}
+    chip = flp.convert(model, flp.Fp16Config(), kinds=["attention"])
+    depth, y = model.config.num_hidden_layers, output_of(chip, x, **padding)
+    assert product_calls(chip, x) == 2 * depth
+    assert 1e-6 < relative_error(y, output_of(model, x, **padding)) < 3e-3
+    assert [module.reason for module in flp.summary(chip).modules] == [None] * depth
+    assert len(chip(x, output_attentions=True).attentions) == depth
+
+    rows = flp.compare(model, chip, x, **padding).layers
+    assert [(row.calls, 0 < row.relative_error < 2e-3) for row in rows] == [(1, True)] * 2 * depth
+    flp.save(chip, tmp_path / "file")
+    back = flp.load(WRITTEN_OUT[name](), tmp_path / "file")
+    assert_same_bits(output_of(back, x, **padding), y)
+    assert_same_bits(output_of(flp.to_float(chip), x), output_of(model, x))
+
+
+@every_emulation
+def test_a_switch_to_eager_keeps_the_arithmetic(config):
+    model, x = tiny("llama", num_hidden_layers=1), inputs_for("llama")
+    chip = flp.convert(model, config, kinds=["attention"])
+    expected = output_of(chip, x)
+    chip.set_attn_implementation("eager")
+    error = relative_error(expected, output_of(model, x))
+    assert relative_error(output_of(chip, x), expected) < error / 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_eager_attention_generates_and_has_gradients(dtype):
+    model, x = gemma2().to(dtype), inputs_for("llama")
+    chip = flp.convert(model, flp.TensorCoreConfig(), kinds=["attention"])
+    options = {"max_new_tokens": 2, "do_sample": False, "attention_mask": torch.ones_like(x)}
+    assert torch.equal(chip.generate(x, **options), model.generate(x, **options))
+    for each in (model, chip):
+        each(x, labels=x).loss.backward()
+    gradients = (each.model.layers[0].self_attn.v_proj.weight.grad for each in (chip, model))
+    assert relative_error(*gradients) < 0.1
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_emulation_is_exported_and_compiled(implementation):
+    model, x = tiny("llama", attn_implementation=implementation, use_cache=False), inputs_for("")
+    chip = flp.convert(model, flp.Fp16Config(), kinds="all")
+    assert product_calls(torch.export.export(chip, (x,)).module(), x) == 4
+    compiled = torch.compile(chip, backend="eager", fullgraph=True)
+    assert_same_bits(output_of(compiled, x), output_of(chip, x))
+
+
+def test_an_older_pickle_is_emulated_too():
+    chip = flp.convert(gemma2(), flp.Fp16Config(), kinds=["attention"])
+    for layer in chip.model.layers:
+        layer.self_attn.__class__ = layer.self_attn._original_type
+        ExactAttention._take_over(layer.self_attn)
+        layer.self_attn = pickle.loads(pickle.dumps(layer.self_attn))
+    assert product_calls(chip, inputs_for("")) == 4
+
+
+def test_attention_that_escapes_emulation_raises():
+    model, x = tiny("llama"), inputs_for("llama")
+    chip = flp.convert(model, flp.Fp16Config(), kinds="all")
+    for each in (model, chip):
+        each.config._attn_implementation = "paged|eager"
+    assert "set_attn_implementation" in error_of(chip, x)
+    assert "set_attn_implementation" in error_of(flp.convert, model, flp.Fp16Config(), kinds="all")
+
+    model = tiny("gpt2", attn_implementation="eager", reorder_and_upcast_attn=True)
+    assert "way of its own" in error_of(flp.convert(model, flp.Fp16Config(), kinds="all"), x)
+
+
+@pytest.mark.parametrize("name", ["MPNetModel", "DebertaV2Model", "BloomModel"])
+def test_attention_written_by_hand_is_listed_and_its_layers_are_converted(name):
+    model = from_transformers(name)
+    summary = flp.summary(flp.convert(model, flp.Fp16Config(), kinds="all"))
+    assert ["code of its own" in module.reason for module in summary.modules] == [True] * 2
+    assert sum(layer.converted for layer in summary.layers) >= 8
+    assert flp.summary(flp.convert(model, flp.Int8Config(), kinds="all")).modules == ()
+
+
+@pytest.mark.parametrize("kinds", [["attention"], ["linear", "attention"]])
+def test_naming_attention_that_is_written_by_hand_raises(kinds):
+    model = from_transformers("MPNetModel")
+    message = error_of(flp.convert, model, flp.Fp16Config(), kinds=kinds, inplace=True)
+    assert "code of its own" in message
+    assert not any(layer.converted for layer in flp.summary(model).layers)

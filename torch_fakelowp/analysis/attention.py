@@ -7,7 +7,7 @@ from torch import nn
 
 from ..conversion.finding import Survey, join
 from ..conversion.roles import FINDERS, roles_of
-from ..layers.exact_attention import ATTENTION, AttentionStandIn
+from ..layers.exact_attention import ATTENTION, AttentionStandIn, implementation_of
 
 
 def emulated_attention(model: nn.Module) -> dict[str, AttentionStandIn]:
@@ -26,7 +26,7 @@ def products_in(model: nn.Module) -> Iterator[str]:
 def expose_products(reference: nn.Module, converted: nn.Module) -> None:
     """Has a working copy of the reference call float products where ``converted`` emulates them."""
     modules: dict[str, Any] = dict(reference.named_modules(remove_duplicate=False))
-    for name in emulated_attention(converted):
+    for name, emulated in emulated_attention(converted).items():
         module = modules.get(name)
         if not isinstance(module, AttentionStandIn):
             stand_in = None if module is None else FINDERS[ATTENTION](module)
@@ -35,8 +35,8 @@ def expose_products(reference: nn.Module, converted: nn.Module) -> None:
             stand_in._take_over(module)
         if modules[name]._config() is None:
             modules[name]._configure(None)
-        if config := vars(module).get("config"):  # the same arithmetic, through our function
-            config._attn_implementation_internal = "sdpa"
+        if config := vars(module).get("config"):  # so that the two make the same calls
+            config._attn_implementation_internal = implementation_of(emulated)
 
 
 def unemulated_note(converted: nn.Module) -> str:

@@ -18,6 +18,8 @@ from ..layers.exact_attention import (
     ExactAttention,
     ExactMultiheadAttention,
     looks_up_its_attention,
+    why_unemulated,
+    writes_out_attention,
 )
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
@@ -53,22 +55,51 @@ def _can_emulate(module: nn.Module) -> bool:
     return isinstance(module, StandIn) and module._role == ATTENTION and module._config() is None
 
 
+def _attends_in_float(module: nn.Module) -> bool:
+    if isinstance(module, StandIn):
+        return _can_emulate(module)
+    return writes_out_attention(type(module))  # type: ignore[arg-type]
+
+
+def _emulation_entry(
+    module: nn.Module, name: str, entry: dict[str, Any], is_required: bool
+) -> dict[str, Any] | str:
+    """``entry``, or the reason why this attention cannot be emulated."""
+    if reason := why_unemulated(module):
+        raise ValueError(f"cannot emulate the attention {name!r}: {reason}")
+    found = type(module) if _can_emulate(module) else _find_attention(module)
+    if "forward" in vars(module):
+        found = "it has a forward of its own"
+    if isinstance(found, type):
+        return entry
+    reason = found or "it computes attention with code of its own, which cannot be emulated"
+    if is_required:
+        raise ValueError(
+            f'cannot emulate the attention {name!r}: {reason}. Under kinds="all" it would be left'
+        )
+    return reason
+
+
 def choose_roles(
-    survey: Survey, wanted: Iterable[str], entry_for: Callable[[nn.Module, list[str]], Any]
+    survey: Survey,
+    wanted: Iterable[str],
+    entry_for: Callable[[nn.Module, list[str]], Any],
+    must_emulate: bool = False,
 ) -> Roles:
     """``entry_for`` is asked about each module that could have one of these roles."""
     roles: Roles = {}
     for role in wanted:
         for module, names in survey.modules.items():
-            if not isinstance(module, StandIn) and (found := FINDERS[role](module)):
-                entry = entry_for(module, names)
-                if isinstance(found, str) and not isinstance(entry, str):
-                    entry = found
-            elif role == ATTENTION and _can_emulate(module):
-                if not isinstance(entry := entry_for(module, names), dict):
-                    continue
-            else:
+            found = None if isinstance(module, StandIn) else FINDERS[role](module)
+            if not (found or (role == ATTENTION and _attends_in_float(module))):
                 continue
+            entry = entry_for(module, names)
+            if role == ATTENTION and isinstance(entry, dict):
+                entry = _emulation_entry(module, names[0], entry, must_emulate)
+            elif not found:
+                continue
+            elif isinstance(found, str) and not isinstance(entry, str):
+                entry = found
             roles.setdefault(role, {})[names[0]] = entry
     return roles
 

@@ -1,9 +1,11 @@
-"""Attention as two emulated products, with a float32 softmax between them."""
+"""Attention as two emulated products, with a softmax between them."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..schemes import Config, Fp16Config, TensorCoreConfig
 
@@ -112,3 +114,63 @@ class AttentionProducts(nn.Module):
         weights = torch.dropout(weights, dropout, dropout > 0)
         mixed = _ungrouped(self.pv(_grouped(weights, value.size(1)), value.float()), query)
         return mixed.transpose(1, 2).to(query.dtype).contiguous(), weights.to(query.dtype)
+
+
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
+
+
+class RedirectedProducts(TorchFunctionMode):
+    """Within it, the attention that a module asks of torch goes through ``products``.
+
+    With ``written_out``, so do its products of two sets of heads. What lies between those, such as
+    a soft cap or a sink, stays the module's own code, so no variant of attention has to be known.
+    """
+
+    def __init__(self, products: AttentionProducts, written_out: bool) -> None:
+        super().__init__()
+        self._products, self._written_out = products, written_out
+        self._has_scores = self._has_weights = self.has_attended = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            return self._attend(*args, **kwargs)
+        if func in _SOFTMAXES:
+            self._has_weights = self._has_scores
+        elif func in _MATMULS and self._written_out and not kwargs:
+            a, b = args
+            if a.dim() > 2 and b.dim() > 2:  # a weight has two dimensions
+                return self._multiply(a, b)
+        return func(*args, **kwargs)
+
+    def _multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        """The product that follows the softmax is the one with the values."""
+        product = self._products.pv if self._has_weights else self._products.qk
+        self.has_attended |= self._has_weights
+        self._has_scores, self._has_weights = not self._has_weights, False
+        return product(a.float(), b.float()).to(a.dtype)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if query.dim() != 4:
+            raise ValueError(
+                f"emulated attention needs queries of 4 dimensions, and got {query.dim()}; leave "
+                '"attention" out of kinds'
+            )
+        if is_causal and query.size(2) != key.size(2):
+            # torch lines the first query up with the first key, and we the last with the last.
+            attn_mask = query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril()
+            is_causal = False
+        self.has_attended = True
+        mixed, _ = self._products(query, key, value, attn_mask, is_causal, scale, dropout_p)
+        return mixed.transpose(1, 2)
