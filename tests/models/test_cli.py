@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -7,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from expecttest import assert_expected_inline
-from helpers import run_python, tiny_bert
+from helpers import ROOT, run_python, tiny_bert
 from torch import nn
 
 import torch_fakelowp as flp
@@ -37,7 +38,7 @@ def test_demo_does_not_replace_a_named_model(tmp_path, capsys):
 TEXT = "the café is good\n\n  \nthe film is bad\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_files_as_people_save_them(encoding, newline, tmp_path):
     (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
@@ -48,7 +49,7 @@ def test_text_files_as_people_save_them(encoding, newline, tmp_path):
     ("contents", "message"),
     [
         (TEXT.encode("latin-1"), "cannot decode"),
-        (b"some\0binary", "cannot decode"),
+        (TEXT.encode("utf-16"), "save it as UTF-8"),
         (b"\n \n", "no text"),
     ],
 )
@@ -159,7 +160,31 @@ def test_ctrl_c_prints_no_traceback(folder, monkeypatch, capsys):
     monkeypatch.setattr("torch_fakelowp.cli.compare.compare_on_batches", interrupt)
     capsys.readouterr()
     assert main("compare m --text text".split()) == 130
-    assert capsys.readouterr() == ("", "")
+    assert capsys.readouterr() == ("", "fakelowp compare: stopped\n")
+
+
+@pytest.mark.parametrize("start", ["-m torch_fakelowp", "fakelowp", "-m other", "other.py"])
+@pytest.mark.parametrize(
+    ("fault", "status"), [("signal.raise_signal(signal.SIGINT)", 130), ("raise MemoryError", 1)]
+)
+def test_a_fault_while_torch_is_imported_gets_one_line(start, fault, status, tmp_path):
+    """Another program that imports the package keeps its traceback."""
+    (tmp_path / "torch.py").write_text(f"import signal\n{fault}")
+    for script in ("fakelowp", "other.py"):
+        (tmp_path / script).write_text("from torch_fakelowp.cli import main")
+    command = [sys.executable, *start.split(), "info"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    if "other" in start:
+        assert "Traceback" in result.stderr
+    else:
+        assert (result.returncode, len(result.stderr.splitlines())) == (status, 1)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-group", "int8-rotated"])
+def test_compare_takes_each_int8_scheme(scheme, folder, capsys):
+    assert main(f"compare m --scheme {scheme} --text text --json".split()) == 0
+    assert 0 < json.loads(capsys.readouterr().out)["relative_error"] < 0.05
 
 
 def test_a_bad_kernel_set_gets_one_line():

@@ -13,6 +13,7 @@ from helpers import assert_same_bits, tiny_bert, tiny_language_model, tiny_llama
 
 import torch_fakelowp as flp
 from torch_fakelowp.cli import convert, main
+from torch_fakelowp.cli.checkpoint import Checkpoint
 from torch_fakelowp.cli.measures import weight_bytes
 from torch_fakelowp.cli.subject import Subject
 
@@ -85,9 +86,10 @@ def test_the_folder_holds_the_optimized_model_and_all_that_prepares_its_inputs(k
     save(kind)
     assert main(["convert", "m", "new/out"]) == 0
     printed = capsys.readouterr()
-    assert re.findall(r"^(\w+).* \.\.\.$", printed.err, re.M) == ["Loading", "Optimizing", "Saving"]
+    steps = re.findall(r"^(\w+).* \.\.\.$", printed.err, re.M)
+    assert steps == ["Loading", "Optimizing", "Saving", "Checking"]
     assert float(re.search(r"Size: .*\nError of the output: ([\d.]+)%", printed.out)[1]) < 10
-    subject = Subject("m")
+    subject = Subject(Checkpoint("m"))
     given, written = ({path.name for path in Path(each).iterdir()} for each in ("m", "new/out"))
     assert written == given | {"fakelowp.json"}
     assert len({path.stat().st_mode for path in Path("new/out").iterdir()}) == 1

@@ -9,6 +9,7 @@ import torch
 from ..display.progress import announce
 from ..display.tables import format_bytes, format_table, printable
 from ..native.processor import machine_summary
+from .checkpoint import Checkpoint
 from .measures import best_times, relative_error, results_of, weight_bytes
 from .samples import SENTENCES
 from .subject import Inputs, Subject
@@ -40,7 +41,7 @@ def _jobs(subject: Subject) -> dict[str, Callable[..., None]]:
 @torch.no_grad()
 def run_bench(name: str, bits: int) -> None:
     announce(f"Loading {name}")
-    subject = Subject(name)
+    subject = Subject(Checkpoint(name))
     inputs = subject.inputs(SENTENCES)
     expected = subject.float_results(inputs)
     announce(f"Optimizing to {bits} bits")

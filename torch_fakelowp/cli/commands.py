@@ -1,6 +1,7 @@
 """The command line's arguments, and how it reports errors."""
 
 import argparse
+import re
 import signal
 import sys
 import warnings
@@ -17,6 +18,8 @@ from .convert import run_convert
 from .demo import DEFAULT_MODEL, run_demo
 from .info import run_info
 
+_MODEL = "a Hugging Face name or folder, or a .gguf file"
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -27,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     convert = commands.add_parser("convert", help="optimize a model, and save it as a folder")
     bench = commands.add_parser("bench", help="show a model's time, size and error, optimized")
     for command in (convert, bench):
-        command.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder")
+        command.add_argument("model", metavar="MODEL", help=_MODEL)
         command.add_argument("--bits", type=int, choices=(8, 4), default=8, help="default: 8")
     convert.add_argument("folder", metavar="FOLDER", type=Path, help="a new or empty folder")
     convert.add_argument(
@@ -50,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(run=lambda given: run_info(given.file))
 
     compare = commands.add_parser("compare", help="report a scheme's errors on a text model")
-    compare.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder")
+    compare.add_argument("model", metavar="MODEL", help=_MODEL)
     compare.add_argument("--scheme", choices=SCHEMES, default="int8", help="default: int8")
     compare.add_argument(
         "--text",
@@ -78,12 +81,25 @@ def _one_line(message: object) -> str:
     return printable(" ".join(str(message).split()))
 
 
+def _describe(error: BaseException) -> str:
+    # torch and the system report a lack of memory with errors of other types.
+    if isinstance(error, MemoryError) or re.search("allocate memory|bad_alloc", str(error)):
+        return "out of memory; the whole model has to fit in float32"
+    is_worded = (ImportError, OSError, RuntimeError, SafetensorError, ValueError)
+    return str(error) if isinstance(error, is_worded) else f"{type(error).__name__}: {error}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    # So that a command which is told to stop cleans up, as it does after Ctrl-C.
-    stops = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) is signal.SIG_DFL]
-    for stop in stops:
-        signal.signal(stop, signal.default_int_handler)
+    stops = []
+
+    def stop(number: int, _: object) -> None:
+        """So that a command which is told to stop cleans up. A library may wrap the exception."""
+        stops.append(number)
+        raise KeyboardInterrupt
+
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {s: signal.signal(s, stop) for s in signals if signal.getsignal(s) != signal.SIG_IGN}
     try:
         isa()  # so that a bad FAKELOWP_ISA is not taken for a fault of the model
         with warnings.catch_warnings():
@@ -91,15 +107,12 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"Warning: {_one_line(message)}", file=sys.stderr
             )
             arguments.run(arguments)
-    except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
-        print(
-            f"fakelowp {arguments.command}: {_one_line(error)}",
-            file=sys.stderr,
-        )
-        return 1
-    except KeyboardInterrupt:
-        return 130  # as shells report it
+    except BaseException as error:  # a panic in a tokenizer is no Exception
+        is_stopped = stops or isinstance(error, KeyboardInterrupt)
+        message = "stopped" if is_stopped else _one_line(_describe(error))
+        print(f"fakelowp {arguments.command}: {message}", file=sys.stderr)
+        return 130 if is_stopped else 1  # as shells report it
     finally:
-        for stop in stops:
-            signal.signal(stop, signal.SIG_DFL)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     return 0

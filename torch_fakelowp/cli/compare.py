@@ -25,6 +25,7 @@ from .samples import read_samples
 SCHEMES: dict[str, Config] = {
     "int8": Int8Config(),
     "int8-rotated": Int8Config(rotate=True),
+    "int8-group": Int8Config(activations="group"),
     "int8-row": Int8Config(activations="row"),
     "int8-int16": Int8Config(activations="int16"),
     "int8-acc16": Int8Config(accumulate="int16"),

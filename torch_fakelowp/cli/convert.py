@@ -1,45 +1,48 @@
 """Optimizes a Hugging Face model, and saves it as a folder that transformers loads."""
 
 import importlib
-import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+
+from torch import Tensor
 
 from ..display.progress import announce
 from ..display.tables import format_bytes, printable
 from ..storage.replacing import replacing_folder
-from .measures import relative_error, results_of, weight_bytes
+from .checkpoint import Checkpoint
+from .library import import_transformers
+from .measures import check_finite, relative_error, results_of, weight_bytes
 from .output_folder import Source, check_output_folder, write_record
-from .pretrained import import_transformers
 from .samples import SENTENCES, read_samples
+from .sentence_model import sentence_results
+from .source_files import SourceFiles
 from .subject import Subject
 
-# Without these, sentence-transformers would guess how the model pools its tokens.
-_SENTENCE_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
-_FILES_OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 
+class _Part:
+    """One transformers model of the source, at ``path``. A model with routes has several."""
 
-def _copy_file(name: str, file: str, folder: Path) -> None:
-    """If the model has it."""
-    found = import_transformers().utils.cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False
-    )
-    if found is not None:
-        (folder / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(found, folder / file)
+    def __init__(self, name: str, path: PurePosixPath, texts: Sequence[str], folder: Path) -> None:
+        self.path, self.texts, self.subject = path, texts, Subject(Checkpoint(name))
+        checkpoint = self.subject.checkpoint
+        self.spare = checkpoint.spare_weights()
+        if checkpoint.is_gguf:  # before any use, since a tokenizer saves its last call's limit
+            self.subject.processor.save_pretrained(folder / path)
+        self.expected = self.subject.float_results(self.subject.inputs(texts))
 
+    def save(self, folder: Path, files: dict[PurePosixPath, Path]) -> None:
+        model = self.subject.model
+        if model.can_generate() and self.path / "generation_config.json" in files:
+            # That file is copied. transformers refuses to save some settings that it loads.
+            model.generation_config = type(model.generation_config)()
+        state = model.state_dict() | self.spare if self.spare else None
+        model.save_pretrained(folder / self.path, state_dict=state)
+        del self.subject.model  # to make room for the one that is loaded back
 
-def _copy_sentence_modules(name: str, folder: Path) -> None:
-    _copy_file(name, listing := _SENTENCE_FILES[0], folder)
-    if not (folder / listing).exists():
-        return
-    files = list(_SENTENCE_FILES[1:])
-    for path in filter(None, (m["path"] for m in json.loads((folder / listing).read_bytes()))):
-        if PurePosixPath(path).name != path or path == "..":
-            raise ValueError(f"{listing} of {name} names {path!r}, which is no folder inside it")
-        files += [f"{path}/{file}" for file in _FILES_OF_A_MODULE]
-    for file in files:
-        _copy_file(name, file, folder)
+    def results_from(self, folder: Path) -> list[Tensor]:
+        written = Subject(Checkpoint(str(folder / self.path), is_packed=True))
+        return results_of(written.model, written.inputs(self.texts))
 
 
 def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
@@ -48,32 +51,66 @@ def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
     return texts[::step], [text for index, text in enumerate(texts) if index % step] or texts
 
 
+def _files_to_copy(origin: SourceFiles, parts: list[_Part], to: Path) -> dict[PurePosixPath, Path]:
+    files: dict[PurePosixPath, Path] = {}
+    for part in parts:
+        if (adapter := part.subject.checkpoint.adapter) and adapter.base:
+            base = SourceFiles(adapter.base, adapter.revision)
+            inherited = base.to_copy_under(origin.root / part.path, to)
+            files |= {part.path / name: file for name, file in inherited.items()}
+    return files | origin.to_copy(to)
+
+
+def _error(name: str, actual: list[Tensor], expected: list[Tensor]) -> float:
+    check_finite(f"{name}, once converted,", actual)
+    return relative_error(actual, expected)
+
+
 def run_convert(name: str, folder: Path, bits: int, text: Path | None) -> None:
     scored, calibrating = (SENTENCES, []) if text is None else _hold_out(read_samples(text))
     check_output_folder(folder, source := Source.named(name))
     import_transformers()
     importlib.import_module("..hf", __package__)  # which refuses a transformers that cannot save
     announce(f"Loading {name}")
-    subject = Subject(name)
-    if text is not None and not subject.reads_text:
-        raise ValueError(f"--text was given, but {name} does not read text")
-    check_output_folder(folder, source := source.with_weights(subject.model))
-    model, inputs = subject.model, subject.inputs(scored)
-    expected, float_bytes = subject.float_results(inputs), weight_bytes(model)
+    origin = None if Path(name).is_file() else SourceFiles(name)
+    names = {p: origin.name_of(p) for p in origin.models} if origin else {PurePosixPath(): name}
+    if not names:
+        raise ValueError(f"{name} holds no transformers model; call torch_fakelowp.optimize on it")
 
-    announce(f"Optimizing to {bits} bits")
-    subject.optimize(bits, calibrating, inplace=True)
-    error = relative_error(results_of(model, inputs), expected)
-
-    announce(f"Saving {folder}")
     with replacing_folder(folder) as partial:
-        model.save_pretrained(partial)
-        subject.processor.save_pretrained(partial)
-        _copy_sentence_modules(name, partial)
-        _copy_file(name, "LICENSE", partial)
+        parts = [_Part(each, path, scored, partial) for path, each in names.items()]
+        if text is not None and not any(part.subject.reads_text for part in parts):
+            raise ValueError(f"--text was given, but {name} does not read text")
+        source = source.with_weights(part.subject.model for part in parts)
+        check_output_folder(folder, source)
+        files = _files_to_copy(origin, parts, folder) if origin else {}
+        float_bytes = sum(weight_bytes(part.subject.model) for part in parts)
+        tried_on = parts[0].subject.describe(scored)
+        embeddings = None
+        if origin and origin.is_sentence_model:
+            embeddings = sentence_results(name, origin.root, scored)
+            check_finite(name, embeddings or [])
+
+        announce(f"Optimizing to {bits} bits")
+        for part in parts:
+            part.subject.optimize(bits, calibrating, inplace=True)
+
+        announce(f"Saving {folder}")
+        for part in parts:
+            part.save(partial, files)
+        for path, file in files.items():
+            (partial / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, partial / path)
+
+        announce(f"Checking {folder}")
+        errors = {"output": max(_error(name, p.results_from(partial), p.expected) for p in parts)}
+        if embeddings:
+            found = sentence_results(str(partial), partial, scored) or []
+            errors["sentence model"] = _error(name, found, embeddings)
         write_record(partial, source)
         size = sum(path.stat().st_size for path in partial.rglob("*") if path.is_file())
         check_output_folder(folder, source)  # again, since minutes may have passed
     print(f"Folder: {printable(str(folder))} (import torch_fakelowp.hf before you load it)")
     print(f"Size: {format_bytes(size)}, where the float32 weights take {format_bytes(float_bytes)}")
-    print(f"Error of the output: {error:.2%}, on {subject.describe(scored)}")
+    for what, error in errors.items():
+        print(f"Error of the {what}: {error:.2%}, on {tried_on}")

@@ -36,8 +36,16 @@ def results_of(model: nn.Module, inputs: Sequence[Mapping[str, Any]]) -> list[Te
         output = model(**arguments)
         first = next(float_tensors(output))
         is_choice = first is getattr(output, "logits", None) and first.size(-1) > 1
-        results.append(first - first.mean(-1, keepdim=True) if is_choice else first)
+        if is_choice:
+            first = first - first.masked_fill(first.isneginf(), 0).mean(-1, keepdim=True)
+        results.append(first)
     return results
+
+
+def check_finite(subject: str, results: list[Tensor]) -> None:
+    """A masked logit is -inf, and is no fault."""
+    if any((result.isnan() | result.isposinf()).any() for result in results):
+        raise ValueError(f"{subject} gives NaN or infinity; check its weights and its config")
 
 
 def relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:

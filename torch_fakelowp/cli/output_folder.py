@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -35,9 +36,9 @@ class Source:
         """Of a local folder only the name is kept, since the result may be published."""
         return cls(Path(model).resolve().name if Path(model).exists() else model)
 
-    def with_weights(self, model: nn.Module) -> "Source":
+    def with_weights(self, models: Iterable[nn.Module]) -> "Source":
         digest = hashlib.sha256()
-        for parameter in model.parameters():
+        for parameter in (each for model in models for each in model.parameters()):
             digest.update(parameter.detach().flatten().view(torch.uint8).numpy().data)
         return replace(self, weights=digest.hexdigest())
 

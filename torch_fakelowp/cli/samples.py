@@ -1,8 +1,6 @@
 """Text, a picture and a sound, for the commands to run a model on."""
 
-import json
 import math
-import re
 from importlib import resources
 from pathlib import Path
 
@@ -23,14 +21,11 @@ SENTENCES = [
 
 def read_samples(path: Path) -> list[str]:
     """One for each line that is not blank."""
-    data = path.read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data))  # UTF-8, 16 or 32, with or without a mark
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
-        raise ValueError(f"cannot decode {path} ({error}); save it as UTF-8 or UTF-16") from None
-    if "\0" in text:
-        raise ValueError(f"cannot decode {path}: it holds NUL bytes; save it as UTF-8 or UTF-16")
-    samples = [line.strip() for line in re.split(r"[\r\n]", text) if line.strip()]
+        raise ValueError(f"cannot decode {path} ({error}); save it as UTF-8") from None
+    samples = [line.strip() for line in lines if line.strip()]
     if not samples:
         raise ValueError(f"{path} holds no text")
     return samples

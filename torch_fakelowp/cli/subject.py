@@ -12,8 +12,9 @@ from ..fusion.optimize import optimize
 from ..fusion.sampling import LENGTH, SEQUENCES, why_no_text
 from ..schemes import Int4Config
 from . import samples
-from .measures import results_of
-from .pretrained import check_tokenizer, import_transformers, load_config, load_weights, tokenize
+from .checkpoint import Checkpoint
+from .measures import check_finite, results_of
+from .pretrained import check_tokenizer, tokenize
 
 Inputs = dict[str, Any]
 
@@ -30,19 +31,17 @@ def _part_of(processor: Any, name: str, sign: str) -> Any:
 class Subject:
     """``processor`` is what prepares the model's inputs: a tokenizer, say, or several parts."""
 
-    def __init__(self, name: str) -> None:
-        config = load_config(name)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, name = checkpoint, checkpoint.name
         try:
-            self.processor = import_transformers().AutoProcessor.from_pretrained(
-                name, trust_remote_code=False
-            )
+            self.processor = checkpoint.load_processor("AutoProcessor")
         except (OSError, TypeError, ValueError) as error:
             raise ValueError(f"{name} has no tokenizer or processor that loads: {error}") from None
         self.name = name
         self.tokenizer = _part_of(self.processor, "tokenizer", "get_vocab")
         if self.tokenizer is not None:
             check_tokenizer(name, self.tokenizer)
-        self.model = load_weights(name, config)
+        self.model = checkpoint.load_model()
 
     @property
     def reads_text(self) -> bool:
@@ -77,12 +76,14 @@ class Subject:
 
     def float_results(self, inputs: list[Inputs]) -> list[torch.Tensor]:
         try:
-            return results_of(self.model, inputs)
+            results = results_of(self.model, inputs)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{self.name} fails in float32 on what its tokenizer or processor gives ({error}). "
                 "If it needs other inputs, call torch_fakelowp.optimize"
             ) from None
+        check_finite(self.name, results)
+        return results
 
     def optimize(self, bits: int, texts: Sequence[str] = (), inplace: bool = False) -> Any:
         calibration = self._calibration(bits, texts)

@@ -1,0 +1,172 @@
+"""Loads a model's weights in float32, from a folder, the hub, an adapter or a GGUF file."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from .adapters import CONFIG, Adapter
+from .library import import_transformers
+
+# wav2vec2 and its relatives use this only in training, and most of their checkpoints lack it.
+_NOT_NEEDED = "masked_spec_embed"
+# Older versions of transformers stored these masks and counters, which nobody trained.
+_NO_WEIGHT = r"(attn|attention)\.(masked_)?bias$|(num_batches_tracked|position_ids|inv_freq)$"
+# Checkpoints of BERT's family hold these beside any head, and another class may read them.
+_SPARE = r"(^|\.)(pooler|seq_relationship|sop_classifier)\."
+
+
+def _refuse(problem: str, keys: Iterable[str], advice: str = "") -> None:
+    if names := sorted(keys):
+        more = f", and {len(names) - 5} more" if len(names) > 5 else ""
+        raise ValueError(f"{problem} {len(names)} weight(s): {', '.join(names[:5])}{more}{advice}")
+
+
+def _lacks_its_whole_head(model: Any, missing: set[str]) -> bool:
+    body = {id(parameter) for parameter in model.base_model.parameters()}
+    head = {key for key, parameter in model.named_parameters() if id(parameter) not in body}
+    return bool(head) and head <= missing
+
+
+class Checkpoint:
+    """``is_packed`` is for a folder that the command has just written."""
+
+    def __init__(self, name: str, is_packed: bool = False) -> None:
+        self.name, self._place, self._is_packed = name, name, is_packed
+        self._options: dict[str, Any] = {"trust_remote_code": False}
+        self._unread: set[str] = set()
+        path = Path(name)
+        self.is_gguf = path.is_file()
+        if self.is_gguf:
+            if path.suffix.lower() != ".gguf":
+                raise NotADirectoryError(f"{name} is a file; name the model's folder")
+            self._place, self._options["gguf_file"] = str(path.parent), str(path.absolute())
+        self.adapter = Adapter(name) if not self.is_gguf and self._file(name, CONFIG) else None
+        if self.adapter and self.adapter.base:
+            self._place, self._options["revision"] = self.adapter.base, self.adapter.revision
+        self.config = self._load_config()
+
+    def _file(self, place: str, file: str) -> str | None:
+        revision = self._options.get("revision") if place == self._place else None
+        try:
+            return import_transformers().utils.cached_file(
+                place, file, revision=revision, _raise_exceptions_for_missing_entries=False
+            )
+        except (OSError, ValueError):
+            return None  # loading the config names the cause
+
+    def _load_config(self) -> Any:
+        place, transformers = self._place, import_transformers()
+        label = place if place == self.name or self.is_gguf else f"{self.name}'s base, {place},"
+        try:
+            config = transformers.AutoConfig.from_pretrained(place, **self._options)
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and not Path(place).exists():
+                raise OSError(
+                    f"{label} is no folder, and no model that can be fetched: {error}"
+                ) from None
+            if self.is_gguf or self._file(place, "config.json"):
+                raise
+            raise OSError(
+                f"{label} has no config.json. Name a model's folder, or a local .gguf file"
+            ) from None
+        if getattr(config, "quantization_config", None) and not self._is_packed:
+            raise ValueError(
+                f"{label} is quantized already; name the float model that it came from"
+            )
+        self._saved_as = config.architectures or []
+        if self.adapter:
+            self.adapter.fit(config)
+        elif self.is_gguf and not config.architectures:
+            task = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+            config.architectures = [f"AutoModelFor{task}"]
+        return config
+
+    def load_processor(self, class_name: str) -> Any:
+        """An adapter's own takes the place of its base's."""
+        transformers, marks = import_transformers(), ["tokenizer_config.json"]
+        if self.adapter and not self._file(self._place, marks[0]):
+            marks.append("preprocessor_config.json")
+        kind = getattr(transformers, "AutoTokenizer" if self.is_gguf else class_name)
+        if self.adapter and any(self._file(self.name, mark) for mark in marks):
+            return kind.from_pretrained(self.name, trust_remote_code=False)
+        return kind.from_pretrained(self._place, **self._options)
+
+    def _load_as(self, class_name: str) -> tuple[Any, dict[str, Any]]:
+        transformers = import_transformers()
+        kind = getattr(transformers, class_name, transformers.AutoModel)
+        options = {"dtype": torch.float32, "output_loading_info": True, **self._options}
+        if self.is_gguf and hasattr(transformers, "GgufConfig"):
+            options["quantization_config"] = transformers.GgufConfig(dequantize=True)
+        try:
+            with self.adapter.base_alone() if self.adapter else nullcontext(self._place) as place:
+                return kind.from_pretrained(
+                    place, config=self.config, ignore_mismatched_sizes=True, **options
+                )
+        except (EOFError, SafetensorError, UnpicklingError) as error:
+            raise ValueError(
+                f"the weights of {self.name} are truncated or damaged ({error!r})"
+            ) from None
+        except (ArithmeticError, AssertionError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"transformers cannot build {self.name} ({error!r}); check its config and weights"
+            ) from None
+
+    def load_model(self) -> Any:
+        """With the head that it was saved with."""
+        model, found = self._load_as((self.config.architectures or ["AutoModel"])[0])
+        supplied = set(self.adapter.shapes if self.adapter else ())
+        # An adapter that was trained on the body alone names no child of the whole model.
+        is_for_body = supplied and not any(hasattr(model, key.split(".")[0]) for key in supplied)
+        if is_for_body or _lacks_its_whole_head(model, set(found["missing_keys"]) - supplied):
+            named, body = type(model).__name__, type(model.base_model).__name__
+            del model
+            model, found = self._load_as(body)
+            warnings.warn(f"{self.name} has no head of a {named}, so it is a {body}", stacklevel=2)
+        # transformers draws these at random.
+        missing = {key for key in found["missing_keys"] if not key.endswith(_NOT_NEEDED)}
+        misshapen = {key if isinstance(key, str) else key[0] for key in found["mismatched_keys"]}
+        _refuse(f"{self.name} lacks", missing - supplied)
+        _refuse(f"{self.name} has the wrong shape for", misshapen - supplied)
+        self._unread = {key for key in found["unexpected_keys"] if not re.search(_NO_WEIGHT, key)}
+        if self.adapter:
+            # An adapter for another task leaves its base's head behind.
+            if type(model).__name__ not in self._saved_as:
+                body = f"{model.base_model_prefix}."
+                own = tuple(f"{name}." for name, _ in model.base_model.named_children())
+                self._unread = {k for k in self._unread if k.removeprefix(body).startswith(own)}
+            model, lacking, unread = self.adapter.merge_into(model)
+            _refuse(f"the adapter {self.name} lacks", lacking)
+            _refuse(f"the base of {self.name} has no place for", unread)
+        if self.is_gguf:  # its weights are plain floats by now
+            vars(model).pop("hf_quantizer", None)
+            vars(model.config).pop("quantization_config", None)
+        if not self._is_packed:
+            broken = (key for key, value in model.named_parameters() if not value.isfinite().all())
+            _refuse(f"{self.name} has NaN or infinity in", broken)
+        return model.eval()
+
+    def spare_weights(self) -> dict[str, Tensor]:
+        """What `load_model` left for another class to read. Any other unread weight is an error."""
+        unread, spare = self._unread, {}
+        if self.is_gguf:  # whose reader skips extra layers without a word
+            from gguf import GGUFReader
+
+            names = (tensor.name for tensor in GGUFReader(self.name).tensors)
+            layers = self.config.get_text_config().num_hidden_layers
+            unread = {n for n in names if n.startswith("blk.") and int(n.split(".")[1]) >= layers}
+        elif wanted := {key for key in unread if re.search(_SPARE, key)}:
+            files = (self._file(self._place, f) for f in ("model.safetensors", "pytorch_model.bin"))
+            if file := next(filter(None, files), None):
+                stored = import_transformers().modeling_utils.load_state_dict(file)
+                spare = {key: stored[key].clone() for key in wanted & stored.keys()}
+        advice = ". Correct the sizes or the architectures in its config, or remove those weights"
+        _refuse(f"the config of {self.name} has no place for", unread - spare.keys(), advice)
+        return spare
