@@ -29,8 +29,8 @@ LANGUAGE_MODELS = {
 }
 VERSIONS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "optimize": flp.optimize,
-    "rotated": partial(flp.convert, config=flp.Int8Config(rotate=True)),
-    "group (default)": flp.convert,
+    "convert": flp.convert,
+    "group": partial(flp.convert, config=flp.Int8Config(activations="group")),
     "row": partial(flp.convert, config=flp.Int8Config(activations="row")),
     "int16": partial(flp.convert, config=flp.Int8Config(activations="int16")),
 }

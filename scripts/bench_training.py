@@ -20,7 +20,7 @@ import torch_fakelowp as flp
 from torch_fakelowp.native.processor import cpu_name
 
 FLOAT = "float32"
-TRAINED = {"int8": flp.Int8Config(), "Rotated int8": flp.Int8Config(rotate=True)}
+TRAINED = {"int8": flp.Int8Config("group"), "Rotated int8": flp.Int8Config()}
 OPTIMIZERS = {"SGD": torch.optim.SGD, "AdamW": torch.optim.AdamW}
 EMULATED = {
     "fp16 sums": flp.Fp16Config(),

@@ -15,7 +15,7 @@ from torch_fakelowp.display.tables import format_bytes
 from torch_fakelowp.schemes import Config
 
 CONFIGS = [
-    flp.Int8Config(),
+    flp.Int8Config("group"),
     flp.SparseConfig(),
     flp.Fp16Config("fp32"),
     flp.FloatConfig(torch.float16),

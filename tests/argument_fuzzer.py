@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fakelowp as flp
 
-NOT_FUZZED = {"_isa", "_available_isas", "_use_isa"}
+NOT_FUZZED = {"_read_only_copy", "_isa", "_available_isas", "_use_isa"}
 INTEGERS = [0, 1, 2, 3, -1, -2, 15, 16, 17, 33, 255, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 1e-45, 1e30, float("inf"), float("nan")]
 DTYPES = [

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 
 FIRST_CONFIGS = [
-    flp.Int8Config(),
+    flp.Int8Config(rotate=False),
     flp.Int8Config(activations="row"),
     flp.Int8Config(activations="int16"),
     flp.Int8Config(accumulate="int16", spill=4, outlier_bits=6),
@@ -29,7 +29,7 @@ FIRST_CONFIGS = [
     flp.TensorCoreConfig(),
     flp.TensorCoreConfig("Ada", "e4m3", promote=64),
 ]
-CONFIGS = [*FIRST_CONFIGS, flp.Int8Config(rotate=True), flp.Int4Config()]
+CONFIGS = [*FIRST_CONFIGS, flp.Int8Config(), flp.Int4Config()]
 
 every_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.label())
 

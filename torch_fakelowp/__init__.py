@@ -1,6 +1,6 @@
 """Exact, fast low-precision layers and transformers for PyTorch on the CPU."""
 
-from . import integrations, pickled_paths  # noqa: F401  (they register themselves)
+from . import command_start, integrations, stored  # noqa: F401  (they register themselves)
 from .analysis.comparison import compare
 from .analysis.overrides import choose_overrides
 from .conversion.convert import convert
@@ -23,6 +23,8 @@ from .storage.loading import load
 from .storage.saving import save
 from .training.pruning import apply_masks, prune
 from .version import __version__
+
+integrations.meet_libraries()
 
 __all__ = [
     "FloatConfig",

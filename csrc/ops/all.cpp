@@ -18,6 +18,7 @@
 #include "ops/matmul_shapes.cpp"
 #include "ops/plain_gradients.cpp"
 #include "ops/pooling.cpp"
+#include "ops/read_only.cpp"
 #include "ops/recurrence.cpp"
 #include "ops/registration.cpp"
 #include "ops/rotated.cpp"

@@ -96,8 +96,9 @@ def _check_folder(tiny: TinyModel, converted: Any, folder: Path) -> str:
         del auto.AUTO_QUANTIZER_MAPPING["torch_fakelowp"]
         del auto.AUTO_QUANTIZATION_CONFIG_MAPPING["torch_fakelowp"]
         try:
-            type(tiny.model).from_pretrained(folder / "converted")
-        except RuntimeError:
+            type(tiny.model).from_pretrained(folder / "converted", ignore_mismatched_sizes=True)
+        except ValueError as error:
+            _require("import torch_fakelowp.hf" in str(error), f"the error is: {error}")
             return ""
     raise AssertionError("the folder loads without the plug-in")
 

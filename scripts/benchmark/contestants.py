@@ -131,8 +131,8 @@ def _onnx_runtime(layer: nn.Linear, quantized: bool) -> Layer:
 
 BASELINE = "F.linear"
 OURS = {
-    "int8": Contestant(_ours(flp.Int8Config()), 0.02),
-    "rotated": Contestant(_ours(flp.Int8Config(rotate=True)), 0.02),
+    "int8": Contestant(_ours(flp.Int8Config("group")), 0.02),
+    "rotated": Contestant(_ours(flp.Int8Config()), 0.02),
     "int4": Contestant(_ours(flp.Int4Config()), 0.13),
     **{f"sparse 1x4 {share:.0%}": _sparse(share, (1, 4)) for share in (0.5, 0.7, 0.8, 0.9)},
     **{f"sparse 8x1 {share:.0%}": _sparse(share, (8, 1)) for share in (0.5, 0.7)},

@@ -32,7 +32,7 @@ def _calls(experts: Any, tokens: int) -> dict[str, Call]:
     """Both go through all their weights in turn, so that neither finds more of them in cache."""
     used = min(tokens * CHOSEN, EXPERTS)
     dense = trained_like(FEATURES, used * DENSE_OUTPUTS_EACH)
-    layers = cycle([flp.convert(dense, experts.down_proj.config) for _ in range(EXPERTS // used)])
+    layers = cycle([flp.convert(dense, experts.down.config) for _ in range(EXPERTS // used)])
     x, shares = torch.randn(tokens, FEATURES), torch.rand(tokens, CHOSEN)
     rows = torch.randn(tokens * CHOSEN // used, FEATURES)
     orders = torch.rand(tokens, EXPERTS).argsort(1)

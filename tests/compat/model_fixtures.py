@@ -6,11 +6,13 @@ stand for what users have stored.
 
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import safetensors.torch
 import torch
 from families import exact_noise, inputs_for, output_of, tiny, with_exact_weights
 from format_fixtures import save_without_source_paths
+from helpers import tiny_bert
 from object_fixtures import export_without_source_paths
 from torch import nn
 
@@ -118,6 +120,22 @@ def write(folder):
     safetensors.torch.save_file(outputs, folder / "outputs.safetensors")
 
 
+def write_sentence_model(folder):
+    """Its ``Dense`` has an activation of ours."""
+    import sentence_transformers as library
+
+    with TemporaryDirectory() as source:
+        model, tokenizer = tiny_bert("BertModel")
+        for part in (with_exact_weights(model), tokenizer):
+            part.save_pretrained(source)
+        dense = library.sentence_transformer.modules.Dense(32, 32, activation_function=nn.GELU())
+        fast = flp.optimize(library.SentenceTransformer(source).append(with_exact_weights(dense)))
+    fast.save(str(folder / "folder"), create_model_card=False)
+    vector = fast.encode("the film is good", convert_to_tensor=True)
+    safetensors.torch.save_file({"vector": vector}, folder / "outputs.safetensors")
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir()
-    write(Path(sys.argv[1]))
+    (Path(sys.argv[1]) / "models").mkdir(parents=True)
+    write(Path(sys.argv[1]) / "models")
+    write_sentence_model(Path(sys.argv[1]) / "sentence_model")

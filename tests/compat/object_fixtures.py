@@ -1,10 +1,9 @@
-"""The pickles, exported program and interface lists in tests/data/format_v1.
+"""The pickles, exported program and operator schemas in tests/data/format_v1.
 
 Run it with a folder to write a new version's files. Never rewrite a released version's files: they
 stand for what users have stored.
 """
 
-import inspect
 import json
 import pickle
 import sys
@@ -21,40 +20,6 @@ import torch_fakelowp as flp
 def operator_schemas():
     schemas = torch._C._jit_get_all_schemas()
     return sorted(str(schema) for schema in schemas if schema.name.startswith("fakelowp::"))
-
-
-def parameters_of(function):
-    """The name, kind and default of each, with a config's default as its label."""
-
-    def default_of(parameter):
-        if parameter.default is parameter.empty:
-            return None
-        is_config = hasattr(parameter.default, "label")
-        return parameter.default.label() if is_config else repr(parameter.default)
-
-    parameters = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, default_of(p)] for p in parameters]
-
-
-def public_callables():
-    from torch_fakelowp import reference
-
-    found = {name: getattr(flp, name) for name in flp.__all__ if name != "__version__"}
-    for name, item in vars(reference).items():
-        if not name.startswith("_") and getattr(item, "__module__", "").startswith(flp.__name__):
-            found[f"reference.{name}"] = item
-    layer = flp.Int8Linear(1, 1)
-    report = flp.compare(layer.to_float(), layer, torch.ones(1))
-    methods = {
-        "layer": (layer, "forward from_float to_float reset_parameters"),
-        "config": (flp.Fp16Config(), "caffe2 label to_dict"),
-        "attention": (flp.MultiheadAttention(2, 1), "forward"),
-        "description": (flp.describe(layer.packed), "offset tiles"),
-        "report": (report, "to_json plot"),
-    }
-    for owner_name, (owner, names) in methods.items():
-        found |= {f"{owner_name}.{name}": getattr(owner, name) for name in names.split()}
-    return found
 
 
 def chain():
@@ -132,8 +97,6 @@ def write(folder):
     (folder / "results.json").write_text(json.dumps(printed, indent=1) + "\n")
 
     (folder / "schemas.txt").write_text("\n".join(operator_schemas()) + "\n")
-    lines = (json.dumps([name, parameters_of(item)]) for name, item in public_callables().items())
-    (folder / "signatures.jsonl").write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":

@@ -72,3 +72,10 @@ def test_an_exported_program(isa):
     program = torch.export.load(FOLDER / "exported.pt2").module()
     assert_same_bits(program(X), OUTPUTS["chain"])
     assert_same_bits(program(X[:2]), OUTPUTS["chain"][:2])
+
+
+def test_a_float_state_with_a_row_for_each_output_loads_into_a_conv1d():
+    layer, plain, x = pickled_model()["from_conv1d"], torch.nn.Linear(12, 12), torch.randn(12)
+    plain._version = 1001  # as version 2's to_float marked it
+    layer.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(layer(x), plain(x), rtol=0, atol=0.03)

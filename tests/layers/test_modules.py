@@ -38,7 +38,7 @@ def test_is_close_to_the_float_layer_and_keeps_no_float_weight(config):
     assert relative_error(ours(x), layer(x)) < limit
     assert relative_error(ours.to_float()(x), layer(x)) < limit
     assert set(ours.state_dict()) == {"packed", "bias", "options"}
-    assert [name for name, _ in ours.named_parameters()] == ["bias"]
+    assert [name for name, _ in ours.named_parameters()] == ["weight", "bias"]
 
 
 def test_repr():

@@ -29,7 +29,7 @@ def test_a_config_comes_back_from_json(config):
 def test_a_later_option_is_stored_only_when_it_is_used():
     assert LaterInt8Config().to_dict() == flp.Int8Config().to_dict()
     assert LaterInt8Config(later=1).to_dict() == flp.Int8Config().to_dict() | {"later": 1}
-    assert LaterInt8Config(later=1).label() == "int8 later=1"
+    assert LaterInt8Config(later=1).label() == "int8 rotate=True later=1"
 
 
 def test_an_older_pickle_gets_a_later_options_default():
@@ -40,7 +40,7 @@ def test_an_older_pickle_gets_a_later_options_default():
 
 def test_options_are_compared_by_meaning():
     saved, layer, x = flp.Int8Linear(8, 4), flp.Int8Linear(8, 4), torch.randn(8)
-    options = as_options({"spill": 256, "scheme": "int8"}, indent=1)
+    options = as_options({"spill": 256, "scheme": "int8", "rotate": True}, indent=1)
     layer.load_state_dict(saved.state_dict() | {"options": options})
     assert_same_bits(layer(x), saved(x))
 
@@ -67,7 +67,7 @@ def test_a_subclass_cannot_take_over_a_scheme():
 
 
 def test_changing_an_option_changes_what_runs_and_what_is_stored(tmp_path):
-    layer, x = flp.Int8Linear(8, 8), torch.randn(4, 8)
+    layer, x = flp.Int8Linear(8, 8, config=flp.Int8Config("group")), torch.randn(4, 8)
     expected = torch.ops.fakelowp.int8_linear(x, layer.packed, layer.bias, activations="row").relu()
     layer.relu, layer.activations = True, "row"
     assert layer.config == flp.Int8Config("row")
@@ -76,6 +76,7 @@ def test_changing_an_option_changes_what_runs_and_what_is_stored(tmp_path):
         assert torch.equal(version(x), expected)
     with pytest.raises(ValueError, match="the weight is packed for"):
         layer.config = flp.Int8Config(outlier_bits=4)
+    assert "rotate" in error_of(setattr, flp.Int8Linear(8, 8), "activations", "int16")
 
 
 def test_fp8_with_fp16_sums_is_warned_of():

@@ -107,13 +107,13 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing():
         """\
 Int8Linear: size mismatch: the checkpoint's bias has shape (8,), but this layer's has (16,)
 Int8Linear: size mismatch: the checkpoint's weight has shape (16, 24), but this layer's has (16, 32)
-Int8Linear: the checkpoint has {"block":[1,4],"relu":false,"scheme":"sparse"}, but this layer has {"accumulate":"int32","activations":"group","outlier_bits":null,"relu":false,"scheme":"int8","spill":256}
-Int8Linear: the checkpoint has {"accumulate":"int32","activations":"group","outlier_bits":null,"relu":true,"scheme":"int8","spill":256}, but this layer has {"accumulate":"int32","activations":"group","outlier_bits":null,"relu":false,"scheme":"int8","spill":256}
+Int8Linear: the checkpoint has {"block":[1,4],"relu":false,"scheme":"sparse"}, but this layer has {"accumulate":"int32","activations":"row","outlier_bits":null,"relu":false,"rotate":true,"scheme":"int8","spill":256}
+Int8Linear: the checkpoint has {"accumulate":"int32","activations":"row","outlier_bits":null,"relu":true,"rotate":true,"scheme":"int8","spill":256}, but this layer has {"accumulate":"int32","activations":"row","outlier_bits":null,"relu":false,"rotate":true,"scheme":"int8","spill":256}
 Int8Linear: fakelowp::describe: packed is damaged: its checksum does not match its bytes
 Int8Linear: fakelowp::describe: packed has 16 rows, but a weight with 16 outputs has 17; was it cut or reshaped?
-Int8Linear: the checkpoint is packed as {'kind': 'fp16', 'storage': 'float16', 'clamp': True}, but this layer as {'kind': 'int8', 'groups': 1}
+Int8Linear: the checkpoint is packed as {'kind': 'fp16', 'storage': 'float16', 'clamp': True}, but this layer as {'kind': 'rotated_int8'}
 Int8Linear: size mismatch: the checkpoint's weight has shape (16, 31), but this layer's has (16, 32)
-Int8Linear: fakelowp::int8_pack: weight holds NaN or inf in row 0, which int8 cannot represent""",
+Int8Linear: fakelowp::rotated_int8_pack: weight holds NaN or inf in column 0, which integers cannot represent""",
     )
 
 

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_bits, error_of, every_scheme, layer_with, make_layer
+from helpers import assert_same_bits, error_of, every_scheme, layer_with, make_layer, relative_error
 from torch import nn
 
 import torch_fakelowp as flp
@@ -28,7 +28,7 @@ def test_questions_about_its_form(config):
     layer = make_layer(config)
     weight = layer.weight
     assert (weight.shape, weight.dtype, weight.device.type) == ((16, 32), torch.float32, "cpu")
-    assert (weight.numel(), weight.data.dtype, weight.stride()) == (512, torch.float32, (32, 1))
+    assert (weight.numel(), weight.data.dtype, weight.T.stride()) == (512, torch.float32, (1, 32))
     assert torch.ones(1).double().to(weight).dtype == torch.float32
     assert type(weight.new_zeros(2)) is type(torch.zeros_like(weight)) is torch.Tensor
     assert layer.weight is weight
@@ -124,7 +124,10 @@ def test_a_write_packs_again(config, write):
     plain = layer.to_float()
     for target in (layer, plain):
         exec(write, scope(None, layer=target))
-    assert torch.equal(layer.packed, flp.convert(plain, config).packed)
+    if config.rotates:  # it may keep its factors, and then rounds otherwise
+        assert relative_error(layer.to_float().weight, plain.weight) < 0.02
+    else:
+        assert torch.equal(layer.packed, flp.convert(plain, config).packed)
 
 
 def test_a_write_that_cannot_be_packed_changes_nothing():
@@ -140,13 +143,13 @@ def test_a_write_that_cannot_be_packed_changes_nothing():
 def test_ties_hold_through_writes_and_copies():
     model = nn.Sequential(nn.Embedding(16, 32), nn.Linear(32, 16), nn.Linear(32, 16))
     model[2].weight = model[1].weight = model[0].weight
-    converted = flp.convert(model)
+    converted, tokens = flp.convert(model, flp.FloatConfig()), torch.arange(16)
     for version in (converted, copy.deepcopy(converted)):
-        expected = version[0].weight.detach() * 2
+        expected = 2 * version[0](tokens)
         version[1].weight.mul_(2)
-        assert torch.equal(version[0].weight, expected)
-        assert torch.equal(version[2].packed, torch.ops.fakelowp.int8_pack(expected))
-    assert torch.equal(converted[0].weight, 2 * model[0].weight)
+        assert torch.equal(version[0](tokens), expected)
+        assert torch.equal(version[2].to_float().weight, expected)
+    assert torch.equal(converted[0](tokens), 2 * model[0].weight)
 
 
 @reads_the_weight
@@ -158,13 +161,15 @@ def test_whoever_holds_the_old_values_keeps_them():
     assert torch.equal(cast, values.half())
 
 
-@never_unpacks
-def test_a_copy_or_pickle_of_it_is_a_plain_tensor():
+@reads_the_weight
+@pytest.mark.parametrize("part", [lambda w: w, lambda w: w.data, lambda w: w[2:]])
+def test_a_copy_or_pickle_of_it_keeps_its_values(part):
     layer, file = flp.Int8Linear(32, 16), io.BytesIO()
-    torch.save(layer.weight, file)
-    for plain in (copy.deepcopy(layer.weight), torch.load(io.BytesIO(file.getvalue()))):
-        assert type(plain) is torch.Tensor
-        assert torch.equal(plain, layer.to_float().weight)
+    expected = part(layer.to_float().weight)
+    torch.save(part(layer.weight), file)
+    copies = copy.deepcopy(part(layer.weight)), torch.load(io.BytesIO(file.getvalue()))
+    layer.weight.zero_()
+    assert all(torch.equal(each, expected) for each in copies)
 
 
 class Bypass(nn.Module):

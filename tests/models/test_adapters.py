@@ -1,8 +1,11 @@
 """peft's adapters on converted models."""
 
+import copy
+
 import pytest
 import torch
-from helpers import assert_same_bits, relative_error, tiny_llama
+from helpers import assert_same_bits, error_of, relative_error, tiny_llama
+from test_experts import mixture
 
 import torch_fakelowp as flp
 
@@ -21,10 +24,10 @@ def adapted(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **options))
 
 
-def train(model):
+def train(model, steps=25, rate=0.01):
     """The losses."""
-    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
-    for _ in range(25):
+    optimizer, losses = torch.optim.Adam(model.parameters(), rate), []
+    for _ in range(steps):
         optimizer.zero_grad()
         loss = model(TOKENS, labels=TOKENS).loss
         loss.backward()
@@ -69,10 +72,120 @@ def test_converting_keeps_adapters_float_and_trainable():
     assert relative_error(converted(TOKENS).logits, model(TOKENS).logits) < 0.05
 
 
-def test_a_merge_that_rounding_undoes_warns():
-    model = adapted(flp.convert(tiny_llama()), init_lora_weights=False, lora_alpha=1e-3)
-    with pytest.warns(UserWarning, match="rounding undid most of a change"):
-        model.merge_and_unload()
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_a_merge_that_rounding_would_undo_leaves_the_whole_adapter(merge, safe_merge):
+    model = adapted(flp.convert(tiny_llama()), init_lora_weights=False)
+    model.base_model.model.model.layers[-1].mlp.down_proj.lora_B.default.weight.data *= 1e-3
+    before, expected = copy.deepcopy(model.state_dict()), model(TOKENS).logits
+    assert "float model" in error_of(getattr(model, merge), safe_merge=safe_merge)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_same_bits(model(TOKENS).logits, expected)
+
+
+def test_ten_small_steps_are_merged_only_where_they_are_kept():
+    coarse, fine = (adapted(flp.convert(tiny_llama(), c)) for c in (flp.Int4Config(), None))
+    train(coarse, steps=10, rate=2e-4)
+    assert "float model" in error_of(coarse.merge_and_unload)
+    start = train(fine, steps=10, rate=1e-3)[0]
+    gain = start - fine(TOKENS, labels=TOKENS).loss
+    assert start - fine.merge_and_unload()(TOKENS, labels=TOKENS).loss > 0.9 * gain > 0
+
+
+TIED_ADAPTERS = [
+    {"trainable_token_indices": [14, 15]},
+    {"trainable_token_indices": [14, 15], "ensure_weight_tying": True},
+    {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
+    {"target_modules": ["embed_tokens", "lm_head"]},
+    {"target_modules": ["embed_tokens"], "use_dora": True},
+]
+
+
+def randomized(model):
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def reloaded(way, base, folder):
+    if way == "peft":
+        return peft.PeftModel.from_pretrained(base, folder)
+    base.load_adapter(str(folder))
+    return base
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", TIED_ADAPTERS, ids=str)
+@pytest.mark.parametrize("verbs", [(flp.optimize, copy.deepcopy), (copy.deepcopy, flp.optimize)])
+def test_an_adapter_of_a_tied_model_moves_between_float_and_packed(options, verbs, tmp_path):
+    base, tokens = tiny_llama(tie_word_embeddings=True), TOKENS + 7
+    first, second = (verb(base) for verb in verbs)
+    model = randomized(peft.get_peft_model(first, peft.LoraConfig(**options)))
+    model.save_pretrained(tmp_path)
+    expected = model(tokens).logits
+    assert relative_error(base(tokens).logits, expected) > 0.2
+    assert relative_error(reloaded("peft", second, tmp_path)(tokens).logits, expected) < 0.04
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("way", ["peft", "transformers"])
+@pytest.mark.parametrize(
+    "verbs", [(flp.optimize, copy.deepcopy), (copy.deepcopy, flp.optimize), (flp.optimize,) * 2]
+)
+def test_an_adapter_carries_the_rows_of_a_resized_vocabulary(tied, way, verbs, tmp_path):
+    base, tokens = tiny_llama(tie_word_embeddings=tied), TOKENS + 30
+    first, second = (verb(base) for verb in verbs)
+    for each in (first, second):
+        each.resize_token_embeddings(40, mean_resizing=False)
+    first.get_input_embeddings().weight.data[32:] = 0.03 * torch.randn(8, 32)
+    model = peft.get_peft_model(first, peft.LoraConfig()).eval()
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert (
+        relative_error(reloaded(way, second, tmp_path)(tokens).logits, model(tokens).logits) < 0.04
+    )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("way", ["peft", "transformers"])
+def test_an_adapter_with_parts_for_packed_experts_is_refused_whole(way, tmp_path):
+    base = mixture("Mixtral")
+    fast = flp.optimize(base)
+    adapted(base).save_pretrained(tmp_path)
+    before = list(fast.state_dict())
+    assert "Merge it into the float model" in error_of(reloaded, way, fast, tmp_path)
+    assert list(fast.state_dict()) == before
+
+
+def test_a_packed_weight_cannot_be_a_target_parameter():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"])
+    assert "target_modules" in error_of(peft.get_peft_model, flp.optimize(tiny_llama()), config)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM"),
+        peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+        peft.PrefixTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+        peft.IA3Config(task_type="CAUSAL_LM"),
+        peft.LoHaConfig(target_modules=["q_proj", "down_proj"]),
+        peft.OFTConfig(target_modules=["v_proj"], oft_block_size=8),
+        peft.VeraConfig(r=8, target_modules=["v_proj"]),
+        peft.LNTuningConfig(),
+    ],
+    ids=lambda config: type(config).__name__,
+)
+def test_other_kinds_of_adapter_give_what_they_give_in_float(config, tmp_path):
+    base = tiny_llama()
+    fast = flp.optimize(base)
+    model = randomized(peft.get_peft_model(base, config))
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(fast, tmp_path)
+    assert relative_error(loaded(input_ids=TOKENS).logits, model(input_ids=TOKENS).logits) < 0.04
 
 
 def test_a_classifier_trains_whole_on_a_converted_base(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -87,10 +88,10 @@ def test_info(tmp_path, monkeypatch, capsys):
     assert_expected_inline(
         capsys.readouterr().out,
         """\
-model: format version 2, 2.2 kB
+model: format version 2, 1.6 kB
 
 layer  in  out  runs as
-0       8    4  int8
+0       8    4  float
 1               unchanged: excluded
 """,
     )
@@ -163,6 +164,11 @@ def test_ctrl_c_prints_no_traceback(folder, monkeypatch, capsys):
     assert capsys.readouterr() == ("", "fakelowp compare: stopped\n")
 
 
+def heed_ctrl_c():
+    """A shell has its background jobs ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.mark.parametrize("start", ["-m torch_fakelowp", "fakelowp", "-m other", "other.py"])
 @pytest.mark.parametrize(
     ("fault", "status"), [("signal.raise_signal(signal.SIGINT)", 130), ("raise MemoryError", 1)]
@@ -174,7 +180,14 @@ def test_a_fault_while_torch_is_imported_gets_one_line(start, fault, status, tmp
         (tmp_path / script).write_text("from torch_fakelowp.cli import main")
     command = [sys.executable, *start.split(), "info"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        command,
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        preexec_fn=heed_ctrl_c,
+    )
     if "other" in start:
         assert "Traceback" in result.stderr
     else:

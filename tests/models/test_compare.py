@@ -29,7 +29,7 @@ def with_an_outlier():
 
 def test_an_outlier_channel_ranks_its_layer_first():
     model, x = with_an_outlier()
-    converted = flp.convert(model)
+    converted = flp.convert(model, flp.Int8Config("group"))
     report = flp.compare(model, converted, x)
     worst = report.layers[0]
     assert (worst.name, worst.calls, worst.position) == ("3", 1, 2)
@@ -43,12 +43,11 @@ def test_an_outlier_channel_ranks_its_layer_first():
 
 def test_choose_overrides_moves_only_the_layer_with_the_outlier():
     model, x = with_an_outlier()
-    assert relative_error(flp.convert(model)(x), model(x)) > 0.05
-    overrides = flp.choose_overrides(
-        model, flp.Int8Config(), iter([x, (x,), {"input": x}]), max_error=0.02
-    )
+    config = flp.Int8Config("group")
+    assert relative_error(flp.convert(model, config)(x), model(x)) > 0.05
+    overrides = flp.choose_overrides(model, config, iter([x, (x,), {"input": x}]), max_error=0.02)
     assert overrides == {"3": flp.Int8Config(activations="int16")}
-    assert relative_error(flp.convert(model, overrides=overrides)(x), model(x)) <= 0.02
+    assert relative_error(flp.convert(model, config, overrides=overrides)(x), model(x)) <= 0.02
 
 
 def test_choose_overrides_climbs_the_ladder_or_raises():

@@ -46,7 +46,7 @@ class Scaled(nn.Embedding):
 def test_a_subclass_keeps_its_forward_and_max_norm_is_left():
     model = nn.ModuleList([Scaled(), nn.Embedding(9, 4, max_norm=1)])
     with pytest.warns(UserWarning, match="1: it has a max_norm"):
-        converted = flp.convert(model, kinds="all")
+        converted = flp.convert(model, flp.Int8Config(), kinds="all")
     for each in (converted, flp.to_float(converted)):
         assert relative_error(each[0](torch.arange(20)), model[0](torch.arange(20))) < 0.01
 
@@ -69,7 +69,7 @@ def test_a_tied_pair_keeps_one_table(config, tmp_path):
 
 
 def test_kinds_that_a_config_cannot_serve():
-    model = tiny("llama")
+    model = tiny("qwen2")
     message = error_of(flp.convert, model, flp.SparseConfig(), kinds=["linear", "embedding"])
     assert "SparseConfig cannot serve the kind 'embedding'" in message
     for kinds in (["linaer"], [], None):

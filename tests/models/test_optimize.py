@@ -123,13 +123,13 @@ def test_folders_and_optimizing_while_loading(family, dtype, tmp_path, monkeypat
     sizes = []
     finish = hf.converting.FloatFolder.finish
 
-    def measure_and_finish(self, model, files):
+    def measure_and_finish(self, model):
         sizes.extend(
             p.untyped_storage().nbytes() / p.nbytes
             for p in model.parameters()
             if 104 in p.shape[-2:] and p.dim() == 2
         )
-        finish(self, model, files)
+        finish(self, model)
 
     monkeypatch.setattr(hf.converting.FloatFolder, "finish", measure_and_finish)
     while_loading = model_type.from_pretrained(
@@ -261,10 +261,11 @@ def test_a_function_that_two_models_share_changes_in_only_one():
     assert (reasons_of(first, "exact"), reasons_of(second, "exact")) == ([None], [])
 
 
-def test_a_model_with_no_parameter_left(tmp_path):
+def test_a_model_with_no_float_weight_left(tmp_path):
     config = transformers.OlmoConfig(**TRANSFORMERS["llama"][1], eos_token_id=2)
     fast, x = flp.optimize(transformers.OlmoForCausalLM(config).eval()), inputs_for("llama")
-    assert ([*fast.parameters()], fast.dtype, fast.device.type) == ([], torch.float32, "cpu")
+    assert not any(parameter.requires_grad for parameter in fast.parameters())
+    assert (fast.dtype, fast.device.type) == (torch.float32, "cpu")
     fast.save_pretrained(tmp_path)
     back = type(fast).from_pretrained(tmp_path)
     assert torch.equal(*(model.generate(x, max_new_tokens=3) for model in (fast, back)))

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -121,7 +122,7 @@ cannot load FILE: layer 'first': fakelowp::describe: packed is damaged: its chec
 cannot load FILE: it lacks noise
 cannot load FILE: its encoder.linear1.bias has shape (16,), but the model's has (32,)
 cannot load FILE: the model has no layer 'encoder.self_attn.q_proj'
-cannot load FILE: layer 'encoder.self_attn.q_proj': the checkpoint has {"accumulate":"int32","activations":"group","outlier_bits":null,"relu":false,"scheme":"int8","spill":256}, but this layer has {"relu":false,"scheme":"float","weight_dtype":"float32"}""",
+cannot load FILE: layer 'encoder.self_attn.q_proj': the checkpoint has {"accumulate":"int32","activations":"row","outlier_bits":null,"relu":false,"rotate":true,"scheme":"int8","spill":256}, but this layer has {"relu":false,"scheme":"float","weight_dtype":"float32"}""",
     )
 
 
@@ -140,3 +141,28 @@ def test_a_meta_tensor_that_the_file_cannot_fill_is_an_error(path):
         architecture = Model()
         architecture.tables = {"mixing": torch.eye(8)}
     assert "tables holds meta tensors" in error_of(flp.load, architecture, path)
+
+
+class Fitted(nn.Module):
+    """Its lists, dicts and objects get their tensors only after it is built."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+        self.shifts, self.gains, self.scaler = [], {}, SimpleNamespace(mean=None)
+
+    def fit(self):
+        self.shifts += torch.randn(11, 8).unbind()
+        self.gains["a.b"], self.scaler.mean = torch.randn(8), torch.randn(8)
+        return self
+
+    def forward(self, x):
+        return self.layer((x - self.scaler.mean) * self.gains["a.b"] + torch.stack(self.shifts))
+
+
+def test_tensors_that_were_added_to_containers_come_back(tmp_path):
+    fitted, x = flp.convert(Fitted().fit()), torch.randn(8)
+    flp.save(fitted, tmp_path / "fitted")
+    assert_same_bits(flp.load(Fitted(), tmp_path / "fitted")(x), fitted(x))
+    flp.save(flp.convert(Fitted()), tmp_path / "fresh")
+    assert "it lacks" in error_of(flp.load, Fitted().fit(), tmp_path / "fresh")

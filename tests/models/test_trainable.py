@@ -199,7 +199,7 @@ def test_a_weight_is_packed_again_only_when_it_has_changed():
     def packs():
         with torch.profiler.profile() as profile:
             layer(x).sum().backward()
-        return any(event.name == "fakelowp::int8_pack" for event in profile.events())
+        return any(event.name == "fakelowp::rotated_int8_pack" for event in profile.events())
 
     assert not packs()
     for place in ((0, 0), (150, 7), (299, 299)):
@@ -238,7 +238,9 @@ def test_what_is_refused_leaves_the_model_as_it_was():
         each[2].weight.data[0, 0] = torch.nan
     assert "layer '2'" in error_of(chip, x)
     assert "layer '2'" in error_of(flp.convert, chip, inplace=True)
-    assert "layer '2'" in error_of(flp.convert, model, inplace=True, trainable=True)
+    assert "layer '2'" in error_of(
+        flp.convert, model, flp.Int8Config(), inplace=True, trainable=True
+    )
     assert [layer.trainable for each in (chip, model) for layer in flp.summary(each).layers] == [
         True,
         True,

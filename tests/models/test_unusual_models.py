@@ -51,7 +51,7 @@ class Indirect(nn.Module):
 def test_a_layer_that_something_else_holds(hold, inplace, tmp_path):
     model = Indirect(hold)
     before, expected = model(X), flp.convert(model.fc)(X)
-    converted = flp.convert(model, inplace=inplace)
+    converted = flp.convert(model, flp.Int8Config(), inplace=inplace)
     assert_same_bits(converted(X), expected)
     if not inplace:
         assert_same_bits(model(X), before)
@@ -64,7 +64,7 @@ def test_a_layer_that_a_copy_cannot_reach_is_an_error_that_names_the_attribute()
     model = Indirect(lambda self: eval("lambda x: fc(x)", {"fc": self.fc}))
     assert "its attribute 'call'" in error_of(flp.convert, model)
     assert_same_bits(flp.convert(model, inplace=True)(X), model.fc(X))
-    assert isinstance(model.fc, flp.Int8Linear)
+    assert isinstance(model.fc, flp.FloatLinear)
 
 
 def test_a_hook_goes_on_filling_the_users_list():
@@ -146,9 +146,9 @@ def test_nested_inputs(layout):
         assert_same_bits(y, layer(x))
 
 
-def test_a_model_without_biases_has_no_parameter_but_a_weight():
+def test_a_model_without_biases_has_its_weight_as_a_parameter():
     model = flp.convert(nn.Sequential(nn.Linear(8, 8, bias=False)).bfloat16())
-    assert list(model.parameters()) == []
+    assert next(model.parameters()) is model[0].weight
     assert (model[0].weight.dtype, model[0].weight.device.type) == (torch.bfloat16, "cpu")
 
 
@@ -262,12 +262,3 @@ def test_summary_counts_buffers_and_weights_that_torch_has_quantized():
         "lstm.weight_hh_l0",
     ]
     assert summary.converted_share == 1 / 4
-
-
-def test_from_float_says_that_it_drops_a_forward():
-    class Tripled(nn.Linear):
-        def forward(self, x):
-            return 3 * super().forward(x)
-
-    with pytest.warns(UserWarning, match="drops the forward of Tripled"):
-        flp.Int8Linear.from_float(Tripled(4, 4))

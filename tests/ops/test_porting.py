@@ -93,7 +93,7 @@ def test_requantized_output_is_within_one_step_of_torch(isa, relu, monkeypatch):
 
 
 @pytest.mark.parametrize("qconfig", ["default_dynamic_qconfig", "per_channel_dynamic_qconfig"])
-@pytest.mark.parametrize("config", [flp.Int8Config(), flp.SparseConfig(), flp.FloatConfig()])
+@pytest.mark.parametrize("config", [None, flp.SparseConfig(), flp.FloatConfig()])
 def test_takes_the_integers_of_a_dynamically_quantized_layer(qconfig, config):
     quantization = torch.ao.quantization
     model = nn.Sequential(nn.Linear(32, 16))

@@ -164,7 +164,7 @@ def test_bad_input_names_its_cause():
 
 def test_a_checkpoint_of_the_other_kind_is_refused():
     rotated, plain = (
-        flp.convert(nn.Linear(8, 8), config) for config in (ROTATED, flp.Int8Config())
+        flp.convert(nn.Linear(8, 8), config) for config in (ROTATED, flp.Int8Config("group"))
     )
     assert '"rotate":true' in error_of(plain.load_state_dict, rotated.state_dict())
     assert "rotate" not in bytes(plain.options).decode()

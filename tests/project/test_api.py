@@ -1,4 +1,4 @@
-"""Today's public names. tests/compat checks that the released ones are still among them."""
+"""Today's public names."""
 
 import ast
 import inspect
@@ -9,6 +9,7 @@ from expecttest import assert_expected_inline
 from helpers import ROOT, run_python
 
 import torch_fakelowp as flp
+from torch_fakelowp.analysis.report import Report
 
 PUBLIC = {name: getattr(flp, name) for name in flp.__all__ if name != "__version__"}
 
@@ -32,6 +33,7 @@ _experts_gradient(Tensor grad, Tensor packed, Tensor experts, int count, SymInt 
 _fingerprint(Tensor x) -> int
 _input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
 _isa() -> str
+_read_only_copy(Tensor weight) -> Tensor(*)
 _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
 _use_isa(str name) -> ()
 apply_function(Tensor x, str function) -> Tensor
@@ -67,7 +69,7 @@ recurrence(Tensor from_inputs, Tensor packed, Tensor? bias, str cell, Tensor hid
 rotary_tables(Tensor positions, Tensor frequencies, float scale=1.) -> (Tensor cos, Tensor sin)
 rotated_int8_factors(Tensor weight) -> Tensor
 rotated_int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
-rotated_int8_pack(Tensor weight, Tensor? factors=None, int taps=1) -> Tensor
+rotated_int8_pack(Tensor weight, Tensor? factors=None, int taps=1, Tensor? previous=None, *, bool center=False) -> Tensor
 sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int[2] block=[1, 4], int? index_bits=None) -> Tensor
@@ -84,7 +86,7 @@ def test_signatures():
     description = type(flp.describe(flp.Int8Linear(1, 1).packed))
     methods = [flp.Int8Linear.from_float, flp.Int8Linear.to_float, flp.Fp16Config.caffe2]
     methods += [flp.MultiheadAttention.forward, description.offset, description.tiles]
-    methods += [flp.report.Report.to_json, flp.report.Report.plot]
+    methods += [Report.to_json, Report.plot]
     lines = [f"{item.__qualname__}{signature(item)}" for item in (*PUBLIC.values(), *methods)]
     assert_expected_inline(
         "\n".join(lines),
@@ -95,7 +97,7 @@ Fp16Config(accumulate='fp16', chunk=128, bias_first=False, clamp=True)
 Fp16Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 Int4Config()
 Int4Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
-Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False)
+Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=None, center=False)
 Int8Linear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 MultiheadAttention(*args, config=None, **kwargs)
 SparseConfig(block=(1, 4))
@@ -104,15 +106,15 @@ TensorCoreConfig(gpu='H100', inputs='fp16', accumulate='fp32', promote=0)
 TensorCoreLinear(in_features, out_features, bias=True, device=None, dtype=None, *, config=None, relu=False)
 apply_masks(model, masks)
 available_isas()
-choose_overrides(model, config, batches, *, max_error)
+choose_overrides(model, config, batches, *, max_error, kinds=None)
 compare(reference, converted, /, *args, **kwargs)
-convert(model, config=Int8Config(activations=None, accumulate='int32', spill=256, outlier_bits=None, rotate=False), *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',), calibration=None, trainable=False)
+convert(model, config=None, *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',), calibration=None, trainable=False)
 describe(packed, *, verify=False)
 isa()
 library_path()
 load(model, path)
 optimize(model, *, bits=8, calibration=None, exclude=None, inplace=False)
-prune(model, sparsity, *, block=(1, 4), calibration=None, include=None, exclude=None)
+prune(model, sparsity, *, block=(1, 4), calibration=None, include=None, exclude=None, kinds=('linear', 'experts'))
 save(model, path)
 summary(model)
 to_float(model)

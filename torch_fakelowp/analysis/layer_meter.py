@@ -108,7 +108,7 @@ class LayerMeter(Meter):
         self._largest = max(self._largest, peaks.max().item())
         if (exact := self.layer.config.without_saturation()) is not None:
             unsaturated = copy.copy(self.layer)
-            unsaturated._buffers, unsaturated.config = dict(self.layer._buffers), exact
+            unsaturated.config = exact
             changed = dense(y) - dense(_main_tensor(unsaturated.forward(*args, **kwargs)))
             self._saturated = (self._saturated or 0) + int(changed.nan_to_num().count_nonzero())
 

@@ -145,9 +145,6 @@ class Checkpoint:
             model, lacking, unread = self.adapter.merge_into(model)
             _refuse(f"the adapter {self.name} lacks", lacking)
             _refuse(f"the base of {self.name} has no place for", unread)
-        if self.is_gguf:  # its weights are plain floats by now
-            vars(model).pop("hf_quantizer", None)
-            vars(model.config).pop("quantization_config", None)
         if not self._is_packed:
             broken = (key for key, value in model.named_parameters() if not value.isfinite().all())
             _refuse(f"{self.name} has NaN or infinity in", broken)

@@ -12,6 +12,8 @@ from ..schemes import Config, Int8Config
 from .calibration.batches import read_batches
 from .calibration.observing import observable_copy
 from .calibration.rounding import check_calibration_is_used, round_with_calibration
+from .choices import Chooser
+from .copying import memory_key
 from .decision import Decision, act_on
 from .finding import FoundLayer, Survey
 from .freezing import freeze, trains
@@ -19,10 +21,8 @@ from .kinds import EVERY_KIND
 from .roles import choose_roles
 from .selection import Patterns, Selection, unserved
 
-_DEFAULT = Int8Config()
 
-
-def _checked_kinds(kinds: Iterable[str], config: Config) -> Collection[str]:
+def checked_kinds(kinds: Iterable[str], config: Config) -> Collection[str]:
     if kinds == "all":
         return EVERY_KIND
     named = [kinds] if isinstance(kinds, str) or not isinstance(kinds, Iterable) else list(kinds)
@@ -36,7 +36,7 @@ def _checked_kinds(kinds: Iterable[str], config: Config) -> Collection[str]:
 
 
 def _decide(
-    survey: Survey, selection: Selection, kinds: Collection[str], trainable: bool
+    survey: Survey, selection: Selection, kinds: Collection[str], trainable: bool, is_chosen: bool
 ) -> Decision:
     def attention_entry(module: nn.Module, names: list[str]) -> str | dict[str, Any] | None:
         choice = selection.choose_for(module, names)
@@ -46,20 +46,24 @@ def _decide(
             return unserved(choice.config, ATTENTION)
         return choice.config.to_dict() if emulates_attention(choice.config) else None
 
-    roles = choose_roles(survey, {ATTENTION}.intersection(kinds), attention_entry)
-    decision = Decision(survey, selection, roles=roles, trainable=trainable)
-    decision.settle_layers(selection.choose)
+    is_named = kinds is not EVERY_KIND
+    roles = choose_roles(survey, {ATTENTION}.intersection(kinds), attention_entry, is_named)
+    decision = Decision(survey, selection, roles=roles, trainable=trainable, is_chosen=is_chosen)
+    decision.settle_layers(
+        Chooser(survey, selection, fuses=False).choose if is_chosen else selection.choose
+    )
     return decision
 
 
-def _layers_to_freeze(survey: Survey, selection: Selection) -> list[FoundLayer]:
+def _layers_to_freeze(survey: Survey, selection: Selection, is_chosen: bool) -> list[FoundLayer]:
     """Each keeps its own config, so the call may repeat that or give none."""
     layers = []
     for found in (found for found in survey.layers if found.trainable):
         if all(map(selection.is_left_out, found.names)):
             continue
         asked = selection.choose_for(found.layer, found.names).config
-        if asked is not _DEFAULT and asked not in (None, found.config):
+        is_asked = not is_chosen or selection.override_rank(found) >= 0
+        if is_asked and asked not in (None, found.config):
             raise ValueError(
                 f"layer {found.name!r} is trainable under {found.config}, and not under {asked}. "
                 "Freeze it as it is with convert(model), or convert its to_float()"
@@ -67,12 +71,14 @@ def _layers_to_freeze(survey: Survey, selection: Selection) -> list[FoundLayer]:
         layers.append(found)
     if not layers:
         raise ValueError("convert found no layer to freeze; the patterns leave all trainable ones")
-    return layers
+    # A tied pair is frozen together.
+    weights = {memory_key(found.stored_weight()) for found in layers}
+    return [f for f in survey.layers if f.trainable and memory_key(f.stored_weight()) in weights]
 
 
 def convert(
     model: nn.Module,
-    config: Config = _DEFAULT,
+    config: Config | None = None,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -89,7 +95,8 @@ def convert(
     or ``overrides`` spells out its name, or ``kinds`` has ``"embedding"``.
 
     Args:
-        config: the scheme, and its options.
+        config: the scheme, and its options. Without it, each layer gets what `optimize` would
+            choose, which is mostly ``Int8Config()``.
         include: patterns; if given, only these layers and overridden ones are converted.
         exclude: patterns of layers to leave. It beats the other two.
         overrides: a config for each pattern, or ``None`` to leave it. The last match wins.
@@ -101,11 +108,12 @@ def convert(
         trainable: keep the float weights as parameters, and compute with their packed forms.
             Converting the result again, without this, freezes it and changes nothing else.
     """
+    is_chosen, config = config is None, Int8Config() if config is None else config
     if overrides and not isinstance(overrides, Mapping):
         raise TypeError(f"overrides is {overrides!r}, expected a mapping from patterns to configs")
     for chosen in (config, *(c for c in (overrides or {}).values() if c is not None)):
         layer_type_for(chosen)
-    wanted = _checked_kinds(kinds, config)
+    wanted = checked_kinds(kinds, config)
     batches = None if calibration is None else read_batches("calibration", calibration)
     if type(trainable) is not bool:
         raise TypeError(f"trainable is {trainable!r}, expected True or False")
@@ -117,12 +125,12 @@ def convert(
     if not trainable and trains(model):
         survey = Survey(model)
         selection = Selection(survey, config, include, exclude, overrides)
-        return freeze(survey, _layers_to_freeze(survey, selection), inplace)
+        return freeze(survey, _layers_to_freeze(survey, selection, is_chosen), inplace)
 
     def decide() -> Decision:
         survey = Survey(model, {"linear", *wanted})
         selection = Selection(survey, config, include, exclude, overrides, wanted)
-        decision = _decide(survey, selection, wanted, trainable)
+        decision = _decide(survey, selection, wanted, trainable, is_chosen)
         if batches:
             check_calibration_is_used(decision)
             observed = observable_copy(model, {"linear", *wanted})

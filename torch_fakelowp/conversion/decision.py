@@ -15,7 +15,9 @@ from .leftovers import mostly_float_message
 from .planning import Plan, Swap, having, weights_to_drop
 from .roles import Roles, give_roles
 from .selection import Choice, Selection
-from .swapping import PackedWeights, build_layer, carry_out, finish_hosts
+from .states import follow_states
+from .swapping import PackedWeights, build_layer, carry_out, finish_hosts, marked_until_done
+from .ties import settle_ties
 from .trainable import trainable_role, why_untrainable
 
 _USERS_FRAME = 4  # as a ``stacklevel``, from a function that `act_on` calls
@@ -40,16 +42,18 @@ class Decision:
     packed: PackedWeights = field(default_factory=dict)  # the weights that are packed already
     advice: str | None = None  # a warning, as words that can follow the verb
     trainable: bool = False  # the layers of `swaps` keep their float weights
+    is_chosen: bool = False  # the schemes are our choice, and not the user's
 
     def _obstacle(self, found: FoundLayer) -> str | None:
         return found.obstacle() or (why_untrainable(found) if self.trainable else None)
 
     def settle_layers(self, choose: Callable[[FoundLayer], Choice]) -> None:
-        for found in (found for found in self.survey.layers if not found.config):
-            choice = choose(found)
+        choices = {found: choose(found) for found in self.survey.layers if not found.config}
+        for found, choice in choices.items():
             if choice.config is not None and (obstacle := self._obstacle(found)):
-                self.reasons[found] = self.blocked[found] = obstacle
-                continue
+                choices[found], self.blocked[found] = Choice(None, obstacle), obstacle
+        self.blocked |= settle_ties(self.survey, self.selection, choices)
+        for found, choice in choices.items():
             if choice.config is not None:
                 self.swaps[found] = Swap.of(found, choice.config)
             if choice.reason is not None:
@@ -102,7 +106,8 @@ def act_on(verb: str, decide: Callable[[], Decision], inplace: bool) -> nn.Modul
         _pack_doubtful_weights(swaps, {})
         decision.roles[TRAINABLE], swaps = trainable_role(swaps), {}
     plan = Plan(survey, swaps, decision.reasons, roles=decision.roles)
-    model = survey.model
+    model, is_chosen = survey.model, decision.is_chosen
+    has_ties = len({swap.weight_key for swap in swaps.values()}) < len(swaps)
     if inplace:
         _pack_doubtful_weights(swaps, packed)
     else:
@@ -110,8 +115,12 @@ def act_on(verb: str, decide: Callable[[], Decision], inplace: bool) -> nn.Modul
             survey, {id(weight): weight for weight in weights_to_drop(survey, swaps)}
         )
     del decision, survey, swaps
-    model = carry_out(plan, model, packed)
-    finish_hosts(plan, model)
-    give_roles(model, plan.roles)
+    with marked_until_done(model):
+        converted_model = carry_out(plan, model, packed)
+        finish_hosts(plan, converted_model)
+        give_roles(converted_model, plan.roles)
+    model = converted_model
+    if plan.swaps and (is_chosen or has_ties):
+        follow_states(model, is_chosen)
     _pass_on_advice(model, converted)
     return model

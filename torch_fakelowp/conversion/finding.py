@@ -18,6 +18,10 @@ from .references import held_by_hooks, held_objects
 REASON = "_fakelowp_reason"
 
 
+# Set on a model while it is being converted in place.
+UNFINISHED = "_fakelowp_unfinished"
+
+
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -125,6 +129,21 @@ class Survey:
         """Those that a plain attribute or a hook holds, and would go on calling if replaced."""
         in_attributes = (held for _, held in self.held if isinstance(held, nn.Module))
         return {*in_attributes, *held_by_hooks(self.modules)}
+
+    def check_is_whole(self) -> None:
+        if any(UNFINISHED in vars(module) for module in self.modules):
+            raise ValueError(
+                "converting this model in place was interrupted, and some of its float weights "
+                "are gone; load the float model again"
+            )
+
+    def layer_for(self, module: nn.Module) -> FoundLayer | None:
+        """Counts the module as a layer even if its kind was not asked for."""
+        kind = next((kind for kind in LAYER_KINDS if kind.matches(module)), None)
+        if kind is not None and module not in self._layers:
+            self._layers[module] = FoundLayer(module, kind, self.modules[module])
+            self.layers.append(self._layers[module])
+        return self._layers.get(module)
 
     def recorded_reasons(self) -> dict[str, str]:
         return {found.name: found.recorded_reason for found in self.layers if found.recorded_reason}

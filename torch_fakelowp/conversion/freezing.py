@@ -5,14 +5,15 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..layers.trainable.layer import CANNOT_SCRIPT, Trainable
 from ..layers.trainable.loans import end_loans
 from .copying import copy_model
 from .finding import FoundLayer, Survey
 from .planning import Plan, Swap, weights_to_drop
-from .swapping import carry_out, finish_hosts
+from .swapping import carry_out, finish_hosts, marked_until_done
 
 # torch.jit.script compiles what this returns, in the place of the module that has it.
 SCRIPT_HOOK = "__prepare_scriptable__"
@@ -20,6 +21,12 @@ SCRIPT_HOOK = "__prepare_scriptable__"
 
 def trains(model: nn.Module) -> bool:
     return isinstance(model, nn.Module) and any(isinstance(m, Trainable) for m in model.modules())
+
+
+def _alias_of(weight: Tensor) -> nn.Parameter:
+    """Another parameter on the same memory, which the copy of a layer may adopt and release."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return nn.Parameter(weight.detach(), weight.requires_grad)
 
 
 def freeze(survey: Survey, layers: Collection[FoundLayer], inplace: bool) -> nn.Module:
@@ -34,13 +41,14 @@ def freeze(survey: Survey, layers: Collection[FoundLayer], inplace: bool) -> nn.
     }
     model: Any = survey.model
     if not inplace:
-        model = copy_model(survey, {id(w): w for w in weights_to_drop(survey, swaps)})
-    for swap in plan.swaps:
-        model.get_submodule(swap.names[0])._hand_back()
-    for _, names in plan.hosts:
-        end_loans(model.get_submodule(names[0]))
-    model = carry_out(plan, model, packed)
-    finish_hosts(plan, model)
+        model = copy_model(survey, {id(w): _alias_of(w) for w in weights_to_drop(survey, swaps)})
+    with marked_until_done(model):
+        for swap in plan.swaps:
+            model.get_submodule(swap.names[0])._hand_back()
+        for _, names in plan.hosts:
+            end_loans(model.get_submodule(names[0]))
+        model = carry_out(plan, model, packed)
+        finish_hosts(plan, model)
     for module in model.modules():
         if SCRIPT_HOOK in vars(module) and not trains(module):
             del vars(module)[SCRIPT_HOOK]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..layers.epilogue import Epilogue
 from ..layers.exact_attention import ATTENTION
-from ..layers.float_layers import is_transposed_linear
+from ..layers.float_layers import layout_of
 from ..layers.trainable.layer import TRAINABLE
 from ..schemes import Config
 from .copying import memory_key
@@ -54,11 +54,7 @@ class Swap:
     def of(cls, found: FoundLayer, config: Config, epilogue: Epilogue | None = None) -> "Swap":
         weight = found.layer._parameters.get("weight")
         # A layer without that parameter makes its weight anew each time that it is read.
-        owner = (
-            found.name
-            if weight is None
-            else (memory_key(weight), is_transposed_linear(found.layer), found.kind.by_row)
-        )
+        owner = found.name if weight is None else (memory_key(weight), layout_of(found.layer))
         return cls(found.names, found.kind, config, (owner, config), epilogue)
 
 
@@ -87,8 +83,6 @@ class Plan:
         replaced = {found.layer: found.name for found in swaps}
         replaced |= {host.module: host.names[0] for host in opened if host.hidden_layers}
         self.held = held_names(survey, replaced)
-        holders = _float_holders(survey, swaps)
-        self.tied = {found.name for found in swaps if _is_tied_to_float(found, holders)}
 
 
 def held_names(survey: Survey, replaced: Mapping[nn.Module, str]) -> set[str]:
@@ -118,11 +112,6 @@ def _float_holders(survey: Survey, replaced: Iterable[FoundLayer]) -> Counter[Te
     holders.update(held for _, held in survey.held if isinstance(held, Tensor))
     holders.subtract(weight for _, weight in _released(replaced))
     return holders
-
-
-def _is_tied_to_float(found: FoundLayer, holders: Counter[Tensor]) -> bool:
-    weight = found.layer._parameters.get("weight")
-    return weight is not None and holders[weight] > 0 and not is_transposed_linear(found.layer)
 
 
 def _released(replaced: Iterable[FoundLayer]) -> set[tuple[nn.Module, Tensor]]:

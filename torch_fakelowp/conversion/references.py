@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.optim import Optimizer
 
 # A module's own bookkeeping: its parameters, buffers, children and hooks.
 BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -104,21 +105,19 @@ def is_own_forward(module: nn.Module, value: Any) -> bool:
 
 
 def held_objects(modules: dict[nn.Module, list[str]]) -> list[tuple[str, Any]]:
-    """The modules, tensors and functions in plain attributes, each after its first attribute."""
+    """The modules, tensors, functions and optimizers in plain attributes, after their names."""
     seen: set[int] = set()
     held = []
     for module, names in modules.items():
         for attribute, value in plain_attributes(module).items():
-            if attribute == "_tie" or (
-                attribute.endswith("forward") and is_own_forward(module, value)
-            ):
+            if attribute.endswith("forward") and is_own_forward(module, value):
                 continue
             name = f"{names[0]}.{attribute}" if names[0] else attribute
             held += [(name, found) for found in reachable(value, modules, seen)]
     return [
         (name, found)
         for name, found in held
-        if isinstance(found, (nn.Module, Tensor, MethodType, FunctionType))
+        if isinstance(found, (nn.Module, Tensor, MethodType, FunctionType, Optimizer))
     ]
 
 

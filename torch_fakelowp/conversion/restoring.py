@@ -1,29 +1,16 @@
 """Turns a converted model back into a float one."""
 
 from collections.abc import Iterable
+from typing import Any
 
-import torch
 from torch import nn
 
 from ..display.progress import progress
-from ..layers.packed import PackedModule
 from .copying import copy_model, memory_key
 from .finding import REASON, FoundLayer, Survey
 from .roles import take_back_roles
+from .states import stop_following_states
 from .swapping import replace_module
-
-
-def _float_weight(layer: PackedModule) -> nn.Parameter:
-    """In the float layer's orientation. A tied parameter serves if it has not changed since."""
-    tied = None if layer._loads_transposed else layer.tied_parameter()
-    if isinstance(tied, nn.Parameter) and (
-        tied.is_meta
-        or torch.equal(layer.config.repack(layer.plain(tied), layer.packed), layer.packed)
-    ):
-        return tied
-    values = layer.unpacked_weight()
-    values = values.t().contiguous() if layer._loads_transposed else values
-    return nn.Parameter(values, not layer._was_frozen)
 
 
 def restore_layers(survey: Survey, layers: Iterable[FoundLayer]) -> nn.Module:
@@ -32,12 +19,24 @@ def restore_layers(survey: Survey, layers: Iterable[FoundLayer]) -> nn.Module:
     weights: dict[object, nn.Parameter] = {}
     for found in progress([found for found in layers if found.packed], "Unpacking"):
         layer = found.packed
-        key = memory_key(layer.packed), layer._loads_transposed
+        key = memory_key(layer.packed), layer.spec.layout
         if key not in weights:
-            weights[key] = _float_weight(layer)
+            weights[key] = nn.Parameter(layer.unpacked_weight(), not layer._was_frozen)
         restored = found.kind.restore(layer, weights[key])
         root = replace_module(root, found.names, restored, layer in held)
     return root
+
+
+def forget_folder(config: Any) -> None:
+    """A config of transformers lists the packed layers of the folder that it was last in."""
+    if not hasattr(config, "sub_configs"):
+        return
+    stored = vars(config).get("quantization_config")
+    if isinstance(stored, dict) and stored.get("quant_method") == "torch_fakelowp":
+        del config.quantization_config
+        vars(config).pop("transformers_weights", None)
+    for name in config.sub_configs:
+        forget_folder(getattr(config, name, None))
 
 
 def to_float(model: nn.Module) -> nn.Module:
@@ -57,4 +56,6 @@ def to_float(model: nn.Module) -> nn.Module:
         host.kind.finish(root.get_submodule(host.names[0]))
     for module in root.modules():
         vars(module).pop(REASON, None)
+        stop_following_states(module)
+        forget_folder(vars(module).get("config"))
     return root

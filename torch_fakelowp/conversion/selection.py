@@ -103,6 +103,7 @@ class Selection:
         overrides: Mapping[str, Config | None] | None = None,
         kinds: Container[str] = ("linear",),
     ) -> None:
+        survey.check_is_whole()
         index = _NameIndex([name for names in survey.modules.values() for name in names])
         includes, overrides = _listed(include), overrides or {}
         self.config, self._kinds = config, kinds
@@ -139,6 +140,15 @@ class Selection:
         if module in self._adapters and self._spelled_out.isdisjoint(names):
             return Choice(None, ADAPTER)
         return Choice(config)
+
+    def override_rank(self, found: FoundLayer) -> int:
+        """The position of the last override that matches the layer, or else -1."""
+        return max(self._overridden.get(name, -1) for name in found.names)
+
+    def asks_for(self, found: FoundLayer) -> bool:
+        """Whether the user has named the layer, or its kind beyond the usual one."""
+        is_named = not self._spelled_out.isdisjoint(found.names)
+        return is_named or (found.kind_name != "linear" and found.kind_name in self._kinds)
 
     def is_head(self, found: FoundLayer) -> bool:
         return found.layer in self._heads

@@ -1,6 +1,7 @@
 """Carries out a plan: builds each new layer, and puts it in the old one's places."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from ..display.progress import progress
 from ..layers.packed import PackedModule
 from ..schemes.rotation import pack_together
-from .finding import REASON
+from .finding import REASON, UNFINISHED
+from .kinds import HostKind
 from .planning import Plan, Swap
 
 # Packed weights by `Swap.weight_key`.
@@ -31,9 +33,13 @@ def carry_over(old: nn.Module, new: nn.Module) -> None:
     vars(new).update({name: vars(old)[name] for name in _CALL_HOOKS})
     ours = old.own_attributes() if isinstance(old, PackedModule) else set()
     for name, value in vars(old).items():
-        if name != REASON and name not in ours and not hasattr(new, name):
+        if name not in (REASON, UNFINISHED) and name not in ours and not hasattr(new, name):
             vars(new)[name] = value
     new.training = old.training
+    # transformers draws anew any weight that lacks this mark.
+    marked = getattr(old._parameters.get("weight"), "_is_hf_initialized", False)
+    if marked and (weight := new._parameters.get("weight")) is not None:
+        weight._is_hf_initialized = True  # type: ignore[attr-defined]
 
 
 def put(root: nn.Module, names: Iterable[str], module: nn.Module) -> nn.Module:
@@ -50,11 +56,12 @@ def build_layer(layer: nn.Module, swap: Swap, packed: PackedWeights) -> PackedMo
     parts = swap.kind.read(layer)
     parts = replace(parts, epilogue=swap.epilogue or parts.epilogue)
     try:
-        built = swap.kind.build(layer, parts, swap.config, packed.get(swap.weight_key))
+        built = swap.kind.build(
+            layer, parts, swap.config, packed.get(swap.weight_key), swap.names[0]
+        )
     except RuntimeError as error:
         raise RuntimeError(f"cannot convert layer {swap.names[0]!r}: {error}") from None
     packed[swap.weight_key] = built.packed
-    built._name = swap.names[0]
     return built
 
 
@@ -86,14 +93,25 @@ def replace_module(root: nn.Module, names: list[str], new: nn.Module, is_held: b
     return root
 
 
+def open_host(root: nn.Module, kind: HostKind, names: list[str], is_held: bool) -> nn.Module:
+    """Returns the root."""
+    host = root.get_submodule(names[0])
+    before = set(host.modules())
+    root = replace_module(root, names, kind.open(host), is_held)
+    # transformers knows nothing of the new layers, and would draw their weights anew.
+    if vars(host).get("_is_hf_initialized"):
+        for layer in set(root.get_submodule(names[0]).modules()) - before:
+            vars(layer)["_is_hf_initialized"] = True
+    return root
+
+
 def carry_out(plan: Plan, root: nn.Module, packed: PackedWeights) -> nn.Module:
     """Changes ``root`` one layer at a time, so that each float weight is freed on the way.
 
     Returns the new root, which differs if the model is itself a layer or a host.
     """
     for kind, names in plan.hosts:
-        opened = kind.open(root.get_submodule(names[0]))
-        root = replace_module(root, names, opened, names[0] in plan.held)
+        root = open_host(root, kind, names, names[0] in plan.held)
     waiting = {swap.names[0]: swap for swap in plan.swaps}
     for swap in progress(plan.swaps, "Converting"):
         name = swap.names[0]
@@ -101,12 +119,18 @@ def carry_out(plan: Plan, root: nn.Module, packed: PackedWeights) -> nn.Module:
             pack_group([(root.get_submodule(n), waiting[n]) for n in swap.group], packed)
         del waiting[name]
         built = build_layer(root.get_submodule(name), swap, packed)
-        if name in plan.tied:
-            built.tie_to(root.get_submodule(name).get_parameter("weight"))
         root = replace_module(root, swap.names, built, name in plan.held)
     for name, reason in plan.reasons.items():
         vars(root.get_submodule(name))[REASON] = reason
     return root
+
+
+@contextmanager
+def marked_until_done(model: nn.Module) -> Iterator[None]:
+    """The mark stays after an interruption, since going on from there would give other bits."""
+    vars(model)[UNFINISHED] = True
+    yield
+    vars(model).pop(UNFINISHED, None)
 
 
 def finish_hosts(plan: Plan, root: nn.Module) -> None:

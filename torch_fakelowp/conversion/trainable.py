@@ -16,7 +16,7 @@ from .finding import REASON, FoundLayer, Survey
 from .freezing import script_as_frozen
 from .kinds import EVERY_KIND
 from .planning import Swap, hosts_to_open
-from .swapping import replace_module
+from .swapping import open_host
 
 
 def why_untrainable(found: FoundLayer) -> str | None:
@@ -41,7 +41,7 @@ def make_trainable(model: nn.Module, role: Mapping[str, Any]) -> None:
     for host in hosts_to_open(survey, layers):
         sources = host.kind.sources(host.module) if host.hidden_layers else {}
         before = dict(host.module.named_parameters(remove_duplicate=False))
-        replace_module(model, host.names, host.kind.open(host.module), is_held=True)
+        open_host(model, host.kind, host.names, is_held=True)
         if sources:
             lend(host.module, before, sources)
     for found in layers:

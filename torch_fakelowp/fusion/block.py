@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from ..conversion.families import Family
 from ..layers.stand_ins import StandIn
-from ..layers.traced_weight import is_tracing
-from .families import Family
+from ..layers.weight.functions import is_tracing
 from .inspection import skipped_by_fusing
 from .operands import Operands, part_of, unfit_part
 from .snapshot import Snapshot

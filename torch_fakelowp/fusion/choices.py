@@ -1,75 +1,25 @@
-"""What `optimize` does with each module. It follows from the architecture alone."""
+"""What `optimize` decides beyond each layer's scheme: the roles, the groups, and four bits."""
 
 import math
-from typing import Any
 
 from torch import nn
 
+from ..conversion.choices import Chooser
 from ..conversion.decision import Decision
-from ..conversion.finding import FoundLayer, Survey, join
+from ..conversion.families import inherited_family
+from ..conversion.finding import Survey
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.kinds.conv import CONV
-from ..conversion.kinds.embedding import is_quantized_table, members_beyond_embedding
 from ..conversion.planning import Roles, Swap
 from ..conversion.roles import FINDERS, choose_roles
-from ..conversion.selection import ROUTER, SMALL_TABLE, Choice, Patterns, Selection, vocabulary_ends
-from ..schemes import FloatConfig, Int4Config, Int8Config
+from ..conversion.selection import Patterns, Selection
+from ..schemes import Int4Config, Int8Config
+from . import finders  # noqa: F401  (it adds two roles)
 from .block import FUSED
-from .conv_choices import choose_for_convolution
 from .dataflow import is_leaf
-from .finders import inherited_family
 from .sensitive import sensitive_layers
 
-# Rotation pads the inputs to a multiple of this, and a few outputs take no time to speak of.
-_LEAST_SIDE = 32
-_LEAST_BAG_WIDTH = 4
-_LEAST_TABLE_ROWS = 4096
-_SMALL_LAYER = f"a side is under {_LEAST_SIDE}, so int8 would gain nothing"
-_ROUTER = "a router, where a small error would choose other experts"
 _VOCABULARY = "a table or an output head, which would lose too much from 4 bits"
-_OWN_LOOKUP = "a table with code of its own, and no vocabulary"
-
-
-class _Chooser:
-    def __init__(self, survey: Survey, selection: Selection) -> None:
-        self._selection = selection
-        self._vocabularies = set(vocabulary_ends(survey, "get_input_embeddings"))
-        self.groups: list[tuple[str, ...]] = []
-        self._in_blocks: set[str] = set()
-        for module, names in survey.modules.items():
-            if family := inherited_family(module):
-                self.groups += [
-                    tuple(join(names[0], n) for n in group) for group in family.groups()
-                ]
-                self._in_blocks.update(join(names[0], name) for name in family.layers())
-
-    def _why_table_is_left(self, table: Any) -> str | None:
-        if is_quantized_table(table):
-            return None  # it could not be saved otherwise
-        if table in self._vocabularies:
-            return SMALL_TABLE if table.embedding_dim < _LEAST_SIDE else None
-        # A bag's table is not rotated, so it gains from any width.
-        is_narrow = table.embedding_dim < (
-            _LEAST_BAG_WIDTH if isinstance(table, nn.EmbeddingBag) else _LEAST_SIDE
-        )
-        if is_narrow or table.num_embeddings < _LEAST_TABLE_ROWS:
-            return SMALL_TABLE
-        # Such a table of positions often slices its weight, which would unpack all of it.
-        return _OWN_LOOKUP if members_beyond_embedding(table) else None
-
-    def choose(self, found: FoundLayer) -> Choice:
-        choice = self._selection.choose(found)
-        if choice.reason == ROUTER:
-            return Choice(FloatConfig(), _ROUTER)
-        if choice.config is not None and found.kind.name == CONV:
-            return choose_for_convolution(found)
-        if choice.config is None or found.obstacle() or found.name in self._in_blocks:
-            return choice
-        if found.kind.name == "embedding":
-            reason = self._why_table_is_left(found.layer)
-            return Choice(None, reason) if reason else choice
-        is_small = min(found.sides()) < _LEAST_SIDE
-        return Choice(FloatConfig(), _SMALL_LAYER) if is_small else choice
 
 
 def _narrow_to_four_bits(decision: Decision) -> None:
@@ -118,10 +68,13 @@ def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decisio
             "the model has trainable layers; freeze them with convert(model), or optimize "
             "to_float(model)"
         )
-    selection = Selection(survey, Int8Config(rotate=True), exclude=exclude, kinds=EVERY_KIND)
+    selection = Selection(survey, Int8Config(), exclude=exclude, kinds=EVERY_KIND)
     roles = choose_roles(survey, FINDERS, lambda *module: selection.choose_for(*module).reason)
     _keep_excluded_code_running(survey, selection, roles)
-    decision, chooser = Decision(survey, selection, roles=roles), _Chooser(survey, selection)
+    decision, chooser = (
+        Decision(survey, selection, roles=roles, is_chosen=True),
+        Chooser(survey, selection, fuses=True),
+    )
     decision.settle_layers(chooser.choose)
     if bits == 4:
         _narrow_to_four_bits(decision)

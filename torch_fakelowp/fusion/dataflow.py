@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from ..conversion.kinds.conv import CONVOLUTIONS
 from ..layers.packed import PackedModule
 from ..layers.stand_ins import original_type
-from ..layers.traced_weight import name_of
+from ..layers.weight.functions import name_of
 from .puppets import Puppets
 
 # These return one tensor, whichever way their operands are laid out. The first kind gives it as

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..conversion.families import TORCH_ENCODER
 from ..layers.attention_core import merged_mask
 from .block import FusedBlock
-from .families import TORCH_ENCODER
 from .operands import Operands, exact_gelu
 
 

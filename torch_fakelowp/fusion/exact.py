@@ -64,12 +64,14 @@ class ExactLayerNorm(ExactNorm, nn.LayerNorm):
 class ExactRMSNorm(ExactNorm, nn.RMSNorm):
     _original_type = nn.RMSNorm
 
-    def _epsilon(self) -> float:
+    def _epsilon(self, like: Tensor | None) -> float:
         eps = self.eps
-        return 2.0**-23 if eps is None else float(eps)
+        if eps is not None:
+            return float(eps)
+        return 2.0**-52 if like is not None and like.dtype == torch.float64 else 2.0**-23
 
     def _operands(self) -> NormOperands:
-        return NormOperands(self.weight, None, self._epsilon(), False)
+        return NormOperands(self.weight, None, self._epsilon(self.weight), False)
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
@@ -77,7 +79,7 @@ class ExactRMSNorm(ExactNorm, nn.RMSNorm):
                 return map_rows(self.forward, x)
         if self.weight is None:
             torch._assert(x.size(-1) == self.normalized_shape[0], "the norm has another width")
-        return torch.ops.fakelowp.norm(x, self.weight, None, self._epsilon(), False)
+        return torch.ops.fakelowp.norm(x, self.weight, None, self._epsilon(x), False)
 
 
 class ExactGELU(ExactFunction, nn.GELU):

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..conversion.families import LLAMAS, in_transformers
 from ..layers.stand_ins import StandIn, qualified_name
 from .exact import EXACT, ExactFunction, ExactNorm, NormOperands
-from .families import LLAMAS, in_transformers
 
 _FUNCTIONS = {
     "transformers.activations.GELUActivation": "gelu",

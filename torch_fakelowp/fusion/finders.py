@@ -4,6 +4,7 @@ import sys
 
 from torch import nn
 
+from ..conversion.families import TORCH_ENCODER, family_of, inherited_family
 from ..conversion.roles import FINDERS
 from ..layers.stand_ins import StandIn
 from ..version import OLDEST_TRANSFORMERS_TO_SHARE, is_at_least
@@ -11,7 +12,6 @@ from .block import FUSED
 from .encoder_layer import FusedEncoderLayer
 from .exact import EXACT, find_for_torch
 from .exact_transformers import find_for_transformers
-from .families import TORCH_ENCODER, Family, family_of
 from .image_block import find_image_block
 from .inspection import foreign_code
 from .transformers_block import FusedTransformersBlock
@@ -29,10 +29,6 @@ def _unless_too_old(found: type[StandIn] | str | None) -> type[StandIn] | str | 
 def _find_exact(module: nn.Module) -> type[StandIn] | str | None:
     found = find_for_torch(module) or _unless_too_old(find_for_transformers(module))
     return f"it {reason}" if found and (reason := foreign_code(module)) else found
-
-
-def inherited_family(module: nn.Module) -> Family | None:
-    return next(filter(None, map(family_of, type(module).__mro__)), None)
 
 
 def _find_fused(module: nn.Module) -> type[StandIn] | str | None:

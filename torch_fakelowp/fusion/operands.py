@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.linear import Int4Linear, Int8Linear
+from ..conversion.families import Family
+from ..layers.product import PackedProduct
 from ..layers.stand_ins import StandIn
 from ..native.library import ops
 from .exact import ExactFunction, ExactNorm
-from .families import Family
 
 _attention_block, _feed_forward_block = ops.attention_block.default, ops.feed_forward_block.default
 _cached_attention_block = ops.cached_attention_block.default
@@ -41,7 +41,8 @@ def unfit_part(block: nn.Module, family: Family) -> str | None:
     """Why the operators cannot take the block's parts, if they cannot."""
     for name in family.layers():
         layer = part_of(block, name)
-        if type(layer) not in (Int8Linear, Int4Linear) or not layer.config.rotates or layer.relu:
+        is_plain = isinstance(layer, PackedProduct) and type(layer).forward is PackedProduct.forward
+        if not is_plain or not layer.config.rotates or layer.relu:
             return f"{name} is not a plain rotated layer"
         if layer.packed.is_meta:
             return "its weights are on the meta device"

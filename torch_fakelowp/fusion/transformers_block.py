@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..layers.traced_weight import is_tracing
+from ..conversion.families import family_of
+from ..layers.weight.functions import is_tracing
 from .block import PROBE_SHAPE, FusedBlock, probe_values
 from .cache import Room, growable_layer, past_length
-from .families import family_of
 from .operands import Operands
 
 _CACHE_NAMES = frozenset({"cache", "past_key_values"})  # it was renamed during transformers 5

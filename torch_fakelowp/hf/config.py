@@ -14,6 +14,9 @@ from ..storage.manifest import LayerEntry
 
 METHOD = "torch_fakelowp"
 VERSION = 1
+# transformers takes this entry of a config for the name of the weights' file, and refuses it by
+# quoting it. No flag gets past that, and our plug-in removes the entry first.
+GUARD = {"transformers_weights": "these weights are packed; run `import torch_fakelowp.hf` first"}
 
 
 @register_quantization_config(METHOD)

@@ -99,7 +99,7 @@ class FloatFolder:
             self._packed[ghost.data_ptr()] = packed[swap.weight_key]
         return_freed_memory()
 
-    def finish(self, model: Any, files: list[str]) -> None:
+    def finish(self, model: Any) -> None:
         if self._bits == 4:
             optimize(model, bits=4, exclude=self._exclude, inplace=True)
             return

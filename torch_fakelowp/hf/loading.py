@@ -5,7 +5,7 @@ fills with the packed bytes. Afterwards the layer is replaced, and takes those b
 weight is ever filled in.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -82,22 +82,30 @@ def _heads_that_the_folder_lacks(
     return added
 
 
-def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> dict[str, str]:
-    """Unties weights that are stored in different forms, since each form is stored by itself.
-
-    ``forms`` has the config of each packed weight. Returns those of them that were tied to a float
-    weight, with that weight's name.
-    """
+def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> None:
+    """Unties weights that are stored in different forms. ``forms`` has each packed one's config."""
     ties: dict[str, str] = {}
-    to_float: dict[str, str] = {}
     for names in tied_keys(model):
         firsts: dict[object, str] = {}
         for name in names:
             if (first := firsts.setdefault(forms.get(name), name)) != name:
                 ties[name] = first
-        to_float |= {name: firsts[None] for name in names if name in forms and None in firsts}
     model.all_tied_weights_keys = ties
-    return to_float
+
+
+def _check_names(model: Any, listed: Set[str], matched: Set[str], in_files: Set[str]) -> None:
+    """A model of another class than the saved one may lack some layers, such as the head."""
+    name = type(model).__name__
+    if unlisted := in_files - listed:
+        raise ValueError(
+            f"the folder's config.json does not list its packed layer {min(unlisted)!r}"
+        )
+    if listed - matched and (not matched or name in (model.config.architectures or ())):
+        raise ValueError(
+            f"the folder's config.json lists the packed layer {min(listed - matched)!r}, which "
+            f"this {name} does not have. Load it with the class and the settings that it was "
+            "saved with"
+        )
 
 
 class PackedFolder:
@@ -111,19 +119,24 @@ class PackedFolder:
     # By the weight's key:
     _forms: dict[str, object]
     _all_ties: dict[str, str]
-    _tied_to_float: dict[str, str]
 
     _roles: Roles
+
+    def __init__(self, files: list[str]) -> None:
+        self._reader = UnmappedReader(files)
 
     def prepare(self, model: Any, config: Any, dtype: Any) -> None:
         survey, saved = Survey(model, EVERY_KIND), config.entries()
         layers = {name: found for found in survey.layers for name in found.names}
         matched = _in_this_model(saved, model, layers)
-        if saved and not matched:
-            raise ValueError(
-                f"{type(model).__name__} has none of the folder's packed layers, "
-                f"such as {min(saved)!r}"
-            )
+        _check_names(model, saved.keys(), matched.keys(), self._reader.packed_layers())
+        # transformers reports a head of another size, or draws a new one if it is told to.
+        matched = {
+            name: found
+            for name, found in matched.items()
+            if found.hidden_in
+            or found.sides() == (saved[name].out_features, saved[name].in_features)
+        }
         self._saved_keys = {found.name: join(name, "weight") for name, found in matched.items()}
         # The layers keep their own dtypes unless the user asked for another one.
         same_dtype = str(dtype).removeprefix("torch.") == config.model_dtype
@@ -137,8 +150,7 @@ class PackedFolder:
             found.name: config.reasons[name]
             for name, found in _in_this_model(config.reasons, model, layers).items()
         }
-        new_heads = _heads_that_the_folder_lacks(model, layers, self._entries, self._reasons)
-        self._entries |= new_heads
+        self._entries |= _heads_that_the_folder_lacks(model, layers, self._entries, self._reasons)
         self._roles = _roles_in_this_model(config.roles, survey)
         plan_for(survey, self._entries, {})  # for its checks
         hosts = [found.hidden_in for found in matched.values() if found.hidden_in]
@@ -149,13 +161,11 @@ class PackedFolder:
             layer = model.get_submodule(found.name)
             self._float_weights[found.name] = layer.weight
             layer.weight = nn.Parameter(torch.empty(0, dtype=torch.uint8, device="meta"), False)
-            # A new bias, or a buffer such as Gemma's embedding scale, still has to be filled in.
-            layer._is_hf_initialized = not layer._buffers and found.name not in new_heads
             self._forms |= {
                 join(name, "weight"): self._entries[found.name].config for name in found.names
             }
         self._all_ties = dict(model.all_tied_weights_keys)
-        self._tied_to_float = _keep_ties_between_equals(model, self._forms)
+        _keep_ties_between_equals(model, self._forms)
         model.initialize_weights = partial(self._initialize_the_rest, model)
 
     def _initialize_the_rest(self, model: Any) -> None:
@@ -168,6 +178,9 @@ class PackedFolder:
             sizes = shape if len(shape) > 2 else (entry.out_features, 0)
             layer.weight = nn.Parameter(torch.empty(sizes, dtype=entry.dtype))
             layer.weight._is_hf_initialized = True
+            # A new bias, or a buffer such as Gemma's embedding scale, still has to be filled in.
+            rest = (*layer.parameters(), *layer.buffers())
+            layer._is_hf_initialized = all(hasattr(each, "_is_hf_initialized") for each in rest)
         del model.initialize_weights
         model.initialize_weights()
         for name, layer in layers.items():
@@ -180,8 +193,8 @@ class PackedFolder:
         """True turns off the check of its shape. The layer makes a better one."""
         return key in self._forms
 
-    def finish(self, model: Any, files: list[str]) -> None:
-        stored = self._take_packed_weights(model, UnmappedReader(files))
+    def finish(self, model: Any) -> None:
+        stored = self._take_packed_weights(model)
         plan = plan_for(Survey(model, EVERY_KIND), self._entries, self._reasons)
         carry_out(plan, model, {swap.weight_key: stored[swap.names[0]] for swap in plan.swaps})
         for name, entry in self._entries.items():
@@ -195,12 +208,13 @@ class PackedFolder:
                 raise ValueError(
                     f"cannot load layer {name!r} of {model.name_or_path}: {error}"
                 ) from None
+            model.get_submodule(name).weight._is_hf_initialized = True
         finish_hosts(plan, model)
         give_roles(model, self._roles)
         model.all_tied_weights_keys = self._all_ties
 
-    def _take_packed_weights(self, model: Any, reader: UnmappedReader) -> dict[str, Tensor]:
-        """Gives each layer its meta weight back, or the float weight that it was tied to."""
+    def _take_packed_weights(self, model: Any) -> dict[str, Tensor]:
+        """Gives each layer its meta weight back."""
         by_parameter: dict[Tensor, Tensor] = {}
         stored = {}
         for name, float_weight in self._float_weights.items():
@@ -208,13 +222,12 @@ class PackedFolder:
             if layer.weight.numel() == 0:
                 raise ValueError(f"{model.name_or_path} lacks the packed weight {key}")
             if layer.weight not in by_parameter:
-                by_parameter[layer.weight] = reader.copy_of(
+                by_parameter[layer.weight] = self._reader.copy_of(
                     layer.weight.data, self._saved_keys.get(name)
                 )
             stored[name] = by_parameter[layer.weight]
             # Tying pads a head's bias to the rows of its weight, and packed bytes have one more.
             if getattr(layer, "bias", None) is not None:
                 layer.bias.data = layer.bias.data[: self._entries[name].out_features]
-            tied = self._tied_to_float.get(key)
-            layer.weight = float_weight if tied is None else model.get_parameter(tied)
+            layer.weight = float_weight
         return stored

@@ -24,6 +24,12 @@ class UnmappedReader:
         readers = [safe_open(f, "pt", backend="pread") for f in files if f.endswith(".safetensors")]
         self._readers = {key: reader for reader in readers for key in reader.keys()}  # noqa: SIM118
 
+    def packed_layers(self) -> set[str]:
+        """The names of the layers whose weights are stored as bytes."""
+        keys = (key for key in self._readers if key.endswith(".weight"))
+        in_bytes = (key for key in keys if self._readers[key].get_slice(key).get_dtype() == "U8")
+        return {key.removesuffix(".weight") for key in in_bytes}
+
     def copy_of(self, view: Tensor, key: str | None) -> Tensor:
         """An aligned one. A tied weight may be stored under another key than its own."""
         return aligned(self._readers[key].get_tensor(key) if key in self._readers else view)

@@ -4,8 +4,10 @@ from typing import Any
 
 from transformers.quantizers import HfQuantizer, register_quantizer
 
+from ..conversion.restoring import forget_folder
 from ..layers.loading import aligned
-from .config import METHOD
+from ..layers.weight.tensor import PackedWeight
+from .config import GUARD, METHOD
 from .converting import FloatFolder
 from .loading import PackedFolder
 
@@ -17,9 +19,17 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def is_serializable(self) -> bool:
         return True
 
+    def update_attn_implementation(self, config: Any) -> Any:
+        """This is the last step before transformers looks for the weights' file."""
+        if vars(config).items() >= GUARD.items():
+            del config.transformers_weights
+        for name in config.sub_configs:
+            forget_folder(getattr(config, name, None))
+        return config
+
     def preprocess_model(self, model: Any, dtype: Any = None, **options: Any) -> None:
-        self._files = [str(file) for file in options.get("checkpoint_files") or ()]
-        self._folder = PackedFolder() if self.pre_quantized else FloatFolder()
+        files = [str(file) for file in options.get("checkpoint_files") or ()]
+        self._folder = PackedFolder(files) if self.pre_quantized else FloatFolder()
         self._folder.prepare(model, self.quantization_config, dtype)
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
@@ -32,14 +42,14 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return self._folder
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        """Leaves the model as `convert` or `optimize` would have, with no mark of this plug-in."""
-        self._folder.finish(model, self._files)
+        """Leaves the model as `convert` or `optimize` would have, but for the folder's list."""
+        self._folder.finish(model)
         # Float weights lie wherever the file has them, and ATen's last bits depend on addresses.
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = aligned(tensor.data)
-        for owner, name in (
-            (model, "hf_quantizer"),
-            (model, "_weight_conversions"),
-            (model.config, "quantization_config"),
-        ):
-            vars(owner).pop(name, None)
+            if not isinstance(tensor, PackedWeight):
+                tensor.data = aligned(tensor.data)
+        for name in ("hf_quantizer", "_weight_conversions"):
+            vars(model).pop(name, None)
+        del model.config.quantization_config
+        if self.pre_quantized:
+            model.config.quantization_config = self.quantization_config.to_dict()

@@ -1,36 +1,39 @@
-"""Makes ``save_pretrained`` write packed layers in a form that ``from_pretrained`` can read."""
+"""Makes ``save_pretrained`` write packed layers in a form that ``from_pretrained`` can read.
+
+The files are written beside the folder's old ones, loaded as a check, and only then moved in.
+"""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import wraps
+import json
+import re
+from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..conversion.finding import Survey, join
+from ..conversion.restoring import forget_folder
 from ..conversion.roles import roles_of
 from ..layers.attention import MultiheadAttention
 from ..layers.expert_hosts import ExpertsHost
 from ..layers.recurrent import RecurrentHost
 from ..layers.trainable.loans import LENDS
-from ..layers.weight import PackedWeight
-from .config import METHOD, QuantizationConfig
+from ..layers.weight.tensor import PackedWeight
+from ..storage.replacing import replacing_folder
+from .checking import check_loads
+from .config import GUARD, METHOD, QuantizationConfig
 
 _save_pretrained = PreTrainedModel.save_pretrained
+_to_json_file = PreTrainedConfig.to_json_file
 
 
-@contextmanager
-def _temporarily(owner: object, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
+def is_weights_file(name: str, variant: str | None = None) -> bool:
+    stem = "model" if variant is None else re.escape(f"model.{variant}")
+    index = "index" if variant is None else re.escape(f"index.{variant}")
+    pattern = rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.{index}\.json"
+    return re.fullmatch(pattern, name) is not None
 
 
 def _as_stored(survey: Survey, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +46,7 @@ def _as_stored(survey: Survey, state_dict: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_that_a_shape_differs(survey: Survey) -> None:
-    """That is what stops transformers from loading the folder without us."""
+    """That is what stops transformers from loading the weights under a float model's config."""
     under_new_keys: set[Any] = set()
     for module in (host.module for host in survey.hosts if LENDS not in vars(host.module)):
         if isinstance(module, MultiheadAttention):
@@ -60,24 +63,81 @@ def _check_that_a_shape_differs(survey: Survey) -> None:
         )
 
 
+def _can_be_built(model: Any) -> bool:
+    """Whether its class needs nothing but the config."""
+    try:
+        return bool(inspect.signature(type(model)).bind(model.config))
+    except TypeError:
+        return False
+
+
+def _write(survey: Survey, call: inspect.BoundArguments) -> None:
+    model: Any = survey.model
+    given, folder = call.arguments, Path(call.arguments["save_directory"])
+    state, variant = given.get("state_dict"), given.get("variant")
+    state = model.state_dict() if state is None else state
+    if given.get("push_to_hub"):  # it would go by the name of the folder that it writes to
+        given.setdefault("kwargs", {}).setdefault("repo_id", folder.name)
+    # The original format may split or fuse weights, which cannot be done to packed bytes.
+    given.update(state_dict=_as_stored(survey, state), save_original_format=False)
+
+    def is_stale(file: Path) -> bool:
+        return has_weights and file == Path(file.name) and is_weights_file(file.name, variant)
+
+    with replacing_folder(folder, is_stale) as staging:
+        given["save_directory"] = str(staging)
+        _save_pretrained(*call.args, **call.kwargs)
+        # In a distributed run, only one of the processes writes.
+        has_weights = any(is_weights_file(file.name, variant) for file in staging.iterdir())
+        if has_weights and _can_be_built(model):
+            options = {"variant": variant, "local_files_only": True}
+            check_loads(partial(type(model).from_pretrained, staging, **options), state, folder)
+
+
 @wraps(_save_pretrained)
 def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     survey = Survey(self)
     if not any(found.packed for found in survey.layers) and not roles_of(survey):
-        # A float model can be built from the config of a packed one.
-        if METHOD in str(vars(self.config).get("quantization_config")):
-            del self.config.quantization_config
+        forget_folder(self.config)  # a float model can be built from the config of a packed one
         return _save_pretrained(self, *args, **kwargs)
-    _check_that_a_shape_differs(survey)
     call = inspect.signature(_save_pretrained).bind(self, *args, **kwargs)
-    state_dict = call.arguments.get("state_dict")
-    call.arguments["state_dict"] = _as_stored(
-        survey, self.state_dict() if state_dict is None else state_dict
-    )
-    # The original format may split or fuse weights, which cannot be done to packed bytes.
-    call.arguments["save_original_format"] = False
-    with _temporarily(self.config, "quantization_config", QuantizationConfig.of(survey)):
-        return _save_pretrained(*call.args, **call.kwargs)
+    if getattr(self, "_hf_peft_config_loaded", False):  # transformers writes the adapter alone
+        with replacing_folder(Path(call.arguments["save_directory"]), lambda _: False) as staging:
+            call.arguments["save_directory"] = str(staging)
+            return _save_pretrained(*call.args, **call.kwargs)
+    survey.check_is_whole()
+    _check_that_a_shape_differs(survey)
+    # Another plug-in, such as the reader of GGUF files, has no say over the weights any longer.
+    vars(self).pop("hf_quantizer", None)
+    before = dict(vars(self.config))
+    # The list stays in the config, so that saving or passing that config keeps it too.
+    self.config.quantization_config = QuantizationConfig.of(survey).to_dict()
+    try:
+        return _write(survey, call)
+    except BaseException:
+        vars(self.config).clear()
+        vars(self.config).update(before)
+        raise
+
+
+def _mark(stored: dict[str, Any], config: Any, marks: dict[str, Any]) -> None:
+    """A part's config gets them too, since a tower of a model such as CLIP can be loaded alone."""
+    stored.update(marks)
+    for name in getattr(config, "sub_configs", ()):
+        if isinstance(stored.get(name), dict):
+            _mark(stored[name], getattr(config, name), marks)
+
+
+@wraps(_to_json_file)
+def to_json_file(self: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
+    """transformers drops the guard from every config that it saves, so it is added to the file."""
+    _to_json_file(self, json_file_path, *args, **kwargs)
+    ours = vars(self).get("quantization_config")
+    if isinstance(ours, dict) and ours.get("quant_method") == METHOD and ours.get("layers"):
+        stored = json.loads(Path(json_file_path).read_bytes())
+        _mark(stored, self, GUARD | {"quantization_config": ours})
+        Path(json_file_path).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
 
 
 PreTrainedModel.save_pretrained = save_pretrained
+PreTrainedConfig.to_json_file = to_json_file

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from ..schemes import Config
 from .attention_core import attend, join_heads, split_heads
 from .float_layers import linear_from
-from .fused_weight import FusedSource
 from .linear import layer_type_for
-from .traced_weight import is_tracing, traced_weight
-from .weight import PackedWeight
+from .weight.sources import StackedSource
+from .weight.tensor import PackedWeight
 
 # These branch on shapes, which torch.fx cannot follow.
 torch.fx.wrap("split_heads")
@@ -98,16 +97,14 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _fused(self, name: str) -> Any:
         if f"in_proj_{name}" in self._parameters:  # it lends that to trainable layers
             return self._parameters[f"in_proj_{name}"]
-        layers = [self.q_proj, self.k_proj, self.v_proj]
-        stackable = name == "bias" or self.kdim == self.vdim == self.embed_dim
-        if not stackable or getattr(layers[0], name) is None:
+        parts = [getattr(layer, name) for layer in (self.q_proj, self.k_proj, self.v_proj)]
+        if parts[0] is None or not (name == "bias" or self.kdim == self.vdim == self.embed_dim):
             return None
-        source = FusedSource(layers, name)
-        if is_tracing():
-            return traced_weight(source, source.dtype)
-        fused: Any = PackedWeight(source)
+        if torch.compiler.is_compiling():
+            return torch.cat(parts)
+        fused: Any = PackedWeight.over(StackedSource(parts))
         # While loading, transformers draws anew any weight that lacks this mark.
-        fused._is_hf_initialized = hasattr(getattr(layers[0], name), "_is_hf_initialized")
+        fused._is_hf_initialized = hasattr(parts[0], "_is_hf_initialized")
         return fused
 
     def _reset_parameters(self) -> None:
@@ -138,10 +135,6 @@ class MultiheadAttention(nn.MultiheadAttention):
             return None
         else:
             return torch.cat([self.q_proj.bias, self.k_proj.bias, self.v_proj.bias])
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release kept stand-ins for the two fused parameters."""
-        super().__setstate__({k: v for k, v in state.items() if not k.startswith("in_proj_")})
 
     def to_torch(self) -> nn.MultiheadAttention:
         """torch's module, from projections that are all float layers."""

@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..schemes import PlainWeight
 from .packed import PackedModule
 
 
 class PackedTable(PackedModule):
-    __jit_unused_properties__ = ["epilogue", "num_embeddings", "embedding_dim"]  # noqa: RUF012
+    __jit_unused_properties__ = [  # noqa: RUF012
+        *PackedModule.__jit_unused_properties__,
+        "num_embeddings",
+        "embedding_dim",
+    ]
 
     @property
     def num_embeddings(self) -> int:
@@ -31,7 +34,7 @@ class PackedTable(PackedModule):
             fresh = nn.Embedding(
                 self.out_features, self.in_features, self.padding_idx, device="cpu"
             )
-            self.write_weight(fresh.weight)
+            self.load_entries({"weight": fresh.weight}, assign=False)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -49,7 +52,7 @@ class PackedEmbedding(PackedTable, nn.Embedding):  # type: ignore[override]  # `
 class PackedEmbeddingBag(PackedTable, nn.EmbeddingBag):  # type: ignore[override]
     """Its table is stored by row."""
 
-    by_row = True
+    _layout = "bag"
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -70,9 +73,6 @@ class PackedEmbeddingBag(PackedTable, nn.EmbeddingBag):  # type: ignore[override
             has_end,
             self.padding_idx,
         ).to(self._weight_dtype)
-
-    def plain(self, weight: Tensor) -> PlainWeight:
-        return PlainWeight(weight.detach(), by_row=True)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

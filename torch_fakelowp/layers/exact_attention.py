@@ -53,19 +53,13 @@ class ExactAttention(AttentionStandIn):
         if is_joined and _functions().get("sdpa") is _stock().sdpa_attention_forward:
             _functions().register("sdpa", _sdpa)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In older pickles, emulated attention has this class too."""
-        super().__setstate__(state)
-        self._match_class()
-
     def _configure(self, config: Config | None) -> None:
         super()._configure(config)
-        self._match_class()
+        self._become_emulated()
 
-    def _match_class(self) -> None:
-        if "products" in self._modules:
-            self.__class__ = self._original_type  # type: ignore[assignment]
-            EmulatedAttention._take_over(self)
+    def _become_emulated(self) -> None:
+        self.__class__ = self._original_type  # type: ignore[assignment]
+        EmulatedAttention._take_over(self)
 
     def _switches(self) -> list[tuple[dict[str, Any], str]]:
         """The entries that choose its attention function. Reading them is quicker than asking."""

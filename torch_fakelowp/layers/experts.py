@@ -50,7 +50,7 @@ class ExpertsLinear(nn.Module):
 
 
 class PackedExperts(PackedModule):
-    """Its weight is all the experts' weights, one below the other."""
+    """It packs all the experts' weights as one matrix, one below the other."""
 
     num_experts: int
 
@@ -76,12 +76,8 @@ class PackedExperts(PackedModule):
             x, self.packed, self.bias, experts, self.num_experts, shares, gate, **options
         )
 
-    def _as_own_weight(self, weight: Tensor) -> Tensor:
-        return (
-            weight.flatten(0, 1)
-            if weight.dim() == 3 and len(weight) == self.num_experts
-            else weight
-        )
+    def weight_shape(self) -> list[int]:
+        return [self.num_experts, self.out_features // self.num_experts, self.in_features]
 
     def extra_repr(self) -> str:
         sizes = f"{self.in_features} to {self.out_features // self.num_experts}"

@@ -21,6 +21,15 @@ def is_transposed_linear(module: nn.Module) -> bool:
     return _inherits(module, "transformers.", "Conv1D")
 
 
+def layout_of(layer: nn.Module) -> str:
+    """Of its weight, as `WeightSpec` has it."""
+    if isinstance(layer, nn.modules.conv._ConvNd):
+        return "conv"
+    if isinstance(layer, nn.EmbeddingBag):
+        return "bag"
+    return "transposed" if is_transposed_linear(layer) else "linear"
+
+
 def is_dynamically_quantized(module: nn.Module) -> bool:
     return _inherits(module, "torch.ao.nn.quantized.dynamic.", "Linear")
 
@@ -61,7 +70,7 @@ def read_linear(layer: Any) -> LayerParts:
         return _read_quantized(layer)
     weight = layer.weight.detach()
     if is_transposed_linear(layer):
-        return LayerParts(PlainWeight(weight.t()), layer.bias, transposed=True)
+        return LayerParts(PlainWeight(weight.t()), layer.bias)
     return LayerParts(PlainWeight(weight), layer.bias)
 
 

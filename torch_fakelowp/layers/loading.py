@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..native.description import Description, describe
-from ..schemes import Config, PlainWeight, config_from_dict
+from ..schemes import Config, Int8Config, PlainWeight, config_from_dict
 from .epilogue import Epilogue
+from .weight.spec import WeightSpec
 
 
 def _options_text(config: Config, epilogue: Epilogue) -> str:
@@ -32,13 +33,25 @@ def decode_options(options: Tensor) -> tuple[Config, Epilogue]:
     return config_from_dict(stored), epilogue
 
 
-def check_options(options: Tensor | None, config: Config, epilogue: Epilogue) -> None:
-    """Compares what they mean, since another release may have written them differently."""
+def is_earlier_default(stored: Config, present: Config | None) -> bool:
+    """Both have been ``Int8Config()``, so a layer with the one takes the state of the other."""
+    return (stored, present) == (Int8Config(rotate=False), Int8Config())
+
+
+def check_options(
+    options: Tensor | None, config: Config, epilogue: Epilogue, may_adopt: bool = False
+) -> Config:
+    """Returns the stored config. It compares meanings, since a release may change the text."""
     if options is None:
         raise ValueError("the checkpoint has a packed weight without its options")
-    if (found := decode_options(options)) != (config, epilogue):
+    found = decode_options(options)
+    if found != (
+        found[0] if may_adopt and is_earlier_default(found[0], config) else config,
+        epilogue,
+    ):
         theirs, ours = _options_text(*found), _options_text(config, epilogue)
         raise ValueError(f"the checkpoint has {theirs}, but this layer has {ours}")
+    return found[0]
 
 
 def check_tensors(entries: dict[str, Any]) -> None:
@@ -70,12 +83,12 @@ def pack_alike(first: Config, second: Config) -> bool:
     return _packing_under(first) == _packing_under(second)
 
 
-def check_packed(packed: Tensor, shape: tuple[int, int], config: Config, by_row: bool) -> None:
+def check_packed(packed: Tensor, spec: WeightSpec) -> None:
     header = describe(packed, verify=True)
-    found, expected = _packing_of(header), _packing_under(config, by_row)
+    found, expected = _packing_of(header), _packing_under(spec.config, spec.layout == "bag")
     if found != expected:
         raise ValueError(f"the checkpoint is packed as {found}, but this layer as {expected}")
-    check_shape("weight", (header.out_features, header.in_features), shape)
+    check_shape("weight", (header.out_features, header.in_features), (spec.outputs, spec.inputs))
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -84,24 +97,11 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def with_usual_names(entries: dict[str, Any], options: Tensor) -> dict[str, Any]:
-    """A Hugging Face folder stores ``packed`` as ``weight``, and the options in its config."""
-    if "packed" in entries or getattr(entries.get("weight"), "dtype", None) != torch.uint8:
+    """An adapter stores a float ``weight`` beside ``packed``, for a float model to load. A Hugging
+    Face folder stores ``packed`` as ``weight``, and the options in its config."""
+    if "packed" in entries:
+        return {name: value for name, value in entries.items() if name != "weight"}
+    if getattr(entries.get("weight"), "dtype", None) != torch.uint8:
         return entries
     renamed = {"packed" if name == "weight" else name: value for name, value in entries.items()}
     return {"options": options} | renamed
-
-
-# The state dict of a layer's `to_float()` has this version, which shows that it is no Conv1D's.
-ROW_FOR_EACH_OUTPUT = 1001
-
-
-def as_conv1d_weight(weight: Any, prefix: str, metadata: dict[str, Any]) -> Any:
-    """A square weight's shape does not tell which way round it is, so its origin has to."""
-    if metadata.get("version") == ROW_FOR_EACH_OUTPUT:
-        return weight.t()
-    if not prefix and "version" not in metadata:
-        raise ValueError(
-            "this square layer replaced a Conv1D, so a bare weight could be either way round; "
-            "assign it to layer.weight, with a row for each output"
-        )
-    return weight

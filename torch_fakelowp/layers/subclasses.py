@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from .packed import NEW_LAYER_HOOKS, PackedModule
+from .packed import PackedModule
 
 _MADE: dict[tuple[type, ...], Any] = {}
 
@@ -19,8 +19,6 @@ def joined_class(name: str, bases: tuple[type, ...], members: dict[str, Any]) ->
         _MADE[bases] = type(
             name, bases, members | {"__reduce_ex__": reduce, "__module__": __name__}
         )
-        for hook in NEW_LAYER_HOOKS:
-            hook()
     return _MADE[bases]
 
 

@@ -11,7 +11,8 @@ from .plain_weight import PlainWeight
 _SCHEMES: dict[str, type["Config"]] = {}
 
 SchemeOptions = tuple[str, str, int, int, bool, str, int]
-_OPERATOR_DEFAULTS = {
+# With their defaults.
+OPERATOR_OPTIONS = {
     "activations": "group",
     "accumulate": "int32",
     "spill": 256,
@@ -54,6 +55,11 @@ class Config:
         if "scheme" in vars(cls):
             _SCHEMES.setdefault(cls.scheme, cls)
 
+    @classmethod
+    def default_for(cls, weight: PlainWeight) -> "Config":
+        """The config of this scheme that suits the weight best."""
+        return cls()
+
     def pack(self, weight: PlainWeight) -> Tensor:
         """The weight in this scheme's packed form."""
         raise NotImplementedError
@@ -69,7 +75,7 @@ class Config:
 
     def scheme_options(self) -> SchemeOptions:
         """The last arguments of an operator that serves every scheme, for TorchScript."""
-        options: Any = tuple((_OPERATOR_DEFAULTS | self.operator_options()).values())
+        options: Any = tuple((OPERATOR_OPTIONS | self.operator_options()).values())
         return options
 
     def multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
@@ -102,6 +108,11 @@ class Config:
     def fallbacks(self) -> list["Config"]:
         """Ever more accurate configs, for a layer that this one moves too much."""
         return []
+
+    @property
+    def suits_tables(self) -> bool:
+        """Whether a table that is tied to a layer of this scheme may be read in its packed form."""
+        return True
 
     @property
     def has_fp16_range(self) -> bool:
@@ -141,8 +152,10 @@ class Config:
 
     def label(self) -> str:
         """The scheme, and the options that differ from its defaults."""
-        defaults = type(self)().to_dict().items()
-        changed = [item for item in self.to_dict().items() if item not in defaults]
+        return self._label_beside(type(self)())
+
+    def _label_beside(self, plain: "Config") -> str:
+        changed = [item for item in self.to_dict().items() if item not in plain.to_dict().items()]
         return " ".join([self.scheme, *(f"{name}={value}" for name, value in changed)])
 
     def _refuse(self, name: str, expected: str) -> None:

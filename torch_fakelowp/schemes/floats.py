@@ -39,7 +39,9 @@ class FloatConfig(Config):
     def pack(self, weight: PlainWeight) -> Tensor:
         if weight.by_row:
             return ops.table_pack(weight.floats(), self.to_dict()["weight_dtype"])
-        return ops.float_pack(weight.floats(), dtype=self.weight_dtype)
+        # The AOTInductor of torch 2.9 mixes up dtype arguments, and float32 needs none.
+        dtype = None if self.weight_dtype == torch.float32 else self.weight_dtype
+        return ops.float_pack(weight.floats(), dtype=dtype)
 
     def fallbacks(self) -> list[Config]:
         return [FloatConfig(torch.float16)] if self.weight_dtype == torch.bfloat16 else []

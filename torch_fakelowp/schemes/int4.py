@@ -43,5 +43,5 @@ class Int4Config(Config):
         return self.pack_rotated(weight, lasting_factors(weight, old))
 
     def fallbacks(self) -> list[Config]:
-        int8 = Int8Config(rotate=True)
+        int8 = Int8Config()
         return [int8, *int8.fallbacks()]

@@ -19,24 +19,27 @@ class Int8Config(Config):
 
     Args:
         activations: ``"group"`` (a step for each 32 inputs), ``"row"`` or ``"int16"``.
-            ``None`` means ``"group"``, or ``"row"`` with int16 sums.
+            Unrotated, ``None`` means ``"group"``, or ``"row"`` with int16 sums.
         accumulate: ``"int32"`` is exact. ``"int16"`` saturates as FBGEMM's acc16 does.
         spill: int16 sums are moved to a wide total after this many inputs.
         outlier_bits: weights that need more bits than this are summed apart, exactly.
         rotate: balance and rotate inputs and weights before rounding, and give each row one
-            scale. It has about half the default's error, and takes none of the other options.
+            scale. It is the fastest and the most accurate, and takes none of the other options.
+            ``None`` means that it is on unless one of those is given.
+        center: for a rotated head or table whose rows have much in common, keep that part apart
+            in float32. It changes nothing for any other weight.
     """
 
     scheme = "int8"
     first_options = ("activations", "accumulate", "spill", "outlier_bits")
     converts_heads = False
-    kinds = ("linear", "embedding", "conv", "recurrent", "experts", "attention")
 
     activations: str | None = None
     accumulate: str = "int32"
     spill: int = 256
     outlier_bits: int | None = None
-    rotate: bool = False
+    rotate: bool | None = None
+    center: bool = False
 
     def __post_init__(self) -> None:
         self._check_choice("activations", (None, "group", "row", "int16"))
@@ -46,9 +49,15 @@ class Int8Config(Config):
             self._refuse("spill", "an even number")
         if self.outlier_bits is not None:
             self._check_integer("outlier_bits", 1, 8)
-        self._check_choice("rotate", (False, True))
+        self._check_choice("rotate", (None, False, True))
+        if self.rotate is None:
+            given = self.activations, self.accumulate, self.spill, self.outlier_bits
+            object.__setattr__(self, "rotate", given == (None, "int32", 256, None))
+        self._check_choice("center", (False, True))
         if self.rotate:
             self._check_rotated()
+        elif self.center:
+            self._refuse("center", "False without rotation")
         if self.accumulate == "int16" and self.effective_activations != "row":
             raise ValueError(
                 f"Int8Config: activations is {self.activations!r}, but int16 sums take only 'row'"
@@ -66,15 +75,32 @@ class Int8Config(Config):
                 self._refuse(name, f"{choices[-1]!r} with rotate=True")
 
     @property
+    def kinds(self) -> tuple[str, ...]:  # type: ignore[override]
+        others = () if self.center else ("conv", "recurrent", "experts")
+        return ("linear", "embedding", *others, "attention")
+
+    @property
     def effective_activations(self) -> str:
         """``activations``, with the default filled in."""
         return self.activations or ("row" if self.rotate or self.accumulate == "int16" else "group")
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"activations": self.effective_activations}
+        stored = super().to_dict() | {"activations": self.effective_activations}
+        return {name: value for name, value in stored.items() if (name, value) != ("rotate", False)}
+
+    @classmethod
+    def _from_options(cls, options: dict[str, Any]) -> Config:
+        """Files hold ``rotate`` only where it is on."""
+        return super()._from_options({"rotate": False} | options)
 
     def label(self) -> str:
-        return "int8 rotate=True" if self.rotate else super().label()
+        label = self._label_beside(Int8Config(rotate=self.rotate))
+        return label.replace("int8", "int8 rotate=True") if self.rotate else label
+
+    @classmethod
+    def default_for(cls, weight: PlainWeight) -> Config:
+        """Rotating would round a weight again that is integers already."""
+        return cls(rotate=weight.scale is None)
 
     def pack(self, weight: PlainWeight) -> Tensor:
         if weight.by_row:
@@ -87,19 +113,18 @@ class Int8Config(Config):
 
     @property
     def rotates(self) -> bool:
-        return self.rotate
+        return bool(self.rotate)
 
     def pack_rotated(
         self, weight: PlainWeight, factors: Tensor | None, moments: Tensor | None = None
     ) -> Tensor:
-        return ops.rotated_int8_pack(weight.floats(), factors, weight.taps)
+        return ops.rotated_int8_pack(weight.floats(), factors, weight.taps, center=self.center)
 
     def repack(self, weight: PlainWeight, old: Tensor) -> Tensor:
-        return (
-            self.pack_rotated(weight, lasting_factors(weight, old))
-            if self.rotate and not weight.by_row
-            else self.pack(weight)
-        )
+        if not self.rotate or weight.by_row or old.is_meta:
+            return self.pack(weight)
+        factors = lasting_factors(weight, old)
+        return ops.rotated_int8_pack(weight.floats(), factors, weight.taps, old, center=self.center)
 
     @property
     def operator(self) -> str:

@@ -66,4 +66,4 @@ class SparseConfig(Config):
         return "is mostly dense, and will be slower than under Int8Config; see prune()"
 
     def fallbacks(self) -> list[Config]:
-        return Int8Config().fallbacks()
+        return Int8Config(rotate=False).fallbacks()

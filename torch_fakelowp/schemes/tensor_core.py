@@ -43,6 +43,10 @@ class TensorCoreConfig(Config):
             raise ValueError(f"TensorCoreConfig: {objection}")
 
     @property
+    def suits_tables(self) -> bool:
+        return self.inputs not in ("e4m3", "e5m2")
+
+    @property
     def has_fp16_range(self) -> bool:
         return "fp16" in (self.inputs, self.accumulate)
 

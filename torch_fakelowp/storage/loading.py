@@ -18,7 +18,7 @@ from ..layers.loading import aligned
 from ..layers.packed import PackedModule
 from .file import ModelFile
 from .manifest import LayerEntry
-from .tensors import attribute_tensors, held_tensors
+from .tensors import attribute_tensors, held_tensors, put_back
 
 
 def plan_for(
@@ -96,14 +96,20 @@ def _skeleton(architecture: Survey, tensors: _Tensors, has_held: bool) -> nn.Mod
         stand_ins[id(held[name])] = (
             tensors.in_place_of(name, held[name]) if is_parameter else tensors.get(name)
         )
-    # These may be no more than caches, which one model has filled and the other has not.
-    if has_held and (unmatched := sorted(held.keys() ^ tensors.held)):
+    if has_held and (unsaved := held.keys() - tensors.held):
+        raise ValueError(
+            f"it lacks {min(unsaved)}, which the model holds. If that is a cache, pass a model "
+            "that has not been run yet"
+        )
+    skeleton = copy_model(architecture, stand_ins)
+    added = {name: tensors.get(name) for name in tensors.held - held.keys()}
+    if added and (homeless := put_back(Survey(skeleton), added)):
         warnings.warn(
-            f"load skipped {len(unmatched)} tensor(s) that only one of the file and the model "
-            f"holds in a list, dict or plain object, such as {unmatched[0]!r}",
+            f"load skipped {len(homeless)} tensor(s), such as {homeless[0]!r}, since the model "
+            "lacks the list, dict or object that held them. That is harmless only for a cache",
             stacklevel=3,
         )
-    return copy_model(architecture, stand_ins)
+    return skeleton
 
 
 def _fill(survey: Survey, tensors: _Tensors, entries: Mapping[str, LayerEntry]) -> None:
@@ -114,7 +120,6 @@ def _fill(survey: Survey, tensors: _Tensors, entries: Mapping[str, LayerEntry]) 
         unset = (join(p, n) for n, value in vars(module).items() if value is None for p in names)
         placeholders |= dict.fromkeys(tensors.attributes.intersection(unset))
     _check_names(set(placeholders), tensors.attributes)
-    filled: dict[int, Tensor] = {}
     for name, placeholder in placeholders.items():
         owner_name, _, attribute = name.rpartition(".")
         owner = survey.model.get_submodule(owner_name)
@@ -123,7 +128,6 @@ def _fill(survey: Survey, tensors: _Tensors, entries: Mapping[str, LayerEntry]) 
                 tensors.get(name) if placeholder is None else tensors.in_place_of(name, placeholder)
             )
             setattr(owner, attribute, tensor)
-            filled[id(placeholder)] = tensor
 
     for found in survey.layers:
         if layer := found.packed:
@@ -133,8 +137,6 @@ def _fill(survey: Survey, tensors: _Tensors, entries: Mapping[str, LayerEntry]) 
                 layer.load_entries(stored, assign=True, dtype=entry.dtype if entry else None)
             except (ValueError, RuntimeError) as error:
                 raise ValueError(f"layer {found.name!r}: {error}") from None
-            if (tied := layer.tied_parameter()) is not None:
-                layer.tie_to(filled.get(id(tied)))
 
 
 def _check_nothing_is_left_on_meta(survey: Survey) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -103,15 +103,30 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
         raise
 
 
+def _files_to_exchange(
+    target: Path, partial: Path, is_stale: Callable[[Path], bool]
+) -> tuple[list[Path], list[Path]]:
+    """The old ones and the new ones. It makes the subfolders that the new ones need."""
+    old = []
+    for folder in (partial, *filter(Path.is_dir, partial.rglob("*"))):
+        (twin := target / folder.relative_to(partial)).mkdir(exist_ok=True)
+        files = (entry.relative_to(target) for entry in twin.iterdir() if not entry.is_dir())
+        old += [target / file for file in files if (partial / file).exists() or is_stale(file)]
+    return old, list(filter(Path.is_file, partial.rglob("*")))
+
+
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
+def replacing_folder(path: Path, is_stale: Callable[[Path], bool] | None = None) -> Iterator[Path]:
     """Gives a folder to fill, which becomes ``path`` at the end.
 
     A folder that exists may be a mount point or someone's working directory. So it stays, and only
-    its contents are exchanged.
+    its contents are exchanged. With ``is_stale``, which is given paths within the folder, the old
+    files stay unless they are stale or written anew.
     """
     target = path.resolve()
     place = next(folder for folder in (target, *target.parents) if folder.exists())
+    if not place.is_dir():
+        raise NotADirectoryError(f"cannot save {path}: {place} is a file")
     with _hidden_folder(place, target) as hidden:
         (partial := hidden / "new").mkdir()
         yield partial
@@ -124,6 +139,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             target.parent.mkdir(parents=True, exist_ok=True)
             partial.rename(target)
             return
-        (old := hidden / "old").mkdir()
-        moves = [(entry, old / entry.name) for entry in contents_of(target)]
-        _move_all(moves + [(entry, target / entry.name) for entry in partial.iterdir()])
+        old, new = contents_of(target), list(partial.iterdir())
+        if is_stale is not None:
+            old, new = _files_to_exchange(target, partial, is_stale)
+        moves = [(entry, hidden / f"old {number}") for number, entry in enumerate(old)]
+        _move_all(moves + [(entry, target / entry.relative_to(partial)) for entry in new])

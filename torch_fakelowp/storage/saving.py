@@ -13,7 +13,7 @@ from ..conversion.finding import Survey
 from ..conversion.kinds.embedding import is_quantized_table
 from ..conversion.kinds.recurrent import is_quantized_recurrent
 from ..conversion.roles import roles_of
-from ..layers.weight import PackedWeight
+from ..layers.weight.tensor import PackedWeight
 from .file import write_file
 from .manifest import LayerEntry, Manifest
 from .replacing import check_replaceable
@@ -46,6 +46,7 @@ def _order_of(tensor: Tensor) -> list[int] | None:
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes ``model`` and its layers' configs to one safetensors file, atomically."""
     survey = Survey(model)
+    survey.check_is_whole()
     check_replaceable(Path(path))
     for module, names in survey.modules.items():
         if is_quantized_recurrent(module) or is_quantized_table(module):
@@ -54,7 +55,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 'modules; convert it with kinds="all", or with optimize'
             )
     tensors = attribute_tensors(model)
-    if unsupported := sorted(model.state_dict().keys() - tensors.keys()):
+    weights = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    if unsupported := sorted(model.state_dict().keys() - tensors.keys() - weights):
         raise ValueError(f"cannot save {unsupported[0]}: it is neither a parameter nor a buffer")
     held = {name: tensor for name, tensor in held_tensors(survey).items() if not tensor.is_meta}
 
@@ -70,7 +72,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             continue
         if order := _order_of(tensor):
             orders[name] = order
-        plain = tensor.unpacked() if isinstance(tensor, PackedWeight) else tensor.detach()
+        with torch._C.DisableTorchFunctionSubclass():  # a trainable weight gives its float values
+            plain = tensor.unpacked() if isinstance(tensor, PackedWeight) else tensor.detach()
         plain = plain.resolve_conj().resolve_neg().contiguous()
         # safetensors refuses different views of one storage.
         storage = plain.untyped_storage().data_ptr()

@@ -12,13 +12,14 @@ from torch.nn.utils import parametrize
 from ..conversion.calibration.batches import Batch, read_batches
 from ..conversion.calibration.observing import observable_copy
 from ..conversion.calibration.statistics import Statistics, statistics_by_stage
-from ..conversion.convert import _checked_kinds
+from ..conversion.convert import checked_kinds
 from ..conversion.copying import memory_key
 from ..conversion.finding import FoundLayer, Survey
 from ..conversion.kinds.experts import EXPERTS
 from ..conversion.selection import Patterns, Selection
 from ..display.progress import progress
 from ..display.tables import printable
+from ..layers.float_layers import is_transposed_linear
 from ..schemes.sparse import ANY_WEIGHTS_BLOCK_SIDE, SparseConfig, checked_block
 from .block_masks import keep_best_blocks, reconstruct
 
@@ -121,7 +122,7 @@ def _prune_layers(
             key = memory_key(found.stored_weight())
             if key not in shared:
                 shared[key] = _prune_layer(found, statistics, sparsity, block)
-            mask = shared[key].t() if found.read().transposed else shared[key]
+            mask = shared[key].t() if is_transposed_linear(found.layer) else shared[key]
             masks[found.name] = mask.contiguous()
     return masks
 
@@ -150,7 +151,7 @@ def prune(
         raise ValueError(f"prune: sparsity is {sparsity!r}, expected a share from 0 to 1")
     block = checked_block("prune", block)
     config = SparseConfig(block)
-    wanted = _checked_kinds(kinds, config)
+    wanted = checked_kinds(kinds, config)
     survey = Survey(model, {"linear", *wanted}.intersection(config.kinds))
     layers = _prunable_layers(survey, Selection(survey, config, include, exclude, kinds=wanted))
     for found in layers:

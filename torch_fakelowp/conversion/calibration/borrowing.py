@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from ...layers.packed import BORROWED
-from ...layers.weight import written_by
+from ...layers.weight.functions import targets_of
+from ...layers.weight.sources import BORROWED
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -39,7 +40,9 @@ class CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for target in written_by(func, args, kwargs):
+        for target in (
+            tree_leaves(targets_of(func, args, kwargs)) if func._schema.is_mutable else ()
+        ):
             if _is_plain(target):
                 self._separate(target)
         return func(*args, **kwargs)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ...layers.float_layers import is_linear_like, is_transposed_linear
+from ...layers.float_layers import is_linear_like
 from .base import HostKind
 
 
@@ -23,7 +23,7 @@ def adapters_in(module: nn.Module) -> list[nn.Module]:
 
 
 class AdapterKind(HostKind):
-    """An adapter reads and writes its base layer's weight, and must know its orientation."""
+    """An adapter's base layer is frozen, whenever the adapter was added."""
 
     def matches(self, module: nn.Module) -> bool:
         base = module._modules.get("base_layer") if "fan_in_fan_out" in vars(module) else None
@@ -35,8 +35,3 @@ class AdapterKind(HostKind):
     def close(self, host: Any) -> nn.Module:
         host.base_layer.weight.requires_grad_(False)  # as peft would have left a float base
         return host
-
-    def finish(self, host: Any) -> None:
-        for module in host.modules():  # DoRA's magnitudes have the flag too
-            if "fan_in_fan_out" in vars(module):
-                module.fan_in_fan_out = is_transposed_linear(host.base_layer)

@@ -39,7 +39,7 @@ class LayerKind(ABC):
 
     @abstractmethod
     def build(
-        self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None
+        self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None, name: str
     ) -> PackedModule:
         """The replacement for ``layer``. ``packed`` is its weight, if that is packed already."""
 

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ...layers.conv import CONV_TYPES, PackedConv, plain_kernel
+from ...layers.conv import CONV_TYPES, PackedConv
 from ...layers.packed import LayerParts, PackedModule
 from ...layers.subclasses import packed_subclass
+from ...layers.weight.spec import plain_weight
 from ...schemes import Config
 from .base import LayerKind
 from .customized import (
@@ -52,17 +53,18 @@ class ConvKind(LayerKind):
         return shape[0], shape[1:].numel()
 
     def read(self, layer: Any) -> LayerParts:
-        return LayerParts(plain_kernel(layer.weight), layer.bias)
+        return LayerParts(plain_weight(layer.weight, "conv"), layer.bias)
 
     def build(
-        self, layer: Any, parts: LayerParts, config: Config, packed: Tensor | None
+        self, layer: Any, parts: LayerParts, config: Config, packed: Tensor | None, name: str
     ) -> PackedModule:
         layer_type: type[PackedModule] = _packed_type(layer)
         if members_beyond_convolution(layer):
             layer_type = packed_subclass(type(layer), layer_type)
-        built = layer_type.from_parts(parts, config, packed)
-        for name in ("kernel_size", "stride", "padding", "dilation"):
-            setattr(built, name, getattr(layer, name))
+        kernel_size = tuple(layer.weight.shape[2:])
+        built = layer_type.from_parts(parts, config, packed, _name=name, kernel_size=kernel_size)
+        for setting in ("stride", "padding", "dilation"):
+            setattr(built, setting, getattr(layer, setting))
         built._was_frozen = not layer.weight.requires_grad
         built._float_type = None if type(layer) in CONVOLUTIONS else type(layer)
         copy_constants(layer, built)

@@ -28,6 +28,7 @@ def clashing_members(stock: type, ours: Iterable[type]) -> frozenset[str]:
         weight bias state_dict load_state_dict _save_to_state_dict _load_from_state_dict _apply
         get_extra_state set_extra_state __getattr__ __getattribute__ __setattr__ __getstate__
         __setstate__ __reduce__ __reduce_ex__ __deepcopy__ __slots__ config packed options relu
+        _operator _scheme_options
         """.split()
     return frozenset(managing) | {n for cls in ours for n in dir(cls) if not hasattr(stock, n)}
 

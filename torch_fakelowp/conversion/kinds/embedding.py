@@ -79,12 +79,12 @@ class EmbeddingKind(LayerKind):
         return LayerParts(PlainWeight(values, by_row=self.by_row))
 
     def build(
-        self, layer: Any, parts: LayerParts, config: Config, packed: Tensor | None
+        self, layer: Any, parts: LayerParts, config: Config, packed: Tensor | None, name: str
     ) -> PackedModule:
         layer_type = self.packed_type
         if members_beyond_embedding(layer):
             layer_type = packed_subclass(type(layer), layer_type)
-        built = layer_type.from_parts(parts, config, packed)
+        built = layer_type.from_parts(parts, config, packed, _name=name)
         if is_quantized_table(layer):
             vars(built).update(_DEFAULTS)
             if getattr(layer, "mode", "sum") != "sum":

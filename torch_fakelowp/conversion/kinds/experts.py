@@ -154,15 +154,15 @@ class ExpertsKind(LayerKind):
         return LayerParts(PlainWeight(layer.weight.detach().flatten(0, 1)), layer.bias)
 
     def build(
-        self, layer: Any, parts: LayerParts, config: Config, packed: Tensor | None
+        self, layer: Any, parts: LayerParts, config: Config, packed: Tensor | None, name: str
     ) -> PackedModule:
-        built = PackedExperts.from_parts(parts, config, packed)
-        built.num_experts, built._was_frozen = layer.num_experts, not layer.weight.requires_grad
+        count = layer.num_experts
+        built = PackedExperts.from_parts(parts, config, packed, _name=name, num_experts=count)
+        built._was_frozen = not layer.weight.requires_grad
         return built
 
     def restore(self, layer: Any, weight: nn.Parameter) -> nn.Module:
-        stacked = weight.detach().unflatten(0, (layer.num_experts, -1))
-        return ExpertsLinear(nn.Parameter(stacked, weight.requires_grad), layer.bias)
+        return ExpertsLinear(weight, layer.bias)
 
     def input_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
         return x.flatten(0, -2)

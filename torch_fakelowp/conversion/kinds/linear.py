@@ -8,6 +8,7 @@ from ...layers.float_layers import (
     is_dynamically_quantized,
     is_linear_like,
     is_scripted_linear,
+    is_transposed_linear,
     read_linear,
 )
 from ...layers.linear import LAYER_TYPES, layer_type_for
@@ -31,9 +32,9 @@ def _is_stock(cls: type) -> bool:
 
 
 def _stock_float_type(layer: PackedModule) -> type[nn.Module]:
-    if not layer._loads_transposed:
+    if not is_transposed_linear(layer):
         return nn.Linear
-    from transformers.pytorch_utils import Conv1D
+    from ...layers.conv1d import Conv1D
 
     return Conv1D
 
@@ -59,12 +60,16 @@ class LinearKind(LayerKind):
         return read_linear(layer)
 
     def build(
-        self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None
+        self, layer: nn.Module, parts: LayerParts, config: Config, packed: Tensor | None, name: str
     ) -> PackedModule:
         layer_type: type[PackedModule] = layer_type_for(config)
-        if added_members(layer, _is_stock):
+        if is_transposed_linear(layer):
+            from ...layers.conv1d import PackedConv1D
+
+            layer_type = PackedConv1D
+        elif added_members(layer, _is_stock):
             layer_type = packed_subclass(type(layer), layer_type)
-        built = layer_type.from_parts(parts, config, packed)
+        built = layer_type.from_parts(parts, config, packed, _name=name)
         built._was_frozen = isinstance(layer.weight, Tensor) and not layer.weight.requires_grad
         if not _is_stock(type(layer)) and not is_dynamically_quantized(layer):
             built._float_type = type(layer)
@@ -72,7 +77,7 @@ class LinearKind(LayerKind):
 
     def restore(self, layer: PackedModule, weight: nn.Parameter) -> nn.Module:
         float_type = LinearReLU if layer.relu else layer._float_type or _stock_float_type(layer)
-        if layer.relu and layer._loads_transposed:
+        if layer.relu and is_transposed_linear(layer):
             weight = nn.Parameter(weight.detach().t().contiguous(), weight.requires_grad)
         restored = float_type.__new__(float_type)
         nn.Module.__init__(restored)

@@ -49,8 +49,8 @@ def of_linear(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def of_transposed_linear(grad: Tensor, x: Tensor) -> Tensor:
-    """The same values, laid out as a weight with a column for each output is."""
-    return of_linear(x.to(grad.dtype), grad).mT
+    """For a weight with a column for each output."""
+    return of_linear(x.to(grad.dtype), grad)
 
 
 def of_convolution(shape: tuple[int, ...], settings: Any, grad: Tensor, x: Tensor) -> Tensor:

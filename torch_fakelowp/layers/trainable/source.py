@@ -1,92 +1,101 @@
-"""The products and lookups of a trainable layer, with their gradients."""
+"""The products and lookups of a trainable weight, with their gradients."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...native.library import ops
-from ..conv import conv_settings
-from ..float_layers import is_transposed_linear
-from ..nested import is_nested, map_rows
-from ..weight_products import Convolve, Multiply
-from ..weight_sources import WeightSource
-from . import gradients
+from ...schemes import SparseConfig
+from ..nested import is_nested
+from ..weight.convolution import conv_settings
+from ..weight.functions import is_tracing
+from ..weight.spec import WeightSpec, in_layout
+from . import gradients, zeros
 from .gradients import with_weight_gradient
 
 
-class TrainableSource(WeightSource):
+def has_values() -> bool:
+    return not (is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+@dataclass(eq=False)
+class Packer:
+    """Packs one float weight, and keeps the result for as long as the values stay the same."""
+
+    spec: WeightSpec
+    is_table: bool = False  # its rows are looked up in packed form too
+    _last: tuple[tuple[Any, ...], Tensor] | None = None
+
+    def __reduce__(self) -> Any:
+        return Packer, (self.spec, self.is_table)
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """A write through ``.data`` leaves no trace on a tensor, so this checks the values."""
+        if not has_values() or weight.is_meta:
+            return self.spec.pack(weight)
+        with _disable_current_modes():  # checkpointing expects the same calls when it recomputes
+            state = ops._fingerprint(weight), weight.shape, weight.stride(), weight.dtype
+            if (last := self._last) is None or last[0] != state:
+                try:
+                    last = self._last = state, self.spec.pack(weight)
+                except RuntimeError as error:
+                    raise RuntimeError(f"cannot pack layer {self.spec.name!r}: {error}") from None
+        return last[1]
+
+
+class TrainableSource:
     """Each use has the packed layer's bits, and passes its gradient on to the float weight."""
 
-    def __init__(self, layer: Any, trained: Tensor) -> None:
-        """``trained`` is the float weight with its outputs first, as gradients are to reach it."""
-        super().__init__(tuple(trained.shape), trained.dtype, trained.device)
-        self.layer, self.trained = layer, trained
+    def __init__(self, packer: Packer, weight: Tensor, trained: Tensor) -> None:
+        """``trained`` is where gradients go: ``weight`` itself, or a cast or detached form."""
+        self._packer, self._weight, self._trained = packer, weight, trained
+        self.shape, self.layout = tuple(weight.shape), packer.spec.layout
+        self._config = packer.spec.config
+
+    def packed(self) -> Tensor:
+        return self._packer.pack(self._weight.detach())
+
+    def trained(self) -> Tensor:
+        if not isinstance(self._config, SparseConfig):
+            return self._trained
+        return zeros.without_gradient_at_zeros(self._trained, self.layout, self._config.block)
 
     def values(self) -> Tensor:
-        matrix = ops.unpack(self.layer._packed())
-        if isinstance(self.layer, nn.modules.conv._ConvNd):
-            outputs, channels, *kernel_size = self.shape
-            matrix = matrix.view(outputs, *kernel_size, channels).movedim(-1, 1)
-        return matrix.reshape(self.shape).to(self.layer._owner().dtype).to(self.dtype).contiguous()
+        """Those that the packed form stands for."""
+        values = in_layout(ops.unpack(self.packed()), list(self.shape), self.layout)
+        return values.to(self._weight.dtype)
 
-    def read(self) -> Tensor:
-        return with_weight_gradient(self.values(), self.trained, gradients.unchanged)
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = self._config.multiply(x, self.packed(), bias)
+        rule = gradients.of_linear if self.layout == "linear" else gradients.of_transposed_linear
+        return with_weight_gradient(y, self.trained(), rule, x)
 
-    def write(self, values: Tensor) -> None:
-        """A value that was read and not changed must not replace the finer one behind it."""
-        weight = self.layer._by_output().detach()
-        weight.copy_(weight.where(values == self.values(), values.detach()))
-
-    def multiplier(self) -> Multiply | None:
-        is_matrix = len(self.shape) == 2 and not isinstance(self.layer, nn.EmbeddingBag)
-        return self._multiply if is_matrix else None
-
-    def convolver(self) -> Convolve | None:
-        return self._convolve if isinstance(self.layer, nn.modules.conv._ConvNd) else None
-
-    def lookup_for(self, func: Callable[..., Any]) -> Callable[..., Tensor] | None:
-        if isinstance(self.layer, nn.EmbeddingBag):
-            return self._pool if func is F.embedding_bag else None
-        return (
-            self._look_up if func is F.embedding and isinstance(self.layer, nn.Embedding) else None
-        )
-
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if is_nested(x):
-            return map_rows(partial(self._multiply, bias=bias), x)
-        layer = self.layer
-        y = layer.config.multiply(x, layer._packed(), bias)
-        rule = (
-            gradients.of_transposed_linear if is_transposed_linear(layer) else gradients.of_linear
-        )
-        return with_weight_gradient(y, self.trained, rule, x)
-
-    def _convolve(self, x: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
-        layer, kernel_size = self.layer, self.shape[2:]
-        if x.dim() == len(kernel_size) + 1:
-            return self._convolve(x[None], bias, *args, **kwargs)[0].contiguous()
+    def convolve(self, x: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+        kernel_size, options = self.shape[2:], self._config.scheme_options()
         x, *settings = conv_settings(x, kernel_size, *args, **kwargs)
-        y = ops.conv(x, layer._packed(), bias, kernel_size, *settings, *layer._scheme_options)
+        y = ops.conv(x, self.packed(), bias, kernel_size, *settings, *options)
         rule = partial(gradients.of_convolution, self.shape, settings)
-        return with_weight_gradient(y, self.trained, rule, x)
+        return with_weight_gradient(y, self.trained(), rule, x)
 
-    # A lookup is cheap, so the float one runs too, and gives its gradient with all its options.
-
-    def _look_up(self, indices: Tensor, _weight: Tensor, **options: Any) -> Tensor:
-        y = ops.embedding(indices, self.layer._packed(), self.shape[1]).to(self.dtype)
-        plain = F.embedding(indices, self.trained, **options)
-        return with_weight_gradient(y, plain, gradients.unchanged)
-
-    def _pool(self, indices: Tensor, _weight: Tensor, **options: Any) -> Tensor:
-        if is_nested(indices):
-            raise TypeError("a trainable EmbeddingBag takes no nested input; pass its offsets")
-        names = ("offsets", "mode", "per_sample_weights", "include_last_offset", "padding_idx")
-        table = self.layer._packed(), self.shape[1]
-        y = ops.embedding_bag(indices, *table, *[options[name] for name in names]).to(self.dtype)
-        if options["per_sample_weights"] is not None:  # y has their gradient already
-            options["per_sample_weights"] = options["per_sample_weights"].detach()
-        plain = F.embedding_bag(indices, self.trained, **options)
-        return with_weight_gradient(y, plain, gradients.unchanged)
+    def look_up(self, func: Any, indices: Tensor, options: dict[str, Any]) -> Tensor | None:
+        """A lookup is cheap, so the float one runs too, and gives its gradient with all options."""
+        if func is F.embedding and self._packer.is_table and self.layout == "linear":
+            y = ops.embedding(indices, self.packed(), self.shape[1])
+        elif func is F.embedding_bag and self.layout == "bag":
+            if is_nested(indices):
+                raise TypeError("a trainable EmbeddingBag takes no nested input; pass its offsets")
+            names = ("offsets", "mode", "per_sample_weights", "include_last_offset", "padding_idx")
+            y = ops.embedding_bag(
+                indices, self.packed(), self.shape[1], *[options[n] for n in names]
+            )
+            if options["per_sample_weights"] is not None:  # y has their gradient already
+                options = options | {"per_sample_weights": options["per_sample_weights"].detach()}
+        else:
+            return None
+        plain = func(indices, self.trained(), **options)
+        return with_weight_gradient(y.to(plain.dtype), plain, gradients.unchanged)

@@ -1,154 +1,178 @@
-"""What a ``forward`` gets for the ``.weight`` of a trainable layer."""
+"""The parameter of a trainable layer, and its views.
 
+It holds the float values, which is what optimizers, initializers and files get. Where it meets the
+model's data it stands for its packed form instead, as a frozen layer's `PackedWeight` does.
+"""
+
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
-from ..traced_weight import (
-    CASTS,
-    METADATA,
-    WRITES,
-    TracedWeight,
-    compiled_only_inline,
-    name_of,
-    traced_weight,
-)
-from ..weight_products import Convolve, Multiply, packed_product
+from ..weight.functions import CASTS, METADATA, WHOLE_VIEWS, WRITES, compiled_only_inline, name_of
+from ..weight.products import packed_product
 from .gradients import unchanged, with_weight_gradient
-from .source import TrainableSource
+from .source import Packer, TrainableSource, has_values
 
-_OF_THE_PARAMETER = ("grad", "is_leaf", "register_hook")
-_VIEWS = frozenset(
+_VIEWS = WHOLE_VIEWS | frozenset(
     """
-    data detach contiguous t T mT transpose swapaxes permute movedim view view_as reshape flatten
-    unflatten squeeze unsqueeze expand expand_as narrow select chunk split unbind __getitem__
+    swapaxes permute movedim view view_as unflatten squeeze unsqueeze expand expand_as narrow select
+    chunk split unbind __getitem__
+    """.split()
+)
+_MAY_COPY = frozenset("contiguous reshape flatten".split())
+# Their operands may have any shapes, and no optimizer uses them on a weight.
+_PRODUCTS = frozenset(
+    """
+    linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm baddbmm einsum tensordot conv1d
+    conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d multi_head_attention_forward
     """.split()
 )
 
-
-def _look_up(func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
-    table: Any = args[1] if len(args) == 2 else None
-    if isinstance(table, TrainableWeight) and table._is_whole():
-        lookup = table.as_source().lookup_for(func)
-    elif isinstance(table, TracedTrainableWeight) and not table.transposed:
-        lookup = table.source.lookup_for(func)
-    else:
-        return None
-    return None if lookup is None else lookup(*args, **kwargs)
-
-
-def _form_of(tensor: Tensor) -> tuple[Any, ...]:
-    strides = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-    return tensor.shape, strides, tensor.storage_offset()
+# A function, its further arguments, and which of its results was taken, if it has several.
+Step = tuple[Any, Any, Any, int | None]
+_PARAMETERS_OWN = dict.fromkeys(("packer", "whole", "plain")) | {
+    "steps": (),
+    "is_copy": False,
+    "_is_param": True,
+}
 
 
 class TrainableWeight(Tensor):
-    """A view of the float weight, so autograd and writes treat it as that.
-
-    But a product with the whole of it is the scheme's, and any other read gets the values that the
-    packed form stands for. Both are as for a frozen layer's `PackedWeight`.
-    """
-
-    source: TrainableSource
-    plain: Tensor  # the same view, as an ordinary tensor
+    packer: Packer
+    # A view has the whole weight and itself as plain tensors, and the steps that lead from the one
+    # to the other. The parameter has None for both. torch.compile would not see defaults here.
+    whole: Tensor | None
+    plain: Tensor | None
+    steps: tuple[Step, ...]
+    is_copy: bool  # its strides then do not show where its values came from
 
     @classmethod
-    def of(cls, source: TrainableSource, plain: Tensor) -> "TrainableWeight":
-        weight = plain.as_subclass(cls)
-        weight.source, weight.plain = source, plain
+    def adopt(cls, parameter: Any, packer: Packer) -> None:
+        """The parameter stays the same object, so that an optimizer goes on training it."""
+        parameter.__class__ = cls
+        vars(parameter).update(_PARAMETERS_OWN, packer=packer)
+
+    def release(self) -> None:
+        for name in _PARAMETERS_OWN:
+            delattr(self, name)
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+    @classmethod
+    def around(cls, packer: Packer, plain: Tensor) -> "TrainableWeight":
+        """For a weight that is not the layer's own parameter, such as a part of its host's."""
+        if torch.compiler.is_dynamo_compiling() or has_values():
+            weight = plain.view_as(plain).as_subclass(cls)
+        else:  # The tensors of torch.export and torch.func cannot become a subclass.
+            with _disable_current_modes():
+                weight = torch.empty(0).as_subclass(cls)
+        weight.packer, weight.whole, weight.plain = packer, plain, plain
+        weight.steps, weight.is_copy = (), False
         return weight
 
-    def _is_whole(self, transposed: bool = False) -> bool:
-        whole = self.source.trained
-        return _form_of(self.plain) == _form_of(whole.mT if transposed else whole)
+    def _plain(self) -> Tensor:
+        """Only for use while subclasses are switched off."""
+        return self if self.plain is None else self.plain
 
-    def as_source(self, transposed: bool = False) -> TrainableSource:
-        """For a whole weight. The gradient goes to this very view, which may be detached."""
-        return TrainableSource(self.source.layer, self.plain.mT if transposed else self.plain)
+    def _whole(self) -> Tensor:
+        return self if self.whole is None else self.whole
 
-    def multiplier(self, transposed: bool) -> Multiply | None:
-        return self.as_source(transposed).multiplier() if self._is_whole(transposed) else None
+    def _operand(self, transposed: bool) -> TrainableSource | None:
+        whole, plain = self._whole(), self._plain()
+        if self.is_copy or plain.dim() != whole.dim() or (transposed and plain.dim() != 2):
+            return None
+        plain = plain.t() if transposed else plain
+        is_whole = _geometry_of(plain) == _geometry_of(whole)
+        return TrainableSource(self.packer, whole, plain) if is_whole else None
 
-    def convolver(self) -> Convolve | None:
-        return self.as_source().convolver() if self._is_whole() else None
+    def _rounded(self) -> Tensor:
+        values = TrainableSource(self.packer, self._whole(), self._whole()).values()
+        for func, args, kwargs, index in self.steps:
+            values = func(values, *args, **kwargs)
+            values = values if index is None else values[index]
+        return with_weight_gradient(values, self._plain(), unchanged)
 
-    def _within(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """A copy of values in the whole weight's layout, and this view of it."""
-        whole, view = self.source.trained, self.plain
-        copy = values.new_empty_strided(whole.shape, whole.stride()).copy_(values)
-        offset = view.storage_offset() - whole.storage_offset()
-        return copy, copy.as_strided(view.shape, view.stride(), offset)
-
-    def _read(self) -> Tensor:
-        return with_weight_gradient(self._within(self.source.values())[1], self.plain, unchanged)
-
-    def _assign(self, values: Tensor) -> None:
-        if isinstance(values, TrainableWeight):
-            if values.plain.is_set_to(self.plain):
-                return  # the last step of `weight.data += change`
-            values = values._read()
-        whole, view = self._within(self.source.values())
-        view.copy_(values.detach())
-        self.source.write(whole)
-
-    def _derived(self, result: Tensor) -> Tensor | None:
-        """``result`` as a weight, if it is a view of this one or this one in another type."""
-        layer, whole = self.source.layer, self.source.trained
-        if result.dtype == whole.dtype and torch._C._is_alias_of(result, whole):  # type: ignore[attr-defined]
-            return self.of(self.source, result)
-        if result.dtype != whole.dtype and result.is_floating_point() and result.is_cpu:
-            for transposed in (False, True):
-                if self._is_whole(transposed) and result.shape == self.plain.shape:
-                    return self.of(
-                        TrainableSource(layer, result.mT if transposed else result), result
-                    )
-        return None
+    def _derived(self, result: Tensor, step: Step, may_be_copy: bool) -> Tensor:
+        if not result.is_floating_point() or result.device != self._plain().device:
+            return result
+        if result is self._plain():
+            return self
+        view = self.around(self.packer, result)
+        view.whole, view.steps = self._whole(), (*self.steps, step)
+        view.is_copy = self.is_copy or may_be_copy
+        return view
 
     @classmethod
     @compiled_only_inline
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
-        for serve in (packed_product, _look_up):
-            if (result := serve(func, args, kwargs)) is not None:
-                return result
-        plain_args, plain_kwargs = tree_map_only(cls, lambda w: w.plain, (args, kwargs))
-        own = args[0] if args and isinstance(args[0], cls) else None
-        if own is not None and name in _OF_THE_PARAMETER:
-            leaf = own.plain if own.plain.is_leaf else own.source.layer._parameters["weight"]
-            return func(leaf, *args[1:], **kwargs)
-        if own is not None and (name == "copy_" or func == Tensor.data.__set__):  # type: ignore[attr-defined]
-            own._assign(args[1])
-            return own
-        if name in METADATA or (name in WRITES and (own is not None or not args)):
-            result = func(*plain_args, **plain_kwargs)
-            return own if own is not None and result is own.plain else result
-        if own is not None and (name in _VIEWS or name in CASTS):
-            results = tree_map_only(Tensor, own._derived, func(*plain_args, **plain_kwargs))
-            if all(result is not None for result in tree_leaves(results)):
-                return results
-        args, kwargs = tree_map_only(cls, cls._read, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return _call(func, name_of(func), args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._as_ordinary())
+
+    def _as_ordinary(self) -> Tensor:
+        if self.plain is not None:
+            return self.plain
+        with torch._C.DisableTorchFunctionSubclass():
+            parameter = nn.Parameter(self.detach(), self.requires_grad)
+        vars(parameter).update({k: v for k, v in vars(self).items() if k not in _PARAMETERS_OWN})
+        return parameter
+
+    # A copy is an ordinary tensor. The copy of a layer adopts its parameter again.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_ordinary().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(self._as_ordinary(), {})
+
+
+def _geometry_of(tensor: Tensor) -> tuple[Any, ...]:
+    strides = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tuple(tensor.shape), strides
+
+
+def _meets_data(args: Any) -> bool:
+    """An optimizer combines a weight only with numbers, and with tensors of its own shape."""
+    floats = [x for x in args if isinstance(x, Tensor) and not isinstance(x, TrainableWeight)]
+    shapes = [x.shape for x in floats if x.is_floating_point() and x.dim() > 0]
+    weights = [x._plain() for x in args if isinstance(x, TrainableWeight)]
+    return any(shape != weight.shape for shape in shapes for weight in weights)
+
+
+@compiled_only_inline
+def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (product := packed_product(func, args, kwargs)) is not None:
+        return product
+    if func in (F.embedding, F.embedding_bag) and isinstance(args[1], TrainableWeight):
+        table = args[1]._operand(False)
+        if table is not None and (rows := table.look_up(func, args[0], kwargs)) is not None:
+            return rows
+    own = args[0] if args and isinstance(args[0], TrainableWeight) else None
+    is_derived = own is not None and (name in _VIEWS or name in _MAY_COPY or name in CASTS)
+    is_float = is_derived or name in METADATA or (own is not None and name in WRITES)
+    if name in _PRODUCTS or (not is_float and name not in CASTS and _meets_data(args)):
+        args, kwargs = tree_map_only(TrainableWeight, TrainableWeight._rounded, (args, kwargs))
         return func(*args, **kwargs)
-
-
-class TracedTrainableWeight(TracedWeight):
-    """For tracers and torch.func, whose tensors cannot become a subclass."""
-
-    source: TrainableSource
-
-    @classmethod
-    def _use_otherwise(cls, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if (result := _look_up(func, args, kwargs)) is not None:
-            return result
-        if name in WRITES and len(args) > 0 and isinstance(args[0], cls):
-            raise RuntimeError(f"cannot trace {name}, which writes to a trainable layer's weight")
-        return cls._with_values(func, args, kwargs)
-
-    @classmethod
-    def _detached(cls, weight: Any) -> Any:
-        source = TrainableSource(weight.source.layer, weight.source.trained.detach())
-        return traced_weight(source, weight.dtype, weight.transposed, cls)
+    args, kwargs = tree_map_only(TrainableWeight, TrainableWeight._plain, (args, kwargs))
+    result = func(*args, **kwargs)
+    if own is None or not is_derived:
+        is_private = own is not None and (own.is_copy or own._plain().dtype != own._whole().dtype)
+        # After a write to a copy, the steps no longer lead to its values.
+        return own if own is not None and result is args[0] and not is_private else result
+    may_be_copy = name in _MAY_COPY and not args[0].is_contiguous()
+    may_be_copy = may_be_copy or (name == "__getitem__" and isinstance(args[1], (Tensor, list)))
+    if isinstance(result, Tensor):
+        return own._derived(result, (func, args[1:], kwargs, None), may_be_copy)
+    return tuple(
+        own._derived(part, (func, args[1:], kwargs, index), may_be_copy)
+        for index, part in enumerate(result)
+    )

@@ -16,26 +16,28 @@ from torch.optim.optimizer import (
 )
 
 from ...schemes.sparse_blocks import as_blocks, spread
+from ..weight.spec import plain_weight
 from .gradients import with_weight_gradient
 
 _LAYERS: WeakSet[Any] = WeakSet()
 _BEFORE_STEP: WeakKeyDictionary[Any, list[tuple[Any, Tensor]]] = WeakKeyDictionary()
 
 
-def _in_zero_blocks(weight: Tensor, block: tuple[int, int]) -> Tensor:
-    """A mask in the shape of ``weight``, whose last dimension is the inputs."""
-    is_kept = weight.flatten(0, -2) != 0
+def _in_zero_blocks(weight: Tensor, layout: str, block: tuple[int, int]) -> Tensor:
+    """A mask in the shape of ``weight``."""
+    is_kept = plain_weight(weight, layout).values != 0
     blocks = as_blocks(is_kept, block)
-    return spread(~blocks.any(3).any(1), blocks, is_kept.shape).reshape(weight.shape)
+    mask = spread(~blocks.any(3).any(1), blocks, is_kept.shape)
+    return mask.t() if layout == "transposed" else mask.reshape(weight.shape)
 
 
-def _masked(block: tuple[int, int], grad: Tensor, weight: Tensor) -> Tensor:
-    return grad.masked_fill(_in_zero_blocks(weight, block), 0)
+def _masked(layout: str, block: tuple[int, int], grad: Tensor, weight: Tensor) -> Tensor:
+    return grad.masked_fill(_in_zero_blocks(weight, layout, block), 0)
 
 
-def without_gradient_at_zeros(weight: Tensor, block: tuple[int, int]) -> Tensor:
+def without_gradient_at_zeros(weight: Tensor, layout: str, block: tuple[int, int]) -> Tensor:
     values = weight.detach()
-    return with_weight_gradient(values, weight, partial(_masked, block), values)
+    return with_weight_gradient(values, weight, partial(_masked, layout, block), values)
 
 
 @torch.no_grad()
@@ -45,14 +47,15 @@ def _note_zeros(optimizer: Any, *_: Any) -> None:
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
     layers = [layer for layer in _LAYERS if layer._block() and id(layer._owner()) in stepped]
     _BEFORE_STEP[optimizer] = [
-        (layer, _in_zero_blocks(layer._by_output(), layer._block())) for layer in layers
+        (layer, _in_zero_blocks(layer._float_weight(), layer._packer.spec.layout, layer._block()))
+        for layer in layers
     ]
 
 
 @torch.no_grad()
 def _restore_zeros(optimizer: Any, *_: Any) -> None:
     for layer, zeros in _BEFORE_STEP.pop(optimizer, ()):
-        layer._by_output().masked_fill_(zeros, 0)
+        layer._float_weight().masked_fill_(zeros, 0)
 
 
 @cache

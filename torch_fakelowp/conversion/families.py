@@ -117,3 +117,7 @@ _FAMILIES = {
 
 def family_of(cls: type) -> Family | None:
     return _FAMILIES.get(qualified_name(cls))
+
+
+def inherited_family(module: nn.Module) -> Family | None:
+    return next(filter(None, map(family_of, type(module).__mro__)), None)

@@ -1,11 +1,11 @@
-"""What `optimize` does with a convolution: rotated int8, packed float, or torch's own."""
+"""Our choice for a convolution: rotated int8, packed float, or torch's own."""
 
 from typing import Any
 
-from ..conversion.finding import FoundLayer
-from ..conversion.kinds.conv import members_beyond_convolution
-from ..conversion.selection import Choice
 from ..schemes import FloatConfig, Int8Config
+from .finding import FoundLayer
+from .kinds.conv import members_beyond_convolution
+from .selection import Choice
 
 _PANEL = 16  # outputs that a kernel computes side by side
 _LEAST_INT8_SIDE = 32
@@ -47,4 +47,4 @@ def choose_for_convolution(found: FoundLayer) -> Choice:
         return Choice(FloatConfig(), _FEW_CHANNELS)
     if min(channels, outputs) < _LEAST_POINTWISE_INT8_SIDE and set(layer.kernel_size) == {1}:
         return Choice(FloatConfig(), _FEW_POINTWISE_CHANNELS)
-    return Choice(Int8Config(rotate=True))
+    return Choice(Int8Config())

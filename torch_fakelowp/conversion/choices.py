@@ -1,0 +1,84 @@
+"""The scheme that each layer gets when the user names none. It follows from the architecture."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..layers.float_layers import is_dynamically_quantized
+from ..schemes import FloatConfig, Int8Config
+from .conv_choices import choose_for_convolution
+from .families import inherited_family
+from .finding import FoundLayer, Survey, join
+from .kinds.conv import CONV
+from .kinds.embedding import is_quantized_table, members_beyond_embedding
+from .raw_features import is_lone, reading_raw_features
+from .selection import ROUTER, SMALL_TABLE, Choice, Selection, vocabulary_ends
+
+# Rotation pads the inputs to a multiple of this, and a few outputs take no time to speak of.
+_LEAST_SIDE = 32
+_LEAST_BAG_WIDTH = 4
+_LEAST_TABLE_ROWS = 4096
+_SMALL_LAYER = f"a side is under {_LEAST_SIDE}, so int8 would gain nothing"
+_RAW_FEATURES = "it may read raw features, of which int8 would round the small ones away"
+_ROUTER = "a router, where a small error would choose other experts"
+_OWN_LOOKUP = "a table with code of its own, and no vocabulary"
+
+
+class Chooser:
+    """With ``fuses``, the choices are for `optimize`, whose blocks take only rotated layers."""
+
+    def __init__(self, survey: Survey, selection: Selection, fuses: bool) -> None:
+        self._selection, self._fuses, self._is_lone = selection, fuses, is_lone(survey)
+        self._vocabularies = set(vocabulary_ends(survey, "get_input_embeddings"))
+        self._raw = set() if self._is_lone else reading_raw_features(survey)
+        self.groups: list[tuple[str, ...]] = []  # of layers that read one input
+        self._in_blocks: set[str] = set()
+        for module, names in survey.modules.items():
+            if family := inherited_family(module):
+                self.groups += [
+                    tuple(join(names[0], n) for n in group) for group in family.groups()
+                ]
+                self._in_blocks.update(join(names[0], name) for name in family.layers())
+
+    def _why_table_is_left(self, table: Any) -> str | None:
+        if is_quantized_table(table):
+            return None  # it could not be saved otherwise
+        if table in self._vocabularies:
+            return SMALL_TABLE if table.embedding_dim < _LEAST_SIDE else None
+        # A bag's table is not rotated, so it gains from any width.
+        is_narrow = table.embedding_dim < (
+            _LEAST_BAG_WIDTH if isinstance(table, nn.EmbeddingBag) else _LEAST_SIDE
+        )
+        if is_narrow or table.num_embeddings < _LEAST_TABLE_ROWS:
+            return SMALL_TABLE
+        # Such a table of positions often slices its weight, which would unpack all of it.
+        return _OWN_LOOKUP if members_beyond_embedding(table) else None
+
+    def choose(self, found: FoundLayer) -> Choice:
+        choice = self._selection.choose(found)
+        if choice.reason == ROUTER:
+            return Choice(FloatConfig(), _ROUTER)
+        if choice.config is None or self._selection.override_rank(found) >= 0:
+            return choice
+        if not found.obstacle() and found.stored_weight().dtype == torch.float64:
+            raise ValueError(
+                f"layer {found.name or 'the model'!r} is float64, and our operators compute in "
+                "float32. If that is precise enough, call float() on the model first"
+            )
+        if not self._fuses and is_dynamically_quantized(found.layer) and not found.obstacle():
+            return Choice(Int8Config.default_for(found.read().weight))
+        if self._is_lone and not self._fuses:
+            return choice
+        if found.kind.name == CONV:
+            return choose_for_convolution(found)
+        if found.obstacle() or found.name in self._in_blocks:
+            return choice
+        if found.kind.name == "embedding":
+            reason = self._why_table_is_left(found.layer)
+            return Choice(None, reason) if reason else choice
+        if min(found.sides()) < _LEAST_SIDE:
+            return Choice(FloatConfig(), _SMALL_LAYER)
+        if self._selection.is_head(found):
+            return Choice(Int8Config(center=True))
+        return Choice(FloatConfig(), _RAW_FEATURES) if found in self._raw else choice

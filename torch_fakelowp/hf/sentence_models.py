@@ -1,0 +1,95 @@
+"""Lets sentence-transformers save and load its own modules, such as ``Dense``, with ours inside."""
+
+import json
+from collections.abc import Callable
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.modules.module import Module
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+from torch import nn
+
+from ..conversion.finding import Survey
+from ..conversion.restoring import to_float
+from ..conversion.roles import checked_roles, give_roles, roles_of
+from ..conversion.states import take_stored_forms
+from ..layers.packed import has_packed_layers
+from ..native.library import ops
+from ..storage.replacing import replacing_folder
+from ..stored.sentence_folders import restore_activation
+from .checking import check_loads
+from .saving import is_weights_file
+
+ROLES = "fakelowp_roles.json"
+
+_save = BaseModel.save
+_save_torch_weights = Module.save_torch_weights
+_load_torch_weights = Module.load_torch_weights.__func__
+
+
+@wraps(_save)
+def save(self: Any, path: str | None, *args: Any, **kwargs: Any) -> None:
+    if path is None or not has_packed_layers(self):
+        return _save(self, path, *args, **kwargs)
+    stock = next(c for c in type(self).__mro__ if c.__module__.startswith("sentence_transformers."))
+
+    def is_stale(file: Path) -> bool:
+        """Such a file of an older model could be read in place of one that was just written."""
+        return file.name == ROLES or is_weights_file(file.name)
+
+    with replacing_folder(Path(path), is_stale) as staging:
+        _save(self, str(staging), *args, **kwargs)
+        if not any(hasattr(module, "peft_config") for module in self.modules()):
+            # The folder's code, if it has any, is that of the model in memory.
+            load = partial(stock, str(staging), device="cpu", trust_remote_code=True)
+            check_loads(load, self.state_dict(), path)
+    return None
+
+
+@wraps(_save_torch_weights)
+def save_torch_weights(self: Any, output_path: str, *args: Any, **kwargs: Any) -> None:
+    _save_torch_weights(self, output_path, *args, **kwargs)
+    if roles := roles_of(Survey(self)):
+        Path(output_path, ROLES).write_text(json.dumps(roles))
+        to_float(self).save_config(output_path)  # type: ignore[operator]  # it names classes
+
+
+@wraps(_load_torch_weights)
+def load_torch_weights(cls: Any, model_name_or_path: str, *args: Any, **kwargs: Any) -> Any:
+    """A module that builds itself from the weights gets float ones, and is packed afterwards."""
+    model: nn.Module | None = kwargs.pop("model", None)
+    read = partial(_load_torch_weights, cls, model_name_or_path, *args, **kwargs)
+    state = read()
+    packed = [key for key in state if key.endswith(".packed") and state[key].dtype == torch.uint8]
+    if model is None:
+        return state | {key.replace(".packed", ".weight"): ops.unpack(state[key]) for key in packed}
+    if packed:
+        take_stored_forms(True, model, state, "")
+    read(model=model)
+    if roles := cls.load_file_path(model_name_or_path, ROLES, *args, **kwargs):
+        give_roles(model, checked_roles(json.loads(Path(roles).read_bytes())))
+    if hasattr(model, "activation_function"):
+        restore_activation(model, cls.load_config(model_name_or_path, *args, **kwargs))
+    return model
+
+
+def _pack_after(load: Callable[..., Any]) -> Any:
+    @wraps(load)
+    def load_and_pack(cls: Any, model_name_or_path: str, subfolder: str = "", **kwargs: Any) -> Any:
+        model = load(cls, model_name_or_path, subfolder, **kwargs)
+        names = ("token", "cache_folder", "revision", "local_files_only")
+        options = {name: kwargs[name] for name in names if name in kwargs}
+        state = _load_torch_weights(cls, model_name_or_path, subfolder, **options)
+        take_stored_forms(True, model, state, "")
+        return model
+
+    return load_and_pack
+
+
+BaseModel.save = save
+Module.save_torch_weights = save_torch_weights
+Module.load_torch_weights = classmethod(load_torch_weights)
+StaticEmbedding.load = classmethod(_pack_after(StaticEmbedding.load.__func__))
