@@ -75,7 +75,7 @@ def relative_error(actual, expected):
 
 
 def error_of(call, *args, **kwargs):
-    with pytest.raises((RuntimeError, ValueError, TypeError)) as caught:
+    with pytest.raises((FileExistsError, RuntimeError, ValueError, TypeError)) as caught:
         call(*args, **kwargs)
     return str(caught.value)
 

@@ -162,6 +162,8 @@ def test_an_adapter_with_parts_for_packed_experts_is_refused_whole(way, tmp_path
 def test_a_packed_weight_cannot_be_a_target_parameter():
     config = peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"])
     assert "target_modules" in error_of(peft.get_peft_model, flp.optimize(tiny_llama()), config)
+    config = peft.LNTuningConfig(target_modules=["q_proj"], inference_mode=True)
+    assert "exclude" in error_of(peft.get_peft_model, flp.optimize(tiny_llama()), config)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

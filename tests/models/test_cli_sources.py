@@ -70,6 +70,7 @@ def refusal(capsys):
 
 
 KEPT = "README.md LICENSE.txt .gitattributes docs/a/b.png adapter.fra.safetensors lm/5gram.bin"
+KEPT += " reranker/model.safetensors vae/diffusion_pytorch_model.bin model_head.safetensors"
 LEFT = """pytorch_model.bin tf_model.h5 onnx/model.onnx onnx/model.onnx_data q4.gguf .git/HEAD
 openvino/openvino_model.xml coreml/a.mlpackage/Manifest.json checkpoint-5/model.safetensors
 model.fp16.safetensors pytorch_model.bin.index.json .cache/huggingface/x"""
@@ -181,8 +182,12 @@ def test_a_head_that_only_the_config_names_is_left_out(named):
     assert transformers.AutoConfig.from_pretrained("out").architectures == ["BertModel"]
 
 
-def test_a_pooler_that_the_head_does_not_use_is_kept():
+@pytest.mark.parametrize("shard", ["1GB", "8KB"])
+def test_a_pooler_that_the_head_does_not_use_is_kept(shard):
     model = save(tiny_bert("BertForPreTraining"))
+    model.save_pretrained("m", max_shard_size=shard)
+    if shard != "1GB":
+        Path("m/model.safetensors").unlink(missing_ok=True)
     edit_json("m/config.json", architectures=["BertForMaskedLM"])
     assert_converts_to(model(TOKENS)[0], transformers.AutoModelForMaskedLM)
     pooler = transformers.AutoModel.from_pretrained("out").pooler

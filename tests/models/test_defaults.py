@@ -93,11 +93,24 @@ def linears(**sides):
             lambda: nn.ModuleList([nn.Embedding(9, 48), nn.Embedding(9, 8), nn.Linear(56, 64)]),
             set(),
         ),
+        (lambda: nn.ModuleList([nn.Conv2d(3, 8, 3), nn.Linear(48, 64)]), {"1"}),
+        (lambda: nn.ModuleList([mlp(40, 64), mlp(32, 64), mlp(50, 100)]), {"0.0", "1.0", "2.0"}),
+        (
+            lambda: nn.ModuleList(mlp(128, 64).append(nn.BatchNorm1d(64)) for _ in "ab"),
+            {"0.0", "1.0"},
+        ),
         (lambda: nn.Linear(40, 64), set()),
     ],
 )
 def test_only_a_layer_that_may_read_raw_features_stays_float(verb, build, raw):
-    assert in_float(verb(build())) == raw
+    model = build()
+    assert {n for n in in_float(verb(model)) if type(model.get_submodule(n)) is nn.Linear} == raw
+
+
+def test_a_series_of_raw_channels_meets_a_float_convolution():
+    assert in_float(flp.optimize(nn.Sequential(nn.Conv1d(40, 64, 3), nn.Conv1d(64, 64, 3)))) == {
+        "0"
+    }
 
 
 def test_only_the_first_product_of_a_recurrent_model_reads_raw_features():

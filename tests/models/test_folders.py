@@ -101,13 +101,63 @@ def test_a_save_replaces_the_weights_and_keeps_the_other_files(saved, tmp_path):
     (tmp_path / "tokenizer.json").write_text("mine")
     saved.save_pretrained(tmp_path, variant="old")
     for size in ("8KB", "20KB", "1GB"):
-        newer = flp.convert(tiny_llama())
+        newer = flp.optimize(tiny_llama(tie_word_embeddings=True))
         newer.save_pretrained(tmp_path, max_shard_size=size)
         assert_loads_as(newer, tmp_path)
     names = (
         "config.json generation_config.json model.old.safetensors model.safetensors tokenizer.json"
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == names.split()
+
+
+def test_a_float_config_cannot_load_packed_weights(saved, tmp_path):
+    config = tiny_llama(tie_word_embeddings=True).config
+    assert "are packed" in error_of(load, tmp_path, config=config, ignore_mismatched_sizes=True)
+
+
+def test_a_saved_config_leaves_the_list_that_goes_with_the_weights(saved, tmp_path):
+    loaded, plain = load(tmp_path), tiny_llama(tie_word_embeddings=True)
+    loaded.model.save_pretrained(tmp_path / "body")
+    plain.save_pretrained(tmp_path / "float")
+    for config in (loaded.config, plain.config):
+        for model, folder in ((saved, tmp_path), (plain, tmp_path / "float")):
+            config.save_pretrained(folder)
+            assert_loads_as(model, folder)
+
+
+def test_a_save_is_refused_where_the_files_that_stay_would_not_fit(saved, tmp_path):
+    before, other = files_in(tmp_path), flp.convert(tiny_llama(), flp.Int4Config())
+    for model in (other, tiny_llama()):
+        assert "variant" in error_of(model.save_pretrained, tmp_path, variant="new")
+    assert files_in(tmp_path) == before
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "adapter" in error_of(other.save_pretrained, tmp_path)
+
+
+def test_a_smaller_model_loads_from_the_folder(tmp_path):
+    model = flp.optimize(tiny_bert("BertModel")[0])
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, add_pooling_layer=False)
+    assert_same_bits(*(each(TOKENS).last_hidden_state.detach() for each in (loaded, model)))
+
+
+def test_a_class_with_arguments_of_its_own(tmp_path):
+    class Extended(transformers.LlamaForCausalLM):
+        def __init__(self, config, extra=False):
+            super().__init__(config)
+            self.extra = nn.Linear(64, 64) if extra else None
+
+    model = flp.convert(Extended(tiny_llama().config, extra=True).eval(), flp.Int8Config())
+    model.save_pretrained(tmp_path)
+    assert_same_bits(
+        Extended.from_pretrained(tmp_path, extra=True).extra.packed, model.extra.packed
+    )
+
+
+def test_a_float_head_that_would_come_back_random_is_not_saved(tmp_path):
+    model = flp.optimize(tiny_bert("BertForSequenceClassification")[0])
+    model.classifier = nn.Sequential(nn.Linear(32, 2))
+    assert "classifier.0" in error_of(model.save_pretrained, tmp_path)
 
 
 def test_a_model_that_would_not_load_is_not_saved(saved, tmp_path):
@@ -202,6 +252,15 @@ def test_a_static_embedding(config, library, tmp_path):
     loaded = library.SentenceTransformer(str(tmp_path))
     assert_same_vectors(loaded, fast)
     assert loaded[0].embedding.config == config
+
+
+def test_saving_an_adapter_keeps_the_weights_of_its_base(library, tmp_path):
+    folder = str(tmp_path / "fast")
+    flp.optimize(sentence_model(library, tmp_path / "bert")).save(folder, create_model_card=False)
+    model = library.SentenceTransformer(folder)
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(init_lora_weights=False))
+    model.save(folder, create_model_card=False)
+    assert_same_vectors(library.SentenceTransformer(folder), model)
 
 
 def test_a_failed_save_leaves_the_old_sentence_model(library, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -83,10 +84,41 @@ def test_a_weight_that_something_else_holds_stays_float_unless_that_is_an_optimi
     model = nn.ModuleDict({name: nn.Linear(32, 32) for name in ("kept", "listed", "plain")})
     model.decoder_weight, model.weights = model.kept.weight, [model.listed.weight]
     model.optimizer = torch.optim.SGD(model.plain.parameters())
-    with pytest.warns(UserWarning, match="tied to"):
+    with pytest.warns(UserWarning, match="shares a weight"):
         converted = flp.convert(model, flp.Int8Config())
     assert [layer.converted for layer in flp.summary(converted).layers] == [False, False, True]
     assert converted.decoder_weight is converted.kept.weight
+
+
+@pytest.mark.parametrize("part", [torch.t, lambda weight: weight[8:40]])
+def test_layers_whose_weights_overlap_stay_float(part):
+    model = nn.Sequential(nn.Linear(32, 64), nn.Linear(1, 1), nn.Linear(32, 32))
+    model[1].weight = nn.Parameter(part(model[0].weight.detach()))
+    with pytest.warns(UserWarning, match="shares a weight"):
+        converted = flp.convert(model, inplace=True)
+    assert [layer.converted for layer in flp.summary(converted).layers] == [False, False, True]
+
+
+def test_code_that_takes_over_memory_gets_the_values_or_an_error(tmp_path):
+    layer, plain = flp.Int8Linear(32, 8), nn.Linear(32, 8)
+    safetensors.torch.save_file({"w": layer.weight.detach().contiguous()}, tmp_path / "file")
+    for values in (
+        torch.from_dlpack(layer.weight.data),
+        safetensors.torch.load_file(tmp_path / "file")["w"],
+    ):
+        assert torch.equal(values, layer.to_float().weight)
+    plain.weight.data = layer.weight.data
+    assert "clone()" in error_of(plain, X)
+    offload = pytest.importorskip("accelerate").cpu_offload
+    assert "offloading" in error_of(offload, nn.Sequential(layer), "cpu")
+
+
+def test_the_columns_of_a_split_weight_are_not_tied():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    model[0].weight, model[1].weight = map(nn.Parameter, torch.randn(32, 64).chunk(2, 1))
+    packed = flp.convert(model, flp.FloatConfig())
+    for ours, theirs in zip(packed, model, strict=True):
+        assert torch.equal(ours.unpacked_weight(), theirs.weight)
 
 
 def test_tying_a_float_layer_by_hand_packs_it(tmp_path):
@@ -182,7 +214,6 @@ def test_every_way_to_ask_for_a_gradient_is_refused():
 
     assert "trainable=True" in error_of(model.requires_grad_)
     assert "trainable=True" in error_of(torch.func.grad(loss), parameters)
-    assert "trainable=True" in error_of(loss, {"0.weight": torch.ones(8, 32)})
     assert "trainable=True" in error_of(nn.utils.weight_norm, model[0])
     assert "parametrized" in error_of(
         parametrize.register_parametrization, model[0], "weight", nn.Tanh()
@@ -194,8 +225,16 @@ def test_every_way_to_ask_for_a_gradient_is_refused():
 def test_a_functional_call_takes_another_models_weights():
     first, second = (flp.convert(nn.Sequential(nn.Linear(32, 8))) for _ in range(2))
     detached = {name: p.detach() for name, p in second.named_parameters()}
+    call = partial(torch.func.functional_call, first, args=X)
     for tensors in (dict(second.named_parameters()), detached, second.state_dict()):
-        assert_same_bits(torch.func.functional_call(first, tensors, X), second(X))
+        assert_same_bits(call(tensors), second(X))
+    assert_same_bits(
+        torch.compile(call, backend="eager")(dict(second.named_parameters())), second(X)
+    )
+    assert_same_bits(call({name: p.clone() for name, p in first.named_parameters()}), first(X))
+    assert relative_error(call(second[0].to_float().state_dict(prefix="0.")), second(X)) < 0.02
+    ensemble = torch.vmap(call)(torch.func.stack_module_state([first, second]))
+    assert_same_bits(ensemble, torch.stack([first(X), second(X)]))
     assert not torch.equal(first(X), second(X))
 
 
@@ -215,6 +254,7 @@ def test_a_change_that_rounding_would_undo_is_refused(config):
     before = layer.packed.clone()
     assert "float model" in error_of(layer.weight.add_, small)
     assert "float model" in error_of(layer.weight.copy_, layer.weight + small)
+    layer.weight.data = 0.99 * layer.weight.data + 0.01 * layer.weight.data
     assert torch.equal(layer.packed, before)
     layer.weight.copy_(plain.weight + small)
     layer.weight.add_(plain.weight)
@@ -270,6 +310,8 @@ def test_an_optimizer_gets_a_trainable_weights_float_values(optimizer):
         each.weight.grad = X[:1].repeat(8, 1)
         optimizer([each.weight]).step()
         each.weight.data = each.weight.data - 1e-4 * each.weight.grad
+        with torch.no_grad():
+            each.weight.copy_(each.weight / each.weight.norm(dim=1, keepdim=True))
     assert_same_bits(chip.state_dict()["weight"], model.weight)
 
 

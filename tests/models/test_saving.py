@@ -140,7 +140,7 @@ def test_a_meta_tensor_that_the_file_cannot_fill_is_an_error(path):
     with torch.device("meta"):
         architecture = Model()
         architecture.tables = {"mixing": torch.eye(8)}
-    assert "tables holds meta tensors" in error_of(flp.load, architecture, path)
+    assert "it lacks tables['mixing']" in error_of(flp.load, architecture, path)
 
 
 class Fitted(nn.Module):

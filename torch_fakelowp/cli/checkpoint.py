@@ -14,13 +14,14 @@ from torch import Tensor
 
 from .adapters import CONFIG, Adapter
 from .library import import_transformers
+from .source_files import read_json
 
 # wav2vec2 and its relatives use this only in training, and most of their checkpoints lack it.
 _NOT_NEEDED = "masked_spec_embed"
 # Older versions of transformers stored these masks and counters, which nobody trained.
 _NO_WEIGHT = r"(attn|attention)\.(masked_)?bias$|(num_batches_tracked|position_ids|inv_freq)$"
 # Checkpoints of BERT's family hold these beside any head, and another class may read them.
-_SPARE = r"(^|\.)(pooler|seq_relationship|sop_classifier)\."
+_SPARE = r"(^|\.)(pooler|seq_relationship|sop_classifier)\.|^final_logits_bias$"
 
 
 def _refuse(problem: str, keys: Iterable[str], advice: str = "") -> None:
@@ -120,7 +121,7 @@ class Checkpoint:
             ) from None
 
     def load_model(self) -> Any:
-        """With the head that it was saved with."""
+        """Loads the model with the head that it was saved with."""
         model, found = self._load_as((self.config.architectures or ["AutoModel"])[0])
         supplied = set(self.adapter.shapes if self.adapter else ())
         # An adapter that was trained on the body alone names no child of the whole model.
@@ -150,9 +151,19 @@ class Checkpoint:
             _refuse(f"{self.name} has NaN or infinity in", broken)
         return model.eval()
 
+    def _files_with(self, keys: set[str]) -> Iterable[str]:
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if file := self._file(self._place, name):
+                return [file]
+            if index := self._file(self._place, f"{name}.index.json"):
+                shards = read_json(Path(index))["weight_map"]
+                wanted = {shards[key] for key in keys & shards.keys()}
+                return filter(None, (self._file(self._place, shard) for shard in wanted))
+        return []
+
     def spare_weights(self) -> dict[str, Tensor]:
         """What `load_model` left for another class to read. Any other unread weight is an error."""
-        unread, spare = self._unread, {}
+        unread, spare = self._unread, dict[str, Tensor]()
         if self.is_gguf:  # whose reader skips extra layers without a word
             from gguf import GGUFReader
 
@@ -160,10 +171,9 @@ class Checkpoint:
             layers = self.config.get_text_config().num_hidden_layers
             unread = {n for n in names if n.startswith("blk.") and int(n.split(".")[1]) >= layers}
         elif wanted := {key for key in unread if re.search(_SPARE, key)}:
-            files = (self._file(self._place, f) for f in ("model.safetensors", "pytorch_model.bin"))
-            if file := next(filter(None, files), None):
+            for file in self._files_with(wanted):
                 stored = import_transformers().modeling_utils.load_state_dict(file)
-                spare = {key: stored[key].clone() for key in wanted & stored.keys()}
-        advice = ". Correct the sizes or the architectures in its config, or remove those weights"
+                spare |= {key: stored[key].clone() for key in wanted & stored.keys()}
+        advice = ". Correct its sizes or its class (under architectures), or remove those weights"
         _refuse(f"the config of {self.name} has no place for", unread - spare.keys(), advice)
         return spare

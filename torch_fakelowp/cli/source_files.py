@@ -10,12 +10,15 @@ from .output_folder import RECORD
 
 # Weights go by their usual names and not by their endings, since a model may need another .bin or
 # .safetensors file, such as a speech model's n-grams or its adapter for each language.
-_TORCH_WEIGHTS = "model*.safetensors* pytorch_model*.bin* adapter_model.*".split()
+_WHOLE_WEIGHTS = (
+    "model.safetensors* model.*.safetensors model*-of-*.safetensors pytorch_model*.bin*"
+)
+_TORCH_WEIGHTS = [*_WHOLE_WEIGHTS.split(), "adapter_model.*"]
 _OTHER_WEIGHTS = """
     tf_model*.h5* flax_model*.msgpack* rust_model.ot consolidated*.pth consolidated*.safetensors*
     model.pt model.pth *.ckpt *.ckpt.* optimizer.pt *.onnx *.onnx?data* *.ort openvino*.bin
     openvino*.xml *.gguf ggml*.bin *.tflite *.keras *.mlmodel *.mlpackage *.mlmodelc *.pte *.nemo
-    diffusion_pytorch_model*
+    checkpoint-[0-9]*
 """.split()
 # What git, the hub's client and an unfinished conversion keep in a folder is no part of the model.
 _NOT_THE_MODELS = [".git", ".cache", ".*.partial", RECORD]
@@ -29,8 +32,8 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def has_weights(folder: Path) -> bool:
-    """Other than an adapter's."""
-    return any(any(folder.glob(pattern)) for pattern in _TORCH_WEIGHTS[:2])
+    """Whether the folder has a whole model's weights, and not only an adapter's."""
+    return any(any(folder.glob(pattern)) for pattern in _WHOLE_WEIGHTS.split())
 
 
 def read_json(path: Path) -> Any:
@@ -41,11 +44,11 @@ def read_json(path: Path) -> Any:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
-def _download(name: str, revision: str | None, **patterns: Any) -> Path:
+def _download(name: str, revision: str | None, skipped: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, **patterns))
+        return Path(snapshot_download(name, revision=revision, ignore_patterns=skipped))
     except (OSError, ValueError) as error:
         raise OSError(f"{name} is no folder, and no model that can be fetched: {error}") from None
 
@@ -59,18 +62,13 @@ class SourceFiles:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.root = name, Path(name)
-        if is_remote := not self.root.is_dir():
-            weights = _TORCH_WEIGHTS + _OTHER_WEIGHTS
-            skipped = [form.format(p) for p in weights for form in ("{}", "*/{}", "{}/*")]
-            self.root = _download(name, revision, ignore_patterns=skipped)
+        if not self.root.is_dir():
+            skipped = [form.format(p) for p in _OTHER_WEIGHTS for form in ("{}", "*/{}", "{}/*")]
+            self.root = _download(name, revision, skipped + _TORCH_WEIGHTS)
         listed = [module["path"] for module in read_json(self.root / "modules.json")]
         self.is_sentence_model = bool(listed)
-        self._modules = list(self._with_routes(PurePosixPath(), listed or [""]))
-        self.models = [path for path in self._modules if not listed or self._is_model(path)]
-        inner = [f"{path}/{p}" for path in self._modules if path.name for p in _TORCH_WEIGHTS]
-        if is_remote and inner:
-            # The client complains if no file matches, and most modules have no weights.
-            _download(name, self.root.name, allow_patterns=["modules.json", *inner])
+        modules = self._with_routes(PurePosixPath(), listed or [""])
+        self.models = [path for path in modules if not listed or self._is_model(path)]
 
     def _with_routes(self, parent: PurePosixPath, names: Iterable[str]) -> Iterator[PurePosixPath]:
         for name in names:
@@ -85,6 +83,7 @@ class SourceFiles:
     def _is_model(self, path: PurePosixPath) -> bool:
         config = read_json(self.root / path / "config.json")
         is_adapter = (self.root / path / "adapter_config.json").exists()
+        # A static embedding's config has this type, which transformers does not know.
         return is_adapter or config.get("model_type", "model2vec") != "model2vec"
 
     def name_of(self, model: PurePosixPath) -> str:
@@ -94,13 +93,11 @@ class SourceFiles:
     def to_copy(
         self, output: Path, inner: PurePosixPath | None = None
     ) -> dict[PurePosixPath, Path]:
-        """Modules such as ``Dense`` are not converted, so their weights are among these."""
+        """Only ``models`` are converted, so any other subfolder's weights are among these."""
         inner, files = inner or PurePosixPath(), {}
         skipped = _NOT_THE_MODELS + _OTHER_WEIGHTS
         if inner in self.models:
             skipped += [*_TORCH_WEIGHTS, "config.json", "adapter_config.json"]
-        elif inner not in self._modules:
-            skipped += _TORCH_WEIGHTS
         for entry in (self.root / inner).iterdir():
             if _matches(entry.name, skipped):
                 continue

@@ -71,7 +71,9 @@ class Chooser:
         if self._is_lone and not self._fuses:
             return choice
         if found.kind.name == CONV:
-            return choose_for_convolution(found)
+            choice = choose_for_convolution(found)
+            is_raw = found in self._raw and choice.config == Int8Config()
+            return Choice(FloatConfig(), _RAW_FEATURES) if is_raw else choice
         if found.obstacle() or found.name in self._in_blocks:
             return choice
         if found.kind.name == "embedding":

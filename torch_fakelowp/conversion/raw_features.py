@@ -1,4 +1,4 @@
-"""Finds the linear layers that may read the user's raw features.
+"""Finds the layers that may read the user's raw features.
 
 Raw features can differ in size by thousands of times, and the small ones count as much as the
 large. One scale for a whole row would round them away. There is no sample input to follow, so a
@@ -42,32 +42,32 @@ def _norm_width(module: nn.Module, is_first: bool) -> int | None:
 
 @dataclass
 class _Widths:
-    """Those that the modules so far can give."""
+    """Those of the outputs of the modules so far."""
 
-    even: set[int] = field(default_factory=set)  # of tables, norms and convolutions
-    repeated: set[int] = field(default_factory=set)  # those of them that may be flattened
-    mixed: set[int] = field(default_factory=set)  # of linear and recurrent layers
-    tables: int = 0  # all the tables' rows, side by side
+    normalized: set[int] = field(default_factory=set)  # of embeddings, norms and convolutions
+    linear: set[int] = field(default_factory=set)  # of linear and recurrent layers
+    joined_tables: int = 0
 
-    def add_even(self, module: nn.Module) -> bool:
-        """Returns whether the module is a table, a norm or a convolution."""
+    def add_normalized(self, module: nn.Module) -> bool:
+        """Returns whether the module is an embedding, a norm or a convolution."""
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag, quantized.Embedding)):
-            self.tables += module.embedding_dim
-            self.even |= {module.embedding_dim, self.tables}
+            self.joined_tables += module.embedding_dim
+            self.normalized |= {module.embedding_dim, self.joined_tables}
         elif isinstance(module, nn.modules.conv._ConvNd):
-            self.repeated.add(module.out_channels)
-        elif width := _norm_width(module, is_first=not (self.even or self.repeated or self.mixed)):
-            (self.even if width % _ROUND_WIDTH else self.repeated).add(width)
+            self.normalized.add(module.out_channels)
+        elif width := _norm_width(module, is_first=not (self.normalized or self.linear)):
+            self.normalized.add(width)
         else:
             return False
         return True
 
-    def is_even(self, width: int) -> bool:
-        return width in self.even or any(each and width % each == 0 for each in self.repeated)
-
-    def is_mixed(self, width: int) -> bool:
-        """A gated layer's output is split."""
-        return any(each and each % width == 0 for each in self.mixed)
+    def may_give(self, width: int) -> bool:
+        """A wide input may be flattened or joined outputs, and a gated output is split."""
+        is_joined = width % _ROUND_WIDTH == 0 and any(
+            each >= _ROUND_WIDTH and width % each == 0 for each in self.normalized
+        )
+        is_split = bool(self.normalized) and not self.linear.isdisjoint((2 * width, 3 * width))
+        return width in self.linear or is_joined or is_split
 
 
 def _fed_in_sequence(survey: Survey, sources: set[nn.Module]) -> set[nn.Module]:
@@ -87,34 +87,42 @@ def _is_inside_its_host(found: FoundLayer) -> bool:
     return bool(path) and not _FIRST_IN_HOST.fullmatch(str(path))
 
 
+def _owner_of(found: FoundLayer) -> nn.Module:
+    return found.hidden_in.module if found.hidden_in else found.layer
+
+
 def reading_raw_features(survey: Survey) -> set[FoundLayer]:
-    layers = {f.layer: f for f in survey.layers if is_linear_like(f.layer)}
+    layers = {found.layer: found for found in survey.layers}
     hosts = {host.module for host in survey.hosts}
     widths, sources = _Widths(), set[nn.Module]()
     doubtful: dict[FoundLayer, int] = {}  # with the widths of their inputs
     unexplained: set[FoundLayer] = set()
+    # A speech model's processor has normalized its channels. Another series may be any sensors'.
+    reads_speech = any(
+        getattr(m, "main_input_name", "") == "input_features" for m in survey.modules
+    )
     for module in survey.modules:
-        if found := layers.get(module):
-            is_open = not (found.config or found.obstacle())
-            outputs, inputs = found.sides() if is_open else (getattr(module, "out_features", 0), 0)
-            if inputs and not _is_inside_its_host(found) and not widths.is_even(inputs):
+        found = layers.get(module)
+        if found and isinstance(module, nn.Conv1d) and not (sources or reads_speech):
+            doubtful[found] = module.in_channels
+            unexplained.add(found)
+        if found and is_linear_like(module):
+            is_float = not (found.config or found.obstacle())
+            outputs, inputs = found.sides() if is_float else (getattr(module, "out_features", 0), 0)
+            if inputs and not _is_inside_its_host(found) and inputs not in widths.normalized:
                 doubtful[found] = inputs
-                unexplained |= set() if widths.is_mixed(inputs) else {found}
+                unexplained |= set() if widths.may_give(inputs) else {found}
             # A recurrent module gives its state, once for each direction.
             is_state = found.hidden_in and found.name.rpartition(".")[2] == "hh"
-            widths.mixed.add(2 * inputs if is_state else outputs)
-            sources.add(found.hidden_in.module if found.hidden_in else module)
+            widths.linear |= {inputs, 2 * inputs} if is_state else {outputs}
+            sources.add(_owner_of(found))
         elif isinstance(module, (nn.RNNBase, nn.RNNCellBase)) and module not in hosts:
-            widths.mixed.add(2 * module.hidden_size)
+            widths.linear |= {module.hidden_size, 2 * module.hidden_size}
             sources.add(module)
-        elif widths.add_even(module):
+        elif widths.add_normalized(module):
             sources.add(module)
     fed = _fed_in_sequence(survey, sources)
-    doubtful = {
-        found: width
-        for found, width in doubtful.items()
-        if (found.hidden_in.module if found.hidden_in else found.layer) not in fed
-    }
+    doubtful = {found: width for found, width in doubtful.items() if _owner_of(found) not in fed}
     # Another layer with a raw input's width may be a second branch that reads the same input.
     raw = {width for found, width in doubtful.items() if found in unexplained}
     return {found for found, width in doubtful.items() if width in raw}

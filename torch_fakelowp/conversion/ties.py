@@ -3,9 +3,13 @@
 A packed copy beside a float original would go stale as soon as the original is changed or trained.
 """
 
+import math
+from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
@@ -21,31 +25,69 @@ from .planning import Swap
 from .selection import ADAPTER, EXCLUDED, OVERRIDDEN, Choice, Selection
 from .swapping import build_layer, replace_module
 
-# Where a tensor is held: a name for messages, and the module whose weight it is, if it is one.
-Place = tuple[str, nn.Module | None]
+
+class _Place(NamedTuple):
+    tensor: Tensor
+    name: str  # for messages
+    layer: nn.Module | None  # whose weight it is, if it is one
 
 
-def _places(survey: Survey) -> dict[object, list[Place]]:
-    """By the tensor's `memory_key`."""
-    hiding = {host.module for host in survey.hosts if host.hidden_layers}
-    places: dict[object, list[Place]] = {}
-    for module in (module for module in survey.modules if module not in hiding):
+def _places(survey: Survey) -> Iterator[_Place]:
+    parts = (part for host in survey.hosts if host.hidden_layers for part in host.module.modules())
+    hiding = {part for part in parts if survey.layer_for(part) is None}
+    for module, names in survey.modules.items():
         for name, tensor in chain(module._parameters.items(), module._buffers.items()):
-            if tensor is not None and not is_lazy(tensor):
-                place = join(survey.modules[module][0], name), module if name == "weight" else None
-                places.setdefault(memory_key(tensor), []).append(place)
+            if tensor is not None and not is_lazy(tensor) and module not in hiding:
+                yield _Place(tensor, join(names[0], name), module if name == "weight" else None)
     # An optimizer, and a recurrent module's own list, only mention the parameters.
     optimizers = (held for _, held in survey.held if isinstance(held, Optimizer))
     listed = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
     for name, held in survey.held:
         if isinstance(held, nn.Parameter) and id(held) not in listed and "_flat_weight" not in name:
-            places.setdefault(memory_key(held), []).append((name, None))
-    return places
+            yield _Place(held, name, None)
+
+
+def _span_of(tensor: Tensor) -> tuple[int, int]:
+    """Its first and last byte. A tensor without memory gets a span that only it has."""
+    if not isinstance(memory_key(tensor), tuple) or isinstance(tensor, PackedWeight):
+        return -id(tensor), -id(tensor)
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
+
+
+def _only_interleave(tensors: list[Tensor]) -> bool:
+    """As do the columns of a fused weight that was split."""
+    if len({memory_key(t) for t in tensors}) < len(tensors) or len({t.dtype for t in tensors}) > 1:
+        return False
+    start, size = tensors[0].data_ptr(), tensors[0].element_size()
+    taken = torch.zeros(
+        (max(_span_of(t)[1] for t in tensors) - start) // size + 1, dtype=torch.bool
+    )
+    for tensor in tensors:
+        taken.as_strided(tensor.shape, tensor.stride(), (tensor.data_ptr() - start) // size).fill_(
+            1
+        )
+    return int(taken.count_nonzero()) == sum(tensor.numel() for tensor in tensors)
+
+
+def _ties(survey: Survey) -> list[list[_Place]]:
+    """The places whose tensors overlap, as a weight does with its transpose or a slice of it."""
+    groups: list[list[_Place]] = []
+    end = -math.inf
+    for span, place in sorted(
+        ((_span_of(p.tensor), p) for p in _places(survey)), key=itemgetter(0)
+    ):
+        if span[0] > end:
+            groups.append([])
+        groups[-1].append(place)
+        end = max(end, span[1])
+    return [g for g in groups if len(g) > 1 and not _only_interleave([p.tensor for p in g])]
 
 
 def _can_join(other: FoundLayer, leader: FoundLayer, config: Any, selection: Selection) -> bool:
-    if other.obstacle() or layout_of(other.layer) != layout_of(leader.layer):
+    if other.obstacle() or Swap.of(other, config).weight_key != Swap.of(leader, config).weight_key:
         return False
+    # A scheme that would spoil a table takes one along only if the user asks for that.
     is_harmless = config.suits_tables or not isinstance(other.layer, nn.Embedding)
     return is_harmless or selection.asks_for(other) or selection.asks_for(leader)
 
@@ -54,23 +96,19 @@ def settle_ties(
     survey: Survey, selection: Selection, choices: dict[FoundLayer, Choice]
 ) -> dict[FoundLayer, str]:
     """Changes ``choices``, and returns the layers that are now left against the user's wish."""
-    places = _places(survey)
+    chosen = {found.layer: found for found, choice in choices.items() if choice.config}
     blocked: dict[FoundLayer, str] = {}
-    chosen: dict[object, list[FoundLayer]] = {}
-    for found, choice in choices.items():
-        weight = found.layer._parameters.get("weight") if choice.config else None
-        if weight is not None and len(places.get(memory_key(weight), ())) > 1:
-            chosen.setdefault(memory_key(weight), []).append(found)
-    for key, layers in chosen.items():
+    for places in _ties(survey):
+        if not (layers := [chosen[place.layer] for place in places if place.layer in chosen]):
+            continue
         leader = max(layers, key=lambda f: (selection.override_rank(f), selection.is_head(f)))
-        tied = {name: module and survey.layer_for(module) for name, module in places[key]}
-        for name, other in sorted(tied.items()):
+        config = choices[leader].config
+        tied = {p.name: None if p.layer is None else survey.layer_for(p.layer) for p in places}
+        for name, other in tied.items():
             wish = selection.choose_for(other.layer, other.names).reason if other else None
             is_wished = wish in (EXCLUDED, OVERRIDDEN, ADAPTER)
-            if is_wished or not (
-                other and _can_join(other, leader, choices[leader].config, selection)
-            ):
-                reason = f"its weight is tied to {name}, which stays float"
+            if is_wished or not (other and _can_join(other, leader, config, selection)):
+                reason = f"it shares a weight with {name}, and they cannot be packed together"
                 choices |= dict.fromkeys(layers, Choice(None, reason))
                 blocked |= {} if is_wished else dict.fromkeys(layers, reason)
                 break

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any
 
 from peft import PeftModel
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_target_module_exists
 from peft.utils.other import ModulesToSaveWrapper
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
@@ -83,6 +83,11 @@ def inject_adapter(
                     "the float model and convert the result, or exclude that module when you "
                     "convert. For a new adapter, name linear layers in target_modules instead"
                 )
+        # LN tuning trains a copy of each module that it names, and would not load a packed one.
+        for name, module in model.named_modules() if config.peft_type == "LN_TUNING" else ():
+            is_named = config.target_modules and check_target_module_exists(config, name)
+            if is_named and has_packed_layers(module):
+                raise ValueError(f"LN tuning cannot train {name}, which is packed; exclude it")
         _watch_state(model)
     return _inject_adapter(self, model, adapter_name, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """The ``quantization_config`` entry of a folder's config.json."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from transformers.quantizers import register_quantization_config
@@ -17,6 +18,13 @@ VERSION = 1
 # transformers takes this entry of a config for the name of the weights' file, and refuses it by
 # quoting it. No flag gets past that, and our plug-in removes the entry first.
 GUARD = {"transformers_weights": "these weights are packed; run `import torch_fakelowp.hf` first"}
+
+
+def our_entry(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The list of packed layers among a config's entries, if it has one."""
+    entry = config.get("quantization_config")
+    is_ours = isinstance(entry, dict) and entry.get("quant_method") == METHOD and "layers" in entry
+    return entry if is_ours else None
 
 
 @register_quantization_config(METHOD)

@@ -32,7 +32,7 @@ def _ghost_of(weight: Tensor, may_be_tied: bool) -> Tensor:
 
 
 def _keys_of(found: FoundLayer) -> list[str]:
-    """Of the layer's weight, in a checkpoint."""
+    """The keys that the layer's weight may have in a checkpoint."""
     host = found.hidden_in
     if host is None or not isinstance(host.kind, ExpertsHostKind):
         return [join(name, "weight") for name in found.names]

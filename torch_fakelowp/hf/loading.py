@@ -94,15 +94,18 @@ def _keep_ties_between_equals(model: Any, forms: dict[str, object]) -> None:
 
 
 def _check_names(model: Any, listed: Set[str], matched: Set[str], in_files: Set[str]) -> None:
-    """A model of another class than the saved one may lack some layers, such as the head."""
+    """A model may lack stored layers, as with another head, fewer layers or no pooler."""
     name = type(model).__name__
     if unlisted := in_files - listed:
         raise ValueError(
             f"the folder's config.json does not list its packed layer {min(unlisted)!r}"
         )
-    if listed - matched and (not matched or name in (model.config.architectures or ())):
+    # A tied layer has no tensor of its own, and only the saved class is sure to have that layer.
+    is_saved_class = name in (model.config.architectures or ())
+    unknown = listed - matched - in_files if matched else listed
+    if unknown and (is_saved_class or not matched):
         raise ValueError(
-            f"the folder's config.json lists the packed layer {min(listed - matched)!r}, which "
+            f"the folder's config.json lists the packed layer {min(unknown)!r}, which "
             f"this {name} does not have. Load it with the class and the settings that it was "
             "saved with"
         )

@@ -7,6 +7,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..layers.loading import aligned
+from ..native.description import describe
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
@@ -29,6 +30,14 @@ class UnmappedReader:
         keys = (key for key in self._readers if key.endswith(".weight"))
         in_bytes = (key for key in keys if self._readers[key].get_slice(key).get_dtype() == "U8")
         return {key.removesuffix(".weight") for key in in_bytes}
+
+    def has_packed_weights(self) -> bool:
+        """Other libraries store weights as bytes too, so this reads the header of one."""
+        try:
+            key = f"{min(self.packed_layers())}.weight"
+            return bool(describe(aligned(self._readers[key].get_tensor(key))))
+        except (RuntimeError, ValueError):
+            return False
 
     def copy_of(self, view: Tensor, key: str | None) -> Tensor:
         """An aligned one. A tied weight may be stored under another key than its own."""

@@ -1,7 +1,9 @@
 """The plug-in that ``from_pretrained`` calls."""
 
+from functools import wraps
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ..conversion.restoring import forget_folder
@@ -10,6 +12,9 @@ from ..layers.weight.tensor import PackedWeight
 from .config import GUARD, METHOD
 from .converting import FloatFolder
 from .loading import PackedFolder
+from .memory import UnmappedReader
+
+_load_weights = PreTrainedModel._load_pretrained_model
 
 
 @register_quantizer(METHOD)
@@ -53,3 +58,20 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         del model.config.quantization_config
         if self.pre_quantized:
             model.config.quantization_config = self.quantization_config.to_dict()
+
+
+@wraps(_load_weights)
+def load_weights(
+    model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A float model's config calls no plug-in, and a flag would then let random weights in."""
+    has_list = hasattr(getattr(model.config, "quantization_config", None), "layers")
+    if not has_list and UnmappedReader(map(str, checkpoint_files or ())).has_packed_weights():
+        raise ValueError(
+            f"the weights of {model.name_or_path} are packed, but the config does not list any "
+            "packed layer. Load them with the config that they were saved with"
+        )
+    return _load_weights(model, state_dict, checkpoint_files, *args, **kwargs)
+
+
+PreTrainedModel._load_pretrained_model = staticmethod(load_weights)

@@ -5,7 +5,6 @@ The files are written beside the folder's old ones, loaded as a check, and only 
 
 import inspect
 import json
-import re
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -21,19 +20,11 @@ from ..layers.expert_hosts import ExpertsHost
 from ..layers.recurrent import RecurrentHost
 from ..layers.trainable.loans import LENDS
 from ..layers.weight.tensor import PackedWeight
-from ..storage.replacing import replacing_folder
-from .checking import check_loads
-from .config import GUARD, METHOD, QuantizationConfig
+from .config import GUARD, QuantizationConfig, our_entry
+from .folders import check_loads, listed_in, names_in, replacing_model, variants_in
 
 _save_pretrained = PreTrainedModel.save_pretrained
 _to_json_file = PreTrainedConfig.to_json_file
-
-
-def is_weights_file(name: str, variant: str | None = None) -> bool:
-    stem = "model" if variant is None else re.escape(f"model.{variant}")
-    index = "index" if variant is None else re.escape(f"index.{variant}")
-    pattern = rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.{index}\.json"
-    return re.fullmatch(pattern, name) is not None
 
 
 def _as_stored(survey: Survey, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -64,45 +55,45 @@ def _check_that_a_shape_differs(survey: Survey) -> None:
 
 
 def _can_be_built(model: Any) -> bool:
-    """Whether its class needs nothing but the config."""
-    try:
-        return bool(inspect.signature(type(model)).bind(model.config))
-    except TypeError:
-        return False
+    """Whether the config is all that it takes. A user's own class may have been given more."""
+    _, *others = inspect.signature(type(model)).parameters.values()
+    if not type(model).__module__.startswith("transformers."):
+        return not others
+    return all(
+        p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in others
+    )
 
 
 def _write(survey: Survey, call: inspect.BoundArguments) -> None:
     model: Any = survey.model
     given, folder = call.arguments, Path(call.arguments["save_directory"])
-    state, variant = given.get("state_dict"), given.get("variant")
-    state = model.state_dict() if state is None else state
-    if given.get("push_to_hub"):  # it would go by the name of the folder that it writes to
-        given.setdefault("kwargs", {}).setdefault("repo_id", folder.name)
+    state = model.state_dict() if given.get("state_dict") is None else given["state_dict"]
     # The original format may split or fuse weights, which cannot be done to packed bytes.
     given.update(state_dict=_as_stored(survey, state), save_original_format=False)
-
-    def is_stale(file: Path) -> bool:
-        return has_weights and file == Path(file.name) and is_weights_file(file.name, variant)
-
-    with replacing_folder(folder, is_stale) as staging:
+    with replacing_model(folder) as staging:
         given["save_directory"] = str(staging)
         _save_pretrained(*call.args, **call.kwargs)
         # In a distributed run, only one of the processes writes.
-        has_weights = any(is_weights_file(file.name, variant) for file in staging.iterdir())
-        if has_weights and _can_be_built(model):
-            options = {"variant": variant, "local_files_only": True}
+        if variants_in(names_in(staging)) and _can_be_built(model):
+            options = {"variant": given.get("variant"), "local_files_only": True}
             check_loads(partial(type(model).from_pretrained, staging, **options), state, folder)
 
 
 @wraps(_save_pretrained)
 def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     survey = Survey(self)
-    if not any(found.packed for found in survey.layers) and not roles_of(survey):
-        forget_folder(self.config)  # a float model can be built from the config of a packed one
-        return _save_pretrained(self, *args, **kwargs)
     call = inspect.signature(_save_pretrained).bind(self, *args, **kwargs)
-    if getattr(self, "_hf_peft_config_loaded", False):  # transformers writes the adapter alone
-        with replacing_folder(Path(call.arguments["save_directory"]), lambda _: False) as staging:
+    folder = Path(call.arguments["save_directory"])
+    is_float = not any(found.packed for found in survey.layers) and not roles_of(survey)
+    if is_float:
+        forget_folder(self.config)  # a float model can be built from the config of a packed one
+        if not listed_in(folder / "config.json"):
+            return _save_pretrained(self, *args, **kwargs)
+    if call.arguments.get("push_to_hub"):  # it would go by the name of the folder that it writes to
+        call.arguments.setdefault("kwargs", {}).setdefault("repo_id", folder.name)
+    # Of a model with an adapter, transformers writes the adapter alone.
+    if is_float or getattr(self, "_hf_peft_config_loaded", False):
+        with replacing_model(folder) as staging:
             call.arguments["save_directory"] = str(staging)
             return _save_pretrained(*call.args, **call.kwargs)
     survey.check_is_whole()
@@ -120,23 +111,28 @@ def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-def _mark(stored: dict[str, Any], config: Any, marks: dict[str, Any]) -> None:
-    """A part's config gets them too, since a tower of a model such as CLIP can be loaded alone."""
-    stored.update(marks)
+def _mark(stored: dict[str, Any], config: Any, listed: dict[str, Any] | None) -> None:
+    """A part's config is marked too, since a tower of a model such as CLIP can be loaded alone."""
+    if listed:
+        stored.update(GUARD, quantization_config=listed)
+    elif our_entry(stored):
+        del stored["quantization_config"]
     for name in getattr(config, "sub_configs", ()):
         if isinstance(stored.get(name), dict):
-            _mark(stored[name], getattr(config, name), marks)
+            _mark(stored[name], getattr(config, name), listed)
 
 
 @wraps(_to_json_file)
 def to_json_file(self: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
     """transformers drops the guard from every config that it saves, so it is added to the file."""
+    path, own = Path(json_file_path), our_entry(vars(self))
+    # The list describes the weights that lie beside it, and several models may share one config.
+    stays = path.name == "config.json" and path.exists() and variants_in(names_in(path.parent))
+    listed = listed_in(path) if stays else own
     _to_json_file(self, json_file_path, *args, **kwargs)
-    ours = vars(self).get("quantization_config")
-    if isinstance(ours, dict) and ours.get("quant_method") == METHOD and ours.get("layers"):
-        stored = json.loads(Path(json_file_path).read_bytes())
-        _mark(stored, self, GUARD | {"quantization_config": ours})
-        Path(json_file_path).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
+    if listed or own:
+        _mark(stored := json.loads(path.read_bytes()), self, listed)
+        path.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
 
 
 PreTrainedModel.save_pretrained = save_pretrained

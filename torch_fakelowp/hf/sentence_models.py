@@ -1,5 +1,6 @@
 """Lets sentence-transformers save and load its own modules, such as ``Dense``, with ours inside."""
 
+import inspect
 import json
 from collections.abc import Callable
 from functools import partial, wraps
@@ -10,7 +11,6 @@ import torch
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules.module import Module
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
-from torch import nn
 
 from ..conversion.finding import Survey
 from ..conversion.restoring import to_float
@@ -18,12 +18,8 @@ from ..conversion.roles import checked_roles, give_roles, roles_of
 from ..conversion.states import take_stored_forms
 from ..layers.packed import has_packed_layers
 from ..native.library import ops
-from ..storage.replacing import replacing_folder
 from ..stored.sentence_folders import restore_activation
-from .checking import check_loads
-from .saving import is_weights_file
-
-ROLES = "fakelowp_roles.json"
+from .folders import ROLES, check_loads, replacing_model
 
 _save = BaseModel.save
 _save_torch_weights = Module.save_torch_weights
@@ -35,12 +31,7 @@ def save(self: Any, path: str | None, *args: Any, **kwargs: Any) -> None:
     if path is None or not has_packed_layers(self):
         return _save(self, path, *args, **kwargs)
     stock = next(c for c in type(self).__mro__ if c.__module__.startswith("sentence_transformers."))
-
-    def is_stale(file: Path) -> bool:
-        """Such a file of an older model could be read in place of one that was just written."""
-        return file.name == ROLES or is_weights_file(file.name)
-
-    with replacing_folder(Path(path), is_stale) as staging:
+    with replacing_model(Path(path)) as staging:
         _save(self, str(staging), *args, **kwargs)
         if not any(hasattr(module, "peft_config") for module in self.modules()):
             # The folder's code, if it has any, is that of the model in memory.
@@ -58,21 +49,21 @@ def save_torch_weights(self: Any, output_path: str, *args: Any, **kwargs: Any) -
 
 
 @wraps(_load_torch_weights)
-def load_torch_weights(cls: Any, model_name_or_path: str, *args: Any, **kwargs: Any) -> Any:
+def load_torch_weights(*args: Any, **kwargs: Any) -> Any:
     """A module that builds itself from the weights gets float ones, and is packed afterwards."""
-    model: nn.Module | None = kwargs.pop("model", None)
-    read = partial(_load_torch_weights, cls, model_name_or_path, *args, **kwargs)
-    state = read()
+    given = inspect.signature(_load_torch_weights).bind(*args, **kwargs).arguments
+    cls, place, model = given.pop("cls"), given.pop("model_name_or_path"), given.pop("model", None)
+    state = _load_torch_weights(cls, place, **given)
     packed = [key for key in state if key.endswith(".packed") and state[key].dtype == torch.uint8]
     if model is None:
         return state | {key.replace(".packed", ".weight"): ops.unpack(state[key]) for key in packed}
     if packed:
         take_stored_forms(True, model, state, "")
-    read(model=model)
-    if roles := cls.load_file_path(model_name_or_path, ROLES, *args, **kwargs):
+    _load_torch_weights(*args, **kwargs)
+    if roles := cls.load_file_path(place, ROLES, **given):
         give_roles(model, checked_roles(json.loads(Path(roles).read_bytes())))
     if hasattr(model, "activation_function"):
-        restore_activation(model, cls.load_config(model_name_or_path, *args, **kwargs))
+        restore_activation(model, cls.load_config(place, **given))
     return model
 
 

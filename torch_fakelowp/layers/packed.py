@@ -13,6 +13,7 @@ from ..schemes import Config, PlainWeight
 from ..schemes.base import OPERATOR_OPTIONS
 from . import loading
 from .epilogue import Epilogue
+from .weight.functions import compiled_only_inline
 from .weight.sources import PackedSource, overwrite
 from .weight.spec import WeightSpec, in_layout, pack_on_device
 from .weight.tensor import FROZEN, PackedWeight
@@ -111,13 +112,13 @@ class PackedModule(nn.Module):
 
     def _take_packed(self, packed: Any) -> None:
         self._buffers["packed"] = packed
-        self._parameters["weight"] = weight = PackedWeight.of(packed, self.spec)  # type: ignore[assignment]
-        vars(self)["_weight_id"] = id(weight)
+        self._parameters["weight"] = PackedWeight.of(packed, self.spec)  # type: ignore[assignment]
+        vars(self)["_packed_id"] = id(packed)
 
     def own_attributes(self) -> set[str]:
         """The plain attributes that the float layer did not have."""
         names = "config relu in_features out_features _operator _scheme_options _weight_dtype"
-        return {*NOTES, *self.config.operator_options(), *names.split(), "_weight_id"}
+        return {*NOTES, *self.config.operator_options(), *names.split(), "_packed_id"}
 
     def weight_shape(self) -> list[int]:
         """That of the float layer's weight."""
@@ -134,14 +135,24 @@ class PackedModule(nn.Module):
 
     @property
     def packed(self) -> Tensor:
-        """``torch.func.functional_call`` may have put another tensor in either place."""
+        packed: Any = self._buffers["packed"]
         weight = self._parameters.get("weight")
-        if torch.compiler.is_compiling() or weight is None or id(weight) == self._weight_id:
-            return self._buffers["packed"]  # type: ignore[return-value]
+        if torch.compiler.is_exporting() or getattr(weight, "packed", None) is packed:
+            return packed
+        return packed if weight is None else self._packed_for_a_functional_call(weight, packed)
+
+    @compiled_only_inline
+    def _packed_for_a_functional_call(self, weight: Tensor, packed: Tensor) -> Tensor:
+        """``torch.func.functional_call`` has put another tensor in one place, or in both."""
+        if weight.requires_grad:
+            raise RuntimeError(FROZEN)
+        if id(packed) != self._packed_id:
+            return packed
         source = weight._operand(False) if isinstance(weight, PackedWeight) else None
         if isinstance(source, PackedSource) and source.spec == self.spec:
             return source.packed
-        raise RuntimeError(f"a float tensor was put in the place of {self.spec.subject}: {FROZEN}")
+        values = weight.unpacked() if isinstance(weight, PackedWeight) else weight
+        return packed if values.equal(self.spec.unpack(packed)) else self.spec.pack(values)
 
     @property
     def weight(self) -> Tensor:
@@ -162,8 +173,9 @@ class PackedModule(nn.Module):
         weight = self._parameters.get("weight")
         if weight is None:  # torch.nn.utils.weight_norm removes it, and then fails
             self._take_packed(self.packed)
-        elif not torch.compiler.is_compiling() and id(weight) == self._weight_id:
-            return PackedWeight.of(self.packed, weight.source.spec)  # type: ignore[attr-defined]
+        elif not torch.compiler.is_compiling() and isinstance(weight, PackedWeight):
+            packed: Any = self._buffers["packed"]  # another one, in a functional call
+            return weight if id(packed) == self._packed_id else PackedWeight.of(packed, self.spec)
         return self._parameters["weight"]
 
     def unpacked_weight(self) -> Tensor:
@@ -246,6 +258,7 @@ class PackedModule(nn.Module):
         super().__delattr__(name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """stored/pickles.py first brings the state of an earlier release up to date."""
         super().__setstate__(state)
         # A shallow copy would otherwise change the weight of the layer that it was made from.
         self._parameters, self._buffers = dict(self._parameters), dict(self._buffers)

@@ -5,10 +5,13 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+# It is given an old file's name, and the names that were just written to the same subfolder.
+IsStale = Callable[[str, Set[str]], bool]
 
 
 def check_replaceable(path: Path) -> None:
@@ -85,12 +88,12 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def contents_of(folder: Path) -> list[Path]:
-    """Less what `replacing_folder` keeps there while it works."""
+    """The folder's entries, less the one that `replacing_folder` keeps there while it works."""
     return [entry for entry in folder.iterdir() if entry.name != _hidden_name(folder.resolve())]
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """Or none, if one fails or the user interrupts."""
+    """Makes every move, or none if one of them fails or the user interrupts."""
     begun = []
     try:
         for source, target in moves:
@@ -104,24 +107,25 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _files_to_exchange(
-    target: Path, partial: Path, is_stale: Callable[[Path], bool]
+    target: Path, partial: Path, is_stale: IsStale
 ) -> tuple[list[Path], list[Path]]:
-    """The old ones and the new ones. It makes the subfolders that the new ones need."""
+    """Returns the old files and the new ones, and makes the subfolders that the new ones need."""
     old = []
     for folder in (partial, *filter(Path.is_dir, partial.rglob("*"))):
         (twin := target / folder.relative_to(partial)).mkdir(exist_ok=True)
-        files = (entry.relative_to(target) for entry in twin.iterdir() if not entry.is_dir())
-        old += [target / file for file in files if (partial / file).exists() or is_stale(file)]
+        written = {entry.name for entry in folder.iterdir()}
+        files = (entry for entry in twin.iterdir() if not entry.is_dir())
+        old += [file for file in files if file.name in written or is_stale(file.name, written)]
     return old, list(filter(Path.is_file, partial.rglob("*")))
 
 
 @contextmanager
-def replacing_folder(path: Path, is_stale: Callable[[Path], bool] | None = None) -> Iterator[Path]:
+def replacing_folder(path: Path, keep_unless: IsStale | None = None) -> Iterator[Path]:
     """Gives a folder to fill, which becomes ``path`` at the end.
 
     A folder that exists may be a mount point or someone's working directory. So it stays, and only
-    its contents are exchanged. With ``is_stale``, which is given paths within the folder, the old
-    files stay unless they are stale or written anew.
+    its contents are exchanged. Every old file goes, unless ``keep_unless`` is given. Then only
+    those go that are written anew, or that it finds stale.
     """
     target = path.resolve()
     place = next(folder for folder in (target, *target.parents) if folder.exists())
@@ -140,7 +144,7 @@ def replacing_folder(path: Path, is_stale: Callable[[Path], bool] | None = None)
             partial.rename(target)
             return
         old, new = contents_of(target), list(partial.iterdir())
-        if is_stale is not None:
-            old, new = _files_to_exchange(target, partial, is_stale)
+        if keep_unless is not None:
+            old, new = _files_to_exchange(target, partial, keep_unless)
         moves = [(entry, hidden / f"old {number}") for number, entry in enumerate(old)]
         _move_all(moves + [(entry, target / entry.relative_to(partial)) for entry in new])

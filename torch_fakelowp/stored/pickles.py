@@ -36,7 +36,7 @@ def _migrates(cls: Any) -> Callable[[Migration], None]:
 
 @_migrates(PackedModule)
 def _layer(layer: PackedModule, state: State) -> State:
-    """Up to version 2, ``weight`` was no parameter, and a ``Conv1D`` became an ``nn.Linear``."""
+    """Up to release 0.2, ``weight`` was no parameter, and a ``Conv1D`` became an ``nn.Linear``."""
     if "weight" in state["_parameters"]:
         return state
     state["_parameters"] = {"weight": None, **state["_parameters"]}
@@ -65,7 +65,7 @@ def _attention(_: object, state: State) -> State:
 
 @_migrates(ExactAttention)
 def _emulated_attention(module: ExactAttention, state: State) -> State:
-    """In version 2, emulated attention had no class of its own."""
+    """In release 0.2, emulated attention had no class of its own."""
     if "products" in state["_modules"]:
         module._become_emulated()
     return state

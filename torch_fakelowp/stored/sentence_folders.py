@@ -1,4 +1,4 @@
-"""Version 2 wrote the name of our own class into the config of sentence-transformers' ``Dense``."""
+"""Release 0.2 wrote our own class's name into the config of sentence-transformers' ``Dense``."""
 
 from typing import Any
 

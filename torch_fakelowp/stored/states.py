@@ -1,4 +1,4 @@
-"""Version 2's ``to_float`` gave a ``Conv1D`` a row for each output, and marked its state so."""
+"""Release 0.2's ``to_float`` gave a ``Conv1D`` a row for each output, and marked its state so."""
 
 from typing import Any
 

@@ -90,6 +90,13 @@ class TrainableWeight(Tensor):
         is_whole = _geometry_of(plain) == _geometry_of(whole)
         return TrainableSource(self.packer, whole, plain) if is_whole else None
 
+    def _could_be_changed_by(self, shape: torch.Size) -> bool:
+        own = self._plain().shape
+        if len(own) > self._whole().dim() and own[0] == 1:  # it was given a batch's dimension
+            return len(shape) == 0
+        pairs = zip(shape[::-1], own[::-1], strict=False)
+        return len(shape) <= len(own) and all(size in (1, ours) for size, ours in pairs)
+
     def _rounded(self) -> Tensor:
         values = TrainableSource(self.packer, self._whole(), self._whole()).values()
         for func, args, kwargs, index in self.steps:
@@ -141,11 +148,11 @@ def _geometry_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _meets_data(args: Any) -> bool:
-    """An optimizer combines a weight only with numbers, and with tensors of its own shape."""
-    floats = [x for x in args if isinstance(x, Tensor) and not isinstance(x, TrainableWeight)]
-    shapes = [x.shape for x in floats if x.is_floating_point() and x.dim() > 0]
-    weights = [x._plain() for x in args if isinstance(x, TrainableWeight)]
-    return any(shape != weight.shape for shape in shapes for weight in weights)
+    """A step, a mask or a scale broadcasts to the weight's shape, and a batch does not."""
+    others = [x for x in args if isinstance(x, Tensor) and not isinstance(x, TrainableWeight)]
+    shapes = [x.shape for x in others if x.is_floating_point()]
+    weights = [x for x in args if isinstance(x, TrainableWeight)]
+    return not all(weight._could_be_changed_by(shape) for shape in shapes for weight in weights)
 
 
 @compiled_only_inline

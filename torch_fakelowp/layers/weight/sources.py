@@ -17,6 +17,9 @@ from .spec import WeightSpec, plain_weight
 BORROWED = "_fakelowp_borrowed"
 # The least share of an update that has to survive rounding.
 LEAST_KEPT = 0.9
+# Of a doubled change that is as large as rounding errors are, rounding keeps about 0.75.
+_LEAST_KEPT_OF_DOUBLE = 0.4
+_FLOAT_NOISE = 1e-6
 MERGE_IN_FLOAT = "Apply the change or merge the adapter in the float model, and convert the result"
 
 
@@ -45,6 +48,10 @@ class WeightSource(ABC):
     def write(self, values: Tensor, is_sum: bool = False) -> None:
         """Every view sees the new values. ``is_sum`` says that a change was added to the old."""
 
+    @abstractmethod
+    def stands_on(self, packed: Tensor) -> bool:
+        """Whether its values come from these bytes."""
+
     def operand(self) -> Any:
         """What computes a product without unpacking, if anything can."""
         return self
@@ -72,11 +79,16 @@ class PackedSource(WeightSource):
             )
         return self.values()
 
+    def stands_on(self, packed: Tensor) -> bool:
+        return self.packed is packed
+
     def _repacked(self, values: Tensor) -> Tensor:
         return self.spec.config.repack(plain_weight(values, self.layout), self.packed)
 
     def write(self, values: Tensor, is_sum: bool = False) -> None:
-        if values.is_meta or self.packed.is_meta or values.equal(before := self.values()):
+        if values.is_meta or self.packed.is_meta:
+            return
+        if values.to(self.dtype).allclose(before := self.values(), rtol=_FLOAT_NOISE, atol=0):
             return  # packing again could round again
         packed = self._repacked(values)
         is_lost = kept_share(before, values, self.spec.unpack(packed)) < LEAST_KEPT
@@ -84,7 +96,8 @@ class PackedSource(WeightSource):
             # Fresh values, such as those that the weight was packed from, are up to half a step
             # from the old ones too. Only a change that is lost even when doubled is a small one.
             doubled = 2 * values.float() - before
-            is_lost = kept_share(before, doubled, self.spec.unpack(self._repacked(doubled))) < 0.4
+            after = self.spec.unpack(self._repacked(doubled))
+            is_lost = kept_share(before, doubled, after) < _LEAST_KEPT_OF_DOUBLE
         if is_lost:
             raise RuntimeError(
                 f"{self.spec.subject} is packed, and rounding would undo this small change to it. "
@@ -120,6 +133,9 @@ class CastSource(WeightSource):
         self.copy = values.detach().to(self.dtype).clone(memory_format=torch.contiguous_format)
         _PUT_OFF.discard(self)
 
+    def stands_on(self, packed: Tensor) -> bool:
+        return self.copy is None and self.original.stands_on(packed)
+
     def operand(self) -> Any:
         return self.original.operand() if self.copy is None else None
 
@@ -131,8 +147,8 @@ _PUT_OFF: WeakSet[CastSource] = WeakSet()
 def overwrite(packed: Tensor, new: Tensor) -> None:
     """Keeps the same tensor, for the layers that share it."""
     for cast in list(_PUT_OFF):
-        if type(getattr(cast.operand(), "packed", packed)) is Tensor:  # and not a tracer's
-            cast.write(cast.values())
+        if cast.stands_on(packed):
+            cast.write(cast.values())  # since a copy has to keep the old values
     is_writable = not (packed.is_inference() or vars(packed).pop(BORROWED, False))
     if is_writable and new.shape == packed.shape:
         packed.copy_(new)
@@ -159,6 +175,9 @@ class StackedSource(WeightSource):
     def read(self) -> Tensor:
         parts = [p.source.read() if hasattr(p, "source") else p for p in self._parts]
         return torch.cat(parts).detach()
+
+    def stands_on(self, packed: Tensor) -> bool:
+        return any(getattr(part, "packed", None) is packed for part in self._parts)
 
     @torch.no_grad()
     def write(self, values: Tensor, is_sum: bool = False) -> None:

@@ -5,6 +5,7 @@ A view of it is another `PackedWeight` with other strides, so that writing to a 
 """
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -33,8 +34,11 @@ from .spec import WeightSpec
 
 FROZEN = (
     "the weight of a torch_fakelowp layer is packed, and cannot get a gradient. Convert the "
-    "float model, or torch_fakelowp.to_float(model), with trainable=True, or train an adapter"
+    "float model, or torch_fakelowp.to_float(model), with trainable=True, or train an adapter, "
+    "or take only the parameters that have requires_grad"
 )
+# These add a change to a weight, where other writes may give it wholly new values.
+_SUMS = re.compile(r"(_foreach_|index_|scatter_)?(add|sub)")
 _LAYER_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # By the packed tensor's id, and the spec. Layers that share those two share the parameter.
@@ -47,6 +51,12 @@ class PackedWeight(Tensor):
     # say nothing. With no memory at all, as a view has, it would crash the saving of a trace.
     _is_expanded = False
     _is_trained = False
+
+    def __new__(cls, *_: Any, **__: Any) -> "PackedWeight":
+        raise TypeError(
+            "a packed weight cannot be made anew from a tensor, as accelerate's offloading asks. "
+            "To change its values, assign to the layer's weight or load a state dict"
+        )
 
     @classmethod
     def of(cls, packed: Tensor, spec: WeightSpec) -> "PackedWeight":
@@ -70,6 +80,8 @@ class PackedWeight(Tensor):
                 cls, *geometry or [source.shape], dtype=source.dtype, device=source.device
             )
         view.source = source
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            torch.ops.fakelowp_views.forbid_access(view)
         return view
 
     def _within(self, whole: Tensor) -> Tensor:
@@ -153,7 +165,8 @@ class PackedWeight(Tensor):
 
     @property
     def packed(self) -> Tensor:
-        return self.source.operand().packed
+        source: Any = self.source
+        return source.packed if self._is_expanded else source.operand().packed
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["packed"], (self.source.operand().spec, self.dtype, self._is_expanded)
@@ -220,6 +233,13 @@ class PackedWeight(Tensor):
 
     def is_shared(self) -> bool:
         return self.packed.is_shared()
+
+    def contiguous(self, memory_format: Any = torch.contiguous_format) -> Tensor:
+        """Whoever asks for this is about to read the memory."""
+        return self._read().contiguous(memory_format=memory_format)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._read().__dlpack__(**options)
 
     def tolist(self) -> Any:
         return self._read().tolist()
@@ -291,6 +311,6 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     plain_args, plain_kwargs = tree_map_only(PackedWeight, plain, (args, kwargs))
     func(*plain_args, **plain_kwargs)
     for source, whole in wholes.items():
-        source.write(whole, is_sum="add" in func.__name__ or "sub" in func.__name__)
+        source.write(whole, is_sum=bool(_SUMS.match(func.__name__)))
     returned = len(func._schema.returns)
     return None if returned == 0 else targets[0] if returned == 1 else tuple(targets[:returned])
