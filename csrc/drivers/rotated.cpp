@@ -3,7 +3,6 @@
 // the results themselves.
 #include "drivers/rotated.h"
 
-#include "base/wide_vectors.h"
 #include "drivers/integer_results.h"
 #include "runtime/partition.h"
 #include "runtime/scratch.h"
@@ -65,21 +64,6 @@ class Operands {
   uint8_t* expanded_;
 };
 
-// What a centered weight's common row adds to a sheet of results, in whole panels.
-Sheet<const float> common_products(const QuantizedRows& x, UnalignedArray<float> projections,
-                                   Sheet<float> sheet) {
-  on_wide_vectors([=, &x] {
-    for (int64_t row = 0; row < sheet.rows; ++row) {
-      const float projection = x.projections()[row];
-      const float magnitude = x.magnitudes()[row];
-      float* __restrict target = sheet.row(row);
-      for (int64_t n = 0; n < sheet.stride; ++n)
-        target[n] = projection * projections[n] * magnitude;
-    }
-  });
-  return {sheet.data, sheet.rows, sheet.columns, sheet.stride};
-}
-
 void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedProduct& product,
               Part part, bool is_split) {
   const RotatedWeight* weight = product.weight;
@@ -89,25 +73,20 @@ void multiply(const KernelSet& kernels, const QuantizedRows& x, const RotatedPro
   const auto kernel = weight->is_int4 && !expands ? kernels.integer.multiply_codes : tiles.run;
   const int64_t tile_width = tiles.tuning.tile.panels_for(rows.size()) * kPanelWidth;
   const int64_t sheet_results =
-      product.epilogue.is_direct(outputs) && !weight->is_centered ? kDirectResults : kSheetResults;
+      product.epilogue.is_direct(outputs) ? kDirectResults : kSheetResults;
   const int64_t width = std::min(
       outputs.size(), expands ? tile_width : round_up(sheet_results / rows.size(), tile_width));
   const Operands operands(kernels.integer, x, *weight, expands ? width : 0);
   Scratch scratch;
   StoreStage stage(kernels.store, product.epilogue, rows.size(), width, scratch);
-  auto* common =
-      scratch.take<float>(weight->is_centered ? rows.size() * round_up(width, kPanelWidth) : 0);
   for (const Range columns : Pieces{outputs, width}) {
     Int8Args args = operands.for_columns(columns);
     args.sums = {.rows = rows.size(), .columns = columns.size()};
     const Scales scales{x.scales(), x.magnitudes(), weight->tables.scales.address(columns.begin)};
-    stage.run(rows, columns, [&](StoreArgs store) {
-      if (weight->is_centered) {
-        store.addend = common_products(
-            x, weight->projections.from(columns.begin),
-            {common, args.sums.rows, columns.size(), round_up(columns.size(), kPanelWidth)});
-      }
-      kernel({args, x.shifts(), weight->tables.sums.address(columns.begin), scales, store});
+    const uint8_t* projections = weight->projections.from(columns.begin).bytes;
+    stage.run(rows, columns, [&](const StoreArgs& store) {
+      kernel({args, x.shifts(), weight->tables.sums.address(columns.begin), scales, store,
+              x.projections(), projections});
     });
   }
 }

@@ -87,6 +87,9 @@ struct ScaledArgs {
   const uint8_t* weight_sums;
   Scales scales;
   StoreArgs store;
+  // The parts of each row of x and of the weight that lie along a centered weight's common row.
+  const float* row_projections = nullptr;
+  const uint8_t* weight_projections = nullptr;  // null if the weight is not centered
 };
 
 // A row of bytes after `split_rows`; x86/split_sums.h explains the parts.

@@ -40,6 +40,13 @@ FLP_INLINE void scale_and_store(const ScaledArgs& args, const U32 (&sums)[kRows]
     const U32 sum = sums[r] + splat_at(args.shifts + row + r) * weight_sums;
     values[r] = scale_sums(to_float(as<I32>(sum)), weight_scales, args.scales, row + r) + bias;
   }
+  if (args.weight_projections != nullptr) {
+    const auto projections = load<F32>(args.weight_projections + 4 * n);
+    FLP_UNROLL for (size_t r = 0; r < kRows; ++r) {
+      values[r] +=
+          args.row_projections[row + r] * projections * args.scales.row_magnitudes[row + r];
+    }
+  }
   store_results(args.store, values, row, n);
 }
 
