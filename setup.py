@@ -84,7 +84,7 @@ compile_flags = [*link_flags, "-ffp-contract=off", "-g0", "-std=c++20", "-fvisib
 # Python's own flags ask for wrapping signed arithmetic, which hinders loop optimization.
 compile_flags += ["-fno-wrapv"]
 
-core = (path for path in Path("csrc").rglob("*.cpp") if path.parent.name != "ops")
+core = (path for path in Path("csrc").rglob("*.cpp") if "ops" not in path.parts)
 operators = CppExtension(
     "torch_fakelowp._C",
     sources=["csrc/ops/all.cpp", *sorted(map(str, core))],

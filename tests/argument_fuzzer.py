@@ -120,6 +120,17 @@ def _run_the_rest():
     ops.attention_weights(x.view(1, 2, 5, 20), x.view(2, 5, 20) > 0, causal=True)
     ops.batch_norm(x, weight[0], weight[1].abs(), weight[2], weight[3])
     ops.average_pixels(x.view(1, 2, 5, 20))
+    ops.elementary(x, "sin")
+    ops.elementary(x, "pow", bias[:5, None])
+    ops.softmax(x, True)
+    ops.rotary_tables(torch.arange(3), bias)
+    for dim in (0, 1):
+        ops.sum(x, dim)
+        ops.mean(x, dim)
+        ops.interpolate(x, dim, 9, True, False, bool(dim), 1.5)
+        ops.average_pool(x, dim, 2, 3 * dim, 2, dim)
+    ops.grouped_matmul(x, weight.view(3, 40, 8), torch.tensor([1, 1, 4]))
+    ops.float_conv(x.view(1, 4, 5, 10), weight.view(24, 4, 2, 5), bias, [1, 2], [1, 0], [1, 1])
     ops.max_pool(x.view(1, 2, 5, 20), [2, 3], [1, 2], [1, 1], [1, 1])
 
 

@@ -6,7 +6,8 @@ from .analysis.overrides import choose_overrides
 from .conversion.convert import convert
 from .conversion.restoring import to_float
 from .conversion.summary import summary
-from .fusion.optimize import optimize
+from .exactness.mode import exact
+from .fusion.optimize import fuse, optimize
 from .layers.attention import MultiheadAttention
 from .layers.linear import (
     FloatLinear,
@@ -47,6 +48,8 @@ __all__ = [
     "compare",
     "convert",
     "describe",
+    "exact",
+    "fuse",
     "isa",
     "library_path",
     "load",

@@ -1,6 +1,7 @@
 #include "drivers/pointwise.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/float_environment.h"
 #include "format/header.h"
@@ -70,6 +71,29 @@ void apply_function(const Cpu& cpu, Function function, const Input& x, const Out
         const Sheet<float> results{const_cast<float*>(source), 1, part.size(), 0};
         cpu.kernels.store.finish({results, function, target, 0});
       });
+    }
+  });
+}
+
+void evaluate_elementary(const Cpu& cpu, Elementary function, const ElementaryArgs& args) {
+  run_ranges(cpu.threads, args.count, kPanelWidth, 4, [&](Range share) {
+    const float* other = is_binary(function) ? args.other + share.begin : nullptr;
+    cpu.kernels.floating.evaluate(
+        function, {args.x + share.begin, other, share.size(), args.y + share.begin});
+  });
+}
+
+void softmax_rows(const Cpu& cpu, const Input& x, bool is_log, const Output& y) {
+  const Range columns{0, x.columns};
+  const int64_t padded = round_up(x.columns, kPanelWidth);
+  run_ranges(cpu.threads, x.rows, 1, static_cast<double>(3 * padded + 50), [&](Range rows) {
+    Scratch scratch;
+    auto* values = scratch.take<float>(padded);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      read_floats(x, {row, row + 1}, columns, values, 0);
+      std::fill(values + x.columns, values + padded, -INFINITY);
+      cpu.kernels.floating.softmax(values, padded, is_log);
+      write_floats(values, 0, {row, row + 1}, columns, y);
     }
   });
 }

@@ -1,4 +1,4 @@
-// Norms and functions, by themselves or as a step of a larger driver.
+// Norms, softmax and functions, by themselves or as a step of a larger driver.
 #pragma once
 
 #include "base/matrix.h"
@@ -30,5 +30,10 @@ void normalize_rows(const Threads& threads, const Norm& norm, const Input& x, co
 
 // x is one long row.
 void apply_function(const Cpu& cpu, Function function, const Input& x, const Output& y);
+
+void evaluate_elementary(const Cpu& cpu, Elementary function, const ElementaryArgs& args);
+
+// Of each row.
+void softmax_rows(const Cpu& cpu, const Input& x, bool is_log, const Output& y);
 
 }  // namespace fakelowp

@@ -83,6 +83,15 @@ struct FloatingKernels {
   // Stores each row times its factor. Returns whether it met a NaN.
   bool (*scale_rows)(Sheet<const float> sums, const float* factors, float* const* targets);
 
+  // For torch's operators under `exact()`.
+  void (*evaluate)(Elementary function, const ElementaryArgs& args);
+  // In place, on one row that is padded to whole panels with -inf.
+  void (*softmax)(float* row, int64_t count, bool is_log);
+  // sums[n] += x[row][n] for each row in turn, on at most kRunningSums columns.
+  void (*add_floats)(Sheet<const float> x, float* sums);
+  void (*add_floats_to_doubles)(Sheet<const float> x, double* sums);
+  void (*add_doubles)(Sheet<const double> x, double* sums);
+
   // For convolutions, pooling and embedding bags.
   void (*transpose)(Sheet<const float> source, float* target, int64_t target_stride);
   CopyStrided copy_strided;

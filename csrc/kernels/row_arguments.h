@@ -21,4 +21,38 @@ struct NormArgs {
 // Smaller weights would only bring slow subnormal products.
 constexpr float kLeastLogWeight = -64;
 
+enum class Elementary : uint8_t {
+  kSqrt,
+  kRsqrt,
+  kExp,
+  kExp2,
+  kExpm1,
+  kLog,
+  kLog2,
+  kLog10,
+  kLog1p,
+  kSin,
+  kCos,
+  kTan,
+  kAtan,
+  kErf,
+  kPow,
+  kAtan2,
+};
+
+constexpr bool is_binary(Elementary function) { return function >= Elementary::kPow; }
+
+// y = function(x), or function(x, other). y may be either.
+struct ElementaryArgs {
+  const float* x;
+  const float* other;
+  int64_t count;
+  float* y;
+};
+
+// A sum is this many running sums, which take the values in turn and are then folded in half four
+// times. Zeros before the values only rotate the running sums, and the folding pairs the same ones
+// after any rotation. So padding at either end changes no bit.
+constexpr int64_t kRunningSums = 16;
+
 }  // namespace fakelowp

@@ -8,7 +8,16 @@
 namespace fakelowp {
 
 // What is applied to each result, after the bias.
-enum class Function : uint8_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid };
+enum class Function : uint8_t {
+  kIdentity,
+  kRelu,
+  kGelu,
+  kGeluTanh,
+  kSilu,
+  kTanh,
+  kSigmoid,
+  kGeluNew
+};
 
 // A batch norm, as value * scale + shift with two roundings. Each has an entry for each column.
 struct Affine {

@@ -82,6 +82,24 @@ Tensor conv(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, S
   });
 }
 
+Tensor float_conv(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, Sizes stride,
+                  Sizes padding, Sizes dilation, int64_t groups) {
+  return named("float_conv", [&] {
+    require(weight.dim() > 2, "weight has shape ", weight.sizes(),
+            ", expected outputs, channels and a kernel");
+    const ForkSafeAten fork_safe;
+    const Tensor rows = weight.movedim(1, -1).flatten(1);
+    const Input source = view_weight(rows, floating_dtype(rows, "weight"));
+    const Tensor packed = pack_into_tensor([&](const Allocator& allocator) {
+      pack_float(torch_threads(), source, Dtype::kFloat32, allocator);
+    });
+    const AnyProduct product = open_product(view_packed(packed), {});
+    return run_convolution(
+        x, product, {weight.sizes().slice(2), stride, padding, dilation, groups, std::nullopt},
+        {.bias = view_bias(bias, product.outputs), .y = {}});
+  });
+}
+
 Tensor conv_block(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
                   Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation, int64_t groups,
                   const OptionalTensor& mean, const OptionalTensor& variance,
@@ -152,6 +170,10 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   declare(library, kSchema, cpp_function<conv>());
   add_convolution_gradient(library, kSchema);
   add_autocast(library, kSchema);
+  define<float_conv>(
+      library,
+      "float_conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
+      "int[] dilation, int groups=1) -> Tensor");
   define<conv_block>(
       library,
       "conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, "

@@ -36,6 +36,7 @@ inline Function function_named(std::string_view name) {
                           {{"relu", kRelu},
                            {"gelu", kGelu},
                            {"gelu_tanh", kGeluTanh},
+                           {"gelu_new", kGeluNew},
                            {"silu", kSilu},
                            {"tanh", kTanh},
                            {"sigmoid", kSigmoid}});

@@ -57,7 +57,8 @@ Tensor plain_function(c10::ArrayRef<c10::IValue> arguments) {
     case Function::kIdentity: break;
     case Function::kRelu: return x.relu();
     case Function::kGelu: return at::gelu(x);
-    case Function::kGeluTanh: return at::gelu(x, "tanh");
+    case Function::kGeluTanh:
+    case Function::kGeluNew: return at::gelu(x, "tanh");
     case Function::kSilu: return at::silu(x);
     case Function::kTanh: return x.tanh();
     case Function::kSigmoid: return x.sigmoid();
@@ -86,6 +87,14 @@ Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments) {
   return at::_safe_softmax(scores, -1);
 }
 
+Tensor with_values(const Tensor& differentiable, const Tensor& values) {
+  // A copy, since the graph may hold the result itself.
+  Tensor y = differentiable.to(values.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  const at::NoGradGuard unrecorded;
+  y.detach().copy_(values);
+  return y;
+}
+
 void run_with_gradient_of(PlainForm plain, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack* stack) {
   const c10::ArrayRef<c10::IValue> given = torch::jit::last(*stack, op.schema().arguments().size());
@@ -94,10 +103,7 @@ void run_with_gradient_of(PlainForm plain, const c10::OperatorHandle& op, c10::D
   run_below_autograd(op, keys, stack);  // first, since it checks the arguments
   const Tensor exact = torch::jit::pop(*stack).toTensor();
   const ForkSafeAten fork_safe;
-  const Tensor y = plain(arguments).to(exact.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
-  const at::NoGradGuard unrecorded;
-  y.detach().copy_(exact);
-  stack->emplace_back(y);
+  stack->emplace_back(with_values(plain(arguments), exact));
 }
 
 }  // namespace fakelowp::ops

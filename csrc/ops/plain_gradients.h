@@ -14,6 +14,9 @@ at::Tensor plain_function(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments);
 
+// A tensor with the values of one, and the place in autograd's graph of the other.
+at::Tensor with_values(const at::Tensor& differentiable, const at::Tensor& values);
+
 void run_with_gradient_of(PlainForm plain, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack* stack);
 

@@ -70,7 +70,8 @@ blocks.1.down  16    8  1.1 kB  float: a side is under 32, so int8 would gain no
 head            8   20   640 B  unchanged: the output head; name it in include or overrides to convert it
 embed.weight             640 B  unchanged: 20x8 in Embedding, not of a kind that was converted
 3 of 5 layers converted; 4.4 kB of weights
-57.1% of the model's weight bytes converted""",
+57.1% of the model's weight bytes converted
+exact only in its converted parts; fuse makes the rest exact too""",
     )
 
 

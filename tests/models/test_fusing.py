@@ -71,7 +71,7 @@ def write_weight(block):
         (add_hook, "mlp.up_proj has a hook"),
         (add_pre_hook, "self_attn has a hook"),
         (replace_forward, "mlp has had its forward replaced"),
-        (replace_function, "mlp.act_fn is not ReLU or one of our functions"),
+        (replace_function, "mlp.act_fn is not a function that fusing knows"),
         (wrap_layer, "mlp.down_proj is not a plain rotated layer"),
         (subclass_part, "mlp is a Doubled, whose code is unknown"),
         (rescale, None),

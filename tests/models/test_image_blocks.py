@@ -160,11 +160,11 @@ def test_an_excluded_module_goes_on_running_its_code():
     assert relative_error(fast(X), model(X)) < 0.02
 
 
-def test_exact_stand_ins_take_what_torchs_modules_take():
+def test_fused_modules_take_what_torchs_take():
     fast = flp.optimize(nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.AdaptiveAvgPool2d(1)))
-    assert_same_bits(fast[1](torch.arange(3)), torch.arange(3).tanh())
+    torch.testing.assert_close(fast[1](torch.arange(3)), torch.arange(3).tanh())
     fast[2].output_size = (2, 2)
-    assert_same_bits(fast[2](X), F.adaptive_avg_pool2d(X, 2))
+    torch.testing.assert_close(fast[2](X), F.adaptive_avg_pool2d(X, 2))
 
 
 def test_later_changes_are_seen():

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import shutil
 
 import torch
@@ -21,7 +22,7 @@ def signature(function):
 
 def test_operator_schemas():
     schemas = sorted(
-        str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("fakelowp::")
+        str(s) for s in torch._C._jit_get_all_schemas() if re.match("fakelowp::(?!_exact_)", s.name)
     )
     assert_expected_inline(
         "\n".join(schemas).replace("fakelowp::", ""),
@@ -41,14 +42,17 @@ attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool cau
 attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, float scale=1.) -> Tensor
 average_pixels(Tensor x) -> Tensor
+average_pool(Tensor x, int dim, SymInt size, int kernel=0, int stride=1, int padding=0, bool count_padding=True) -> Tensor
 batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
 cached_attention_block(Tensor x, Tensor(a!) keys, Tensor(b!) values, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, str? function=None, Tensor? addend=None, bool channels_last=True) -> Tensor
+elementary(Tensor x, str function, Tensor? other=None) -> Tensor
 embedding(Tensor indices, Tensor packed, int features) -> Tensor
 embedding_bag(Tensor indices, Tensor packed, int features, Tensor? offsets=None, str mode="sum", Tensor? per_sample_weights=None, bool include_last_offset=False, int? padding_idx=None) -> Tensor
 experts_linear(Tensor x, Tensor packed, Tensor? bias, Tensor experts, int count, Tensor? shares=None, str? gate=None, *, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 feed_forward_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, str function) -> Tensor
+float_conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, int groups=1) -> Tensor
 float_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int in_num_col_dims=1, bool padding_weights=False, bool relu=False) -> Tensor
 float_linear(Tensor x, Tensor packed, Tensor? bias=None, *, float alpha=1., float beta=1., bool relu=False) -> Tensor
 float_matmul(Tensor a, Tensor b, Tensor? c=None, *, float alpha=1., float beta=1.) -> Tensor
@@ -57,22 +61,27 @@ fp16_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int axis=1, int axis_w=1,
 fp16_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str accumulate="fp16", int chunk=128, bool bias_first=False, bool relu=False) -> Tensor
 fp16_matmul(Tensor a, Tensor b, *, str accumulate="fp16", int chunk=0, bool clamp=True) -> Tensor
 fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor
+grouped_matmul(Tensor x, Tensor weights, Tensor ends) -> Tensor
 int4_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 int4_pack(Tensor weight, Tensor? factors=None, Tensor? moments=None) -> Tensor
 int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations="group", str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, float? y_scale=None, int y_zero_point=0, str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
 int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor
+interpolate(Tensor x, int dim, SymInt size, bool cubic=False, bool align_corners=False, bool antialias=False, float? scale=None) -> Tensor
 max_pool(Tensor x, int[] kernel_size, int[] stride, int[] padding, int[] dilation) -> Tensor
+mean(Tensor x, int dim) -> Tensor
 norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool center=True) -> Tensor
 recurrence(Tensor from_inputs, Tensor packed, Tensor? bias, str cell, Tensor hidden, Tensor? memory=None, Tensor? projection=None, Tensor? batch_sizes=None, bool reverse=False, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> (Tensor y, Tensor hidden, Tensor memory)
 rotary_tables(Tensor positions, Tensor frequencies, float scale=1.) -> (Tensor cos, Tensor sin)
 rotated_int8_factors(Tensor weight) -> Tensor
 rotated_int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 rotated_int8_pack(Tensor weight, Tensor? factors=None, int taps=1, Tensor? previous=None, *, bool center=False) -> Tensor
+softmax(Tensor x, bool log=False) -> Tensor
 sparse_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 sparse_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int[2] block=[1, 4], int? index_bits=None) -> Tensor
+sum(Tensor x, int dim) -> Tensor
 table_pack(Tensor weight, str storage="int8") -> Tensor
 tensor_core_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str gpu="H100", str accumulate="fp32", int promote=0, bool relu=False) -> Tensor
 tensor_core_matmul(Tensor a, Tensor b, Tensor? c=None, *, str gpu="H100", str inputs="fp16", str accumulate="fp32", int promote=0) -> Tensor
@@ -110,6 +119,8 @@ choose_overrides(model, config, batches, *, max_error, kinds=None)
 compare(reference, converted, /, *args, **kwargs)
 convert(model, config=None, *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',), calibration=None, trainable=False)
 describe(packed, *, verify=False)
+exact()
+fuse(model, *, attention='float32', inplace=False)
 isa()
 library_path()
 load(model, path)

@@ -8,7 +8,7 @@ from helpers import ROOT
 
 PACKAGE = ROOT / "torch_fakelowp"
 NATIVE_LAYERS = ["base", "runtime", "quant", "format", "kernels", "drivers", "ops"]
-PYTHON_LAYERS = "version display reference native schemes layers conversion fusion storage analysis training stored hf cli".split()
+PYTHON_LAYERS = "version display reference native exactness schemes layers conversion fusion storage analysis training stored hf cli".split()
 
 
 def test_includes():
@@ -59,4 +59,6 @@ def test_kernels_include_nothing_inside_their_sets_code():
 def test_the_unit_of_operators_includes_every_file():
     folder = ROOT / "csrc" / "ops"
     included = re.findall(r'#include "ops/(.*)"', (folder / "all.cpp").read_text())
-    assert {*included, "all.cpp"} == {path.name for path in folder.glob("*.cpp")}
+    assert {*included, "all.cpp"} == {
+        str(path.relative_to(folder)) for path in folder.rglob("*.cpp")
+    }

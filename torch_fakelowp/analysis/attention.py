@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from ..conversion.finding import Survey, join
-from ..conversion.roles import FINDERS, roles_of
-from ..layers.exact_attention import ATTENTION, AttentionStandIn, implementation_of
+from ..conversion.roles import find_attention, roles_of
+from ..layers.emulated_attention import ATTENTION, AttentionStandIn, implementation_of
 
 
 def emulated_attention(model: nn.Module) -> dict[str, AttentionStandIn]:
@@ -29,7 +29,7 @@ def expose_products(reference: nn.Module, converted: nn.Module) -> None:
     for name, emulated in emulated_attention(converted).items():
         module = modules.get(name)
         if not isinstance(module, AttentionStandIn):
-            stand_in = None if module is None else FINDERS[ATTENTION](module)
+            stand_in = None if module is None else find_attention(module)
             if stand_in is None or isinstance(stand_in, str):
                 raise ValueError(f"reference has no attention {name!r}, but converted has")
             stand_in._take_over(module)
@@ -48,7 +48,7 @@ def unemulated_note(converted: nn.Module) -> str:
     )
     if reason := next(filter(None, reasons), None):
         why = f"The reason is: {reason}"
-    elif emulated_attention(converted) or not any(map(FINDERS[ATTENTION], converted.modules())):
+    elif emulated_attention(converted) or not any(map(find_attention, converted.modules())):
         why = "The model computes it with code of its own, which convert cannot reach"
     else:
         why = 'Convert the float model with kinds="all" to emulate it'

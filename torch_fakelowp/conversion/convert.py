@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..layers.attention_products import emulates_attention
-from ..layers.exact_attention import ATTENTION
+from ..layers.emulated_attention import ATTENTION
 from ..layers.linear import layer_type_for
 from ..schemes import Config, Int8Config
 from .calibration.batches import read_batches

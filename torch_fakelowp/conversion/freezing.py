@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..exactness.forward import is_fused, prepare_script, runner_of
+from ..exactness.graphs import SCRIPT_HOOK
 from ..layers.trainable.layer import CANNOT_SCRIPT, Trainable
 from ..layers.trainable.loans import end_loans
 from .copying import copy_model
 from .finding import FoundLayer, Survey
 from .planning import Plan, Swap, weights_to_drop
 from .swapping import carry_out, finish_hosts, marked_until_done
-
-# torch.jit.script compiles what this returns, in the place of the module that has it.
-SCRIPT_HOOK = "__prepare_scriptable__"
 
 
 def trains(model: nn.Module) -> bool:
@@ -52,6 +51,8 @@ def freeze(survey: Survey, layers: Collection[FoundLayer], inplace: bool) -> nn.
     for module in model.modules():
         if SCRIPT_HOOK in vars(module) and not trains(module):
             del vars(module)[SCRIPT_HOOK]
+            if runner := runner_of(module):
+                vars(module)[SCRIPT_HOOK] = runner.prepare_script
     return model
 
 
@@ -70,7 +71,8 @@ def _frozen_for_script(model: nn.Module) -> nn.Module:
     is_part = sys._getframe(1).f_code is sys._getframe(2).f_code
     if is_part and trains(model):
         raise RuntimeError(CANNOT_SCRIPT)
-    return frozen(model)
+    model = frozen(model)
+    return prepare_script(model) if is_fused(model) else model
 
 
 def script_as_frozen(model: nn.Module) -> None:

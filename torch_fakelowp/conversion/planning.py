@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..layers.emulated_attention import ATTENTION
 from ..layers.epilogue import Epilogue
-from ..layers.exact_attention import ATTENTION
 from ..layers.float_layers import layout_of
 from ..layers.trainable.layer import TRAINABLE
 from ..schemes import Config

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
+from ..exactness.forward import attributes_without_mode
+
 # A module's own bookkeeping: its parameters, buffers, children and hooks.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -23,7 +25,7 @@ _OPAQUE = (str, bytes, int, float, type, ModuleType, Tensor, type(None))
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """Those that a copy would get, which leaves out what the module's class says not to keep."""
     is_own = type(module).__getstate__ is not nn.Module.__getstate__
-    state = vars(module)
+    state = attributes_without_mode(module)
     if is_own and not isinstance(module, ScriptModule):
         with suppress(RuntimeError):  # a parametrized module refuses
             kept = module.__getstate__()

@@ -1,7 +1,8 @@
 """Decides which modules get a stand-in, lists those that have one, and puts them in place.
 
-A role is what a stand-in does: "attention", "exact" (a norm or a function on our operators),
-"fused" or "trainable". A module that was considered for a role and left has the reason instead.
+A role is what a stand-in does: "attention", "fused" or "trainable", and in stored models "exact". A
+module that was considered for a role and left has the reason instead. The role "mode" needs no
+stand-in.
 """
 
 import copy
@@ -12,10 +13,12 @@ from typing import Any
 
 from torch import nn
 
+from ..exactness.forward import is_fused, leave_mode_in, own_forward
+from ..exactness.graphs import SCRIPT_HOOK
 from ..layers.attention import MultiheadAttention
-from ..layers.exact_attention import (
+from ..layers.emulated_attention import (
     ATTENTION,
-    ExactAttention,
+    EmulatedAttention,
     ExactMultiheadAttention,
     looks_up_its_attention,
     why_unemulated,
@@ -26,7 +29,7 @@ from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import LENDS, end_loans
 from ..schemes import config_from_dict
 from .finding import Survey
-from .freezing import SCRIPT_HOOK
+from .fusing import MODE, enter_mode, outermost_in_mode
 from .kinds.attention import AttentionKind
 from .planning import Roles
 from .swapping import put
@@ -38,16 +41,17 @@ Finder = Callable[[nn.Module], type[StandIn] | str | None]
 _LEFT = "_fakelowp_left"
 
 
-def _find_attention(module: nn.Module) -> type[StandIn] | str | None:
+def find_attention(module: nn.Module) -> type[StandIn] | str | None:
     if not isinstance(module, nn.MultiheadAttention):
-        return ExactAttention if looks_up_its_attention(module) else None
+        return EmulatedAttention if looks_up_its_attention(module) else None
     obstacle = None if type(module) is MultiheadAttention else AttentionKind().obstacle(module)
     return obstacle.replace("its attention module", "it") if obstacle else ExactMultiheadAttention
 
 
-# In the order in which they are given. fusion/finders.py adds "exact" and "fused". Trainable
-# layers need no finder, since they are chosen as packed ones are.
-FINDERS: dict[str, Finder] = {ATTENTION: _find_attention}
+# In the order in which they are given: blocks need the stand-ins inside them. fusion/finders.py and
+# stored/roles.py fill it in. Trainable layers need no finder, since they are chosen as packed ones
+# are.
+FINDERS: dict[str, Finder] = dict.fromkeys([ATTENTION, "exact", "fused"], find_attention)
 
 
 def _can_emulate(module: nn.Module) -> bool:
@@ -67,8 +71,8 @@ def _emulation_entry(
     """``entry``, or the reason why this attention cannot be emulated."""
     if reason := why_unemulated(module):
         raise ValueError(f"cannot emulate the attention {name!r}: {reason}")
-    found = type(module) if _can_emulate(module) else _find_attention(module)
-    if "forward" in vars(module):
+    found = type(module) if _can_emulate(module) else find_attention(module)
+    if own_forward(module) is not None:
         found = "it has a forward of its own"
     if isinstance(found, type):
         return entry
@@ -115,6 +119,8 @@ def roles_of(survey: Survey) -> Roles:
             roles.setdefault(role, {})[names[0]] = entry
         if LENDS in vars(module):
             roles.setdefault(TRAINABLE, {})[names[0]] = None
+    if in_mode := list(outermost_in_mode(survey)):
+        roles[MODE] = dict.fromkeys(in_mode)
     return roles
 
 
@@ -122,7 +128,7 @@ def checked_roles(stored: Mapping[str, object]) -> Roles:
     """For those that come from a file."""
     roles: Roles = {}
     for role, modules in stored.items():
-        if role not in (*FINDERS, TRAINABLE):
+        if role not in (*FINDERS, TRAINABLE, MODE):
             raise ValueError(f"the role {role!r} is unknown; it may be from a newer torch_fakelowp")
         if not isinstance(modules, dict) or {*map(type, modules.values())} - {
             str,
@@ -141,15 +147,32 @@ def _is_stateless(module: nn.Module) -> bool:
     return next(chain(module.parameters(), module.buffers()), None) is None
 
 
+def _places_in(model: nn.Module) -> dict[nn.Module, list[str]]:
+    places: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        places.setdefault(module, []).append(name)
+    return places
+
+
+def _unshare_activations(model: nn.Module) -> None:
+    """transformers gives one GELU object to many models, which must not change."""
+    for module, names in _places_in(model).items():
+        is_activation = type(module).__module__ in ("transformers.activations", nn.GELU.__module__)
+        if is_activation and module is not model and not is_fused(module) and _is_stateless(module):
+            put(model, names, copy.copy(module))
+
+
 def give_roles(model: nn.Module, roles: Roles) -> None:
     """Once the model has its layers and their weights, since a stand-in may try itself out."""
     if TRAINABLE in roles:
         make_trainable(model, roles[TRAINABLE])
     modules = dict(model.named_modules(remove_duplicate=False))
-    places: dict[nn.Module, list[str]] = {}
-    for name, module in modules.items():
-        places.setdefault(module, []).append(name)
-    unfit = []
+    unfit = [name for name in roles.get(MODE, ()) if name not in modules]
+    for name in roles.get(MODE, {}).keys() & modules.keys():
+        _unshare_activations(modules[name])
+        enter_mode(modules[name])
+    modules = dict(model.named_modules(remove_duplicate=False))
+    places = _places_in(model)
     for role, find in FINDERS.items():
         for name, entry in roles.get(role, {}).items():
             reason = entry if isinstance(entry, str) else None
@@ -160,9 +183,8 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
                 if isinstance(entry, dict) and _can_emulate(module):
                     module._configure(config_from_dict(entry))
                 continue
-            found = reason or find(module)
+            found = reason or (find_attention if isinstance(entry, dict) else find)(module)
             if name and _is_stateless(module):
-                # transformers gives one GELU object to many models, which must not change.
                 put(model, places[module], module := copy.copy(module))
             if isinstance(found, type):
                 vars(module).pop(_LEFT, None)
@@ -184,6 +206,7 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
 def take_back_roles(model: nn.Module) -> None:
     for module in list(model.modules()):
         vars(module).pop(_LEFT, None)
+        leave_mode_in(module)
         vars(module).pop(SCRIPT_HOOK, None)
         end_loans(module)
         if isinstance(module, StandIn):

@@ -4,7 +4,7 @@ Where the schemes were our choice, another release may have chosen others. And l
 here may have been stored apart.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,10 @@ class Stored(NamedTuple):
     config: Config
     epilogue: Epilogue
     packed: Tensor
+
+
+# Each gets the model after a state has been loaded. stored/states.py adds to it.
+AFTER_LOADING: list[Callable[[nn.Module], None]] = []
 
 
 def _stored_form(found: FoundLayer, state: Mapping[str, Any], prefix: str) -> Stored | None:
@@ -97,14 +101,23 @@ def take_stored_forms(
         finish_hosts(plan, carry_out(plan, model, packed))
 
 
+def _after_loading(model: nn.Module, _keys: object) -> None:
+    for finish in AFTER_LOADING:
+        finish(model)
+
+
 def follow_states(model: nn.Module, any_scheme: bool) -> None:
     if not isinstance(model, PackedModule):  # which sees to its own state
         any_scheme |= stop_following_states(model)
         model.register_load_state_dict_pre_hook(partial(take_stored_forms, any_scheme))
+        model.register_load_state_dict_post_hook(_after_loading)
 
 
 def stop_following_states(model: nn.Module) -> bool:
     """Returns whether the model took any scheme."""
+    after = model._load_state_dict_post_hooks
+    for key in [key for key, hook in after.items() if hook is _after_loading]:
+        del after[key]
     hooks: Any = model._load_state_dict_pre_hooks
     for key, wrapped in hooks.items():
         if getattr(wrapped.hook, "func", None) is take_stored_forms:

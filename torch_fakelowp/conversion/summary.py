@@ -1,7 +1,7 @@
 """Lists what became of each of a model's weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
+from ..exactness.forward import is_fused, runner_of
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import loans_of
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey, join
+from .fusing import MODE
 from .kinds.embedding import is_quantized_table
 from .kinds.recurrent import is_quantized_recurrent
 from .roles import roles_of
@@ -49,7 +51,8 @@ class WeightSummary:
 class ModuleSummary:
     """A module that our operators can run. ``reason`` says why they do not.
 
-    ``role`` is ``"attention"``, ``"exact"`` (a norm or a function) or ``"fused"`` (a block).
+    ``role`` is ``"fused"`` (a block) or ``"attention"``. A model that release 0.2 optimized has
+    ``"exact"`` too, for a norm or a function.
     """
 
     name: str
@@ -74,7 +77,9 @@ class Summary:
         nbytes: the size of the layers' weights, with a shared one counted once.
         other_weights: all the rest that have two or more dimensions.
         converted_share: how much of all these weights is converted, by their size in float.
-        modules: the blocks, attention modules, norms and functions that were considered.
+        modules: the blocks and attention modules that were considered.
+        inexact: the operators without an exact form that the model's calls have run so far.
+        exactness: a line on that.
     """
 
     layers: list[LayerSummary]
@@ -82,6 +87,8 @@ class Summary:
     other_weights: tuple[WeightSummary, ...] = ()
     converted_share: float | None = None  # None in a summary that the first release pickled
     modules: tuple[ModuleSummary, ...] = ()
+    inexact: list[str] = field(default_factory=list, hash=False)
+    exactness: str = ""
 
     def __repr__(self) -> str:
         rows = [["layer", "in", "out", "weight", "runs as"]]
@@ -108,7 +115,7 @@ class Summary:
         for role, (*_, words) in _ROLE_WORDS.items():
             if reasons := [module.reason for module in self.modules if module.role == role]:
                 total += f"\n{reasons.count(None)} of {len(reasons)} {words}"
-        return f"{format_table(rows, '<>>><')}\n{total}"
+        return f"{format_table(rows, '<>>><')}\n{total}\n{self.exactness}".rstrip()
 
 
 def format_share(share: float) -> str:
@@ -182,12 +189,24 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
 
 def _summarize_modules(survey: Survey) -> Iterator[ModuleSummary]:
     for role, entries in roles_of(survey).items():
-        for name, entry in entries.items() if role != TRAINABLE else ():
+        for name, entry in entries.items() if role not in (TRAINABLE, MODE) else ():
             module = survey.model.get_submodule(name)
             if isinstance(module, StandIn):
                 yield ModuleSummary(name, role, module._why_idle(), module._config())
             else:
                 yield ModuleSummary(name, role, str(entry))
+
+
+def _exactness(survey: Survey) -> tuple[list[str], str]:
+    runners = list(filter(None, map(runner_of, survey.modules)))
+    inexact = sorted({name for runner in runners for name in runner.inexact})
+    if inexact:
+        return inexact, f"not exact: it has run {', '.join(inexact)} as torch has them"
+    if not is_fused(survey.model):
+        return [], "exact only in its converted parts; fuse makes the rest exact too"
+    if not any(runner.has_run for runner in runners):
+        return [], "not called yet; a call will show whether all its operators are exact"
+    return [], "exact: the same bits on every CPU, thread count and batch"
 
 
 def summary(model: nn.Module) -> Summary:
@@ -212,4 +231,5 @@ def summary(model: nn.Module) -> Summary:
         ),
         sum(converted.values()) / max(sum(in_float.values()), 1),
         tuple(_summarize_modules(survey)),
+        *_exactness(survey),
     )

@@ -7,9 +7,11 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from ..display.progress import progress
+from ..exactness.forward import attributes_without_mode, is_fused, leave_mode_in
 from ..layers.packed import PackedModule
 from ..schemes.rotation import pack_together
 from .finding import REASON, UNFINISHED
+from .fusing import enter_mode
 from .kinds import HostKind
 from .planning import Plan, Swap
 
@@ -32,7 +34,7 @@ def carry_over(old: nn.Module, new: nn.Module) -> None:
     # The same dictionaries, so that the user's hook handles still work.
     vars(new).update({name: vars(old)[name] for name in _CALL_HOOKS})
     ours = old.own_attributes() if isinstance(old, PackedModule) else set()
-    for name, value in vars(old).items():
+    for name, value in attributes_without_mode(old).items():
         if name not in (REASON, UNFINISHED) and name not in ours and not hasattr(new, name):
             vars(new)[name] = value
     new.training = old.training
@@ -85,11 +87,16 @@ def replace_module(root: nn.Module, names: list[str], new: nn.Module, is_held: b
     old = root.get_submodule(names[0])
     if new is old:
         return root
+    leave_mode_in(new)  # which it has if it was made as a copy of the old one
     carry_over(old, new)
+    was_fused = is_fused(old)
     if not is_held:
-        return put(root, names, new)
-    object.__setattr__(old, "__class__", type(new))
-    object.__setattr__(old, "__dict__", vars(new))
+        root = put(root, names, new)
+    else:
+        object.__setattr__(old, "__class__", type(new))
+        object.__setattr__(old, "__dict__", vars(new))
+    if was_fused:
+        enter_mode(root.get_submodule(names[0]))
     return root
 
 

@@ -5,6 +5,7 @@ unfused. The verdict stands until something in the block changes. For any call t
 serve, the block runs its original code, on the same layers.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,10 +15,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ..conversion.families import Family
+from ..exactness.compiling import constant_result
+from ..exactness.forward import is_fused
+from ..exactness.mode import exact
 from ..layers.stand_ins import StandIn
 from ..layers.weight.functions import is_tracing
 from .inspection import skipped_by_fusing
 from .operands import Operands, part_of, unfit_part
+from .parts import why_not_our_attention
 from .snapshot import Snapshot
 
 FUSED = "fused"
@@ -31,13 +36,10 @@ class _Verdict:
     reason: str | None  # why it has no operands
 
 
+@constant_result
 def _is_traceable(block: "FusedBlock", _guarded: tuple[int, ...]) -> bool:
     """A tracer's tensors may hold no values, so the last trial has to do."""
     return block._has_passed and block._obstacle() is None
-
-
-# This is `torch.compiler.assume_constant_result`, without the seconds that importing it takes.
-_is_traceable._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def can_fuse_call(block: nn.Module, x: Any, others: Any = ()) -> bool:
@@ -77,7 +79,7 @@ class FusedBlock(StandIn):
 
     def _obstacle(self) -> str | None:
         reason = skipped_by_fusing(self) or unfit_part(self, self._family)
-        return reason or part_of(self, self._family.attention)._why_idle()
+        return reason or why_not_our_attention(part_of(self, self._family.attention))
 
     def _try_both_ways(self, operands: Operands, x: Tensor, hidden: Tensor) -> tuple[Any, Any]:
         """The fused and the unfused result. ``hidden`` marks the keys that are padding."""
@@ -85,7 +87,8 @@ class FusedBlock(StandIn):
 
     def _failure_on_trial(self, operands: Operands) -> str | None:
         width = part_of(self, self._family.attention_layers[0]).in_features
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes():
+        mode = exact() if is_fused(self) else nullcontext()
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes(), mode:
             x = probe_values(*PROBE_SHAPE, width)
             hidden = torch.tensor([[False, False, False], [False, True, False]], device="cpu")
             try:
@@ -111,6 +114,12 @@ class FusedBlock(StandIn):
         """``None`` if this call has to run unfused. ``others`` holds its further arguments."""
         if not can_fuse_call(self, x, others):
             return None
+        # In half precision the operators round less often than the block's own code. Only a stored
+        # model, whose norms are stand-ins, has their bits.
+        if x.dtype != torch.float32 and not isinstance(
+            part_of(self, self._family.norms[0]), StandIn
+        ):
+            return None
         if is_tracing():
             # Reading these here has torch.compile trace again when they change.
             counts = (
@@ -123,4 +132,5 @@ class FusedBlock(StandIn):
 
 def probe_values(*shape: int) -> Tensor:
     generator = torch.Generator("cpu").manual_seed(shape[-1])
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    draws = torch.randint(-(2**20), 2**20, shape, generator=generator, device="cpu")
+    return draws.float() / 2**19

@@ -8,13 +8,15 @@ from ..conversion.choices import Chooser
 from ..conversion.decision import Decision
 from ..conversion.families import inherited_family
 from ..conversion.finding import Survey
+from ..conversion.fusing import MODE
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.kinds.conv import CONV
 from ..conversion.planning import Roles, Swap
-from ..conversion.roles import FINDERS, choose_roles
+from ..conversion.roles import choose_roles
 from ..conversion.selection import Patterns, Selection
+from ..exactness.forward import is_fused
 from ..schemes import Int4Config, Int8Config
-from . import finders  # noqa: F401  (it adds two roles)
+from . import finders  # noqa: F401  (it adds a role)
 from .block import FUSED
 from .dataflow import is_leaf
 from .sensitive import sensitive_layers
@@ -69,13 +71,18 @@ def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decisio
             "to_float(model)"
         )
     selection = Selection(survey, Int8Config(), exclude=exclude, kinds=EVERY_KIND)
-    roles = choose_roles(survey, FINDERS, lambda *module: selection.choose_for(*module).reason)
+    roles = choose_roles(survey, [FUSED], lambda *module: selection.choose_for(*module).reason)
+    layers = {found.layer for found in survey.layers if not found.config}
+    has_more = any(m._parameters and m not in layers for m in survey.modules)
     _keep_excluded_code_running(survey, selection, roles)
     decision, chooser = (
         Decision(survey, selection, roles=roles, is_chosen=True),
         Chooser(survey, selection, fuses=True),
     )
     decision.settle_layers(chooser.choose)
+    # Otherwise there is nothing to do, which is an error.
+    if decision.swaps or (has_more and not is_fused(model)):
+        roles[MODE] = {"": None}
     if bits == 4:
         _narrow_to_four_bits(decision)
     swaps = {found.name: swap for found, swap in decision.swaps.items()}

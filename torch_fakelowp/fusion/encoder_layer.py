@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..conversion.families import TORCH_ENCODER
+from ..exactness.forward import is_fused
 from ..layers.attention_core import merged_mask
 from .block import FusedBlock
 from .operands import Operands, exact_gelu
@@ -20,7 +21,7 @@ class FusedEncoderLayer(FusedBlock, nn.TransformerEncoderLayer):
 
     @classmethod
     def _take_over(cls, module: Any) -> None:
-        if module.activation is F.gelu:
+        if module.activation is F.gelu and not is_fused(module):
             module.activation = exact_gelu
         super()._take_over(module)
 

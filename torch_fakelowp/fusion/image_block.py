@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..conversion.kinds.conv import CONVOLUTIONS
+from ..exactness.compiling import constant_result
+from ..exactness.forward import runner_of
 from ..layers.stand_ins import StandIn
 from ..layers.watching import GLOBAL_HOOKS, runs_only_its_forward
 from .block import FUSED, can_fuse_call
@@ -28,11 +30,9 @@ class _Verdict:
     reason: str | None  # why it has no plan
 
 
+@constant_result
 def _has_plan(block: "FusedImageBlock", _guarded: tuple[Any, ...]) -> bool:
     return block._current_verdict().plan is not None
-
-
-_has_plan._dynamo_marked_constant = True  # type: ignore[attr-defined]  # see block.py
 
 
 def _guarded_state(value: Any) -> Any:
@@ -102,7 +102,10 @@ class FusedImageBlock(StandIn):
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._plan_for(args[0]) if len(args) == 1 and not kwargs else None
-        return super()._call_impl(*args, **kwargs) if plan is None else plan(args[0])
+        if plan is None:
+            return super()._call_impl(*args, **kwargs)
+        runner = runner_of(self)
+        return plan(*args) if runner is None else runner.run(plan, args, {})
 
 
 def find_image_block(module: nn.Module) -> type[StandIn] | str | None:

@@ -14,11 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..conversion.kinds.conv import CONVOLUTIONS
+from ..exactness.forward import is_fused
+from ..layers.activations import function_of
+from ..layers.stand_ins import StandIn, original_type
 from ..native.library import ops
 from .dataflow import Slot, Step
-from .exact import ExactBatchNorm, ExactFunction
 from .image_steps import NO_NORM, Chain, MaxPool, has_channels_last
 
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _RELUS = (F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 _SUMS = (torch.add, Tensor.add, Tensor.add_)
 _PERMUTING = ("permute", "transpose")
@@ -41,7 +44,8 @@ def _reads(step: Step) -> list[int]:
 def _with_exact_norm(step: Step) -> Step:
     """Turns a batch norm with stored statistics into a call of our operator."""
     call: Any = step.call
-    if isinstance(call, ExactBatchNorm) and len(step.args) == 1:
+    is_norm = isinstance(call, nn.Module) and original_type(call) in _NORMS
+    if is_norm and (is_fused(call) or isinstance(call, StandIn)) and len(step.args) == 1:
         operands = call.running_mean, call.running_var, call.weight, call.bias, call.eps
     elif call is F.batch_norm and not step.kwargs["training"]:
         operands = *step.args[1:], *(step.kwargs[name] for name in ("weight", "bias", "eps"))
@@ -53,9 +57,7 @@ def _with_exact_norm(step: Step) -> Step:
 
 
 def _function_of(step: Step) -> str | None:
-    if isinstance(step.call, ExactFunction):
-        return step.call._function()
-    return "relu" if step.call in _RELUS or type(step.call) is nn.ReLU else None
+    return "relu" if step.call in _RELUS else function_of(step.call)
 
 
 class _Fuser:

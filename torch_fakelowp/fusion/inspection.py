@@ -8,7 +8,8 @@ from torch import nn
 
 from ..conversion.kinds.adapters import adapters_in
 from ..conversion.references import is_own_forward
-from ..layers.exact_attention import ATTENTION
+from ..exactness.forward import attributes_without_mode
+from ..layers.emulated_attention import looks_up_its_attention
 from ..layers.watching import GLOBAL_HOOKS
 
 # transformers wraps some methods with the help of `kernels`.
@@ -28,11 +29,12 @@ def _homes_of(function: Any) -> Iterator[str]:
 
 def foreign_code(module: nn.Module) -> str | None:
     """As words that can follow "it"."""
+    state = attributes_without_mode(module)
     for cls in type(module).__mro__[: type(module).__mro__.index(nn.Module)]:
         if not _is_the_makers(cls.__module__):
             return f"is a {cls.__name__}, whose code is unknown"
         for name, member in vars(cls).items():
-            is_shadowed = name in vars(module) and not is_own_forward(module, vars(module)[name])
+            is_shadowed = name in state and not is_own_forward(module, state[name])
             if isinstance(member, FunctionType) and not name.startswith("__"):  # noqa: SIM102
                 if is_shadowed or not all(map(_is_the_makers, _homes_of(member))):
                     return f"has had its {name} replaced"
@@ -47,7 +49,7 @@ def _has_hooks(module: nn.Module) -> bool:
 
 def drops_out(module: nn.Module) -> bool:
     """Whether it does so in training mode."""
-    return isinstance(module, nn.Dropout) or getattr(module, "_role", None) == ATTENTION
+    return isinstance(module, (nn.Dropout, nn.MultiheadAttention)) or looks_up_its_attention(module)
 
 
 def skipped_by_fusing(block: nn.Module) -> str | None:

@@ -8,17 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..conversion.families import Family
+from ..exactness.forward import is_fused
+from ..layers.activations import function_of
 from ..layers.product import PackedProduct
-from ..layers.stand_ins import StandIn
 from ..native.library import ops
-from .exact import ExactFunction, ExactNorm
+from .parts import norm_operands
 
 _attention_block, _feed_forward_block = ops.attention_block.default, ops.feed_forward_block.default
 _cached_attention_block = ops.cached_attention_block.default
 
 
 def exact_gelu(x: Tensor) -> Tensor:
-    """In place of ``F.gelu``, where a block holds that function and no module."""
+    """In place of ``F.gelu``, in a block that release 0.2 optimized."""
     return torch.ops.fakelowp.apply_function(x, "gelu")
 
 
@@ -29,12 +30,11 @@ def part_of(block: nn.Module, name: str) -> Any:
     return part
 
 
-def _function_name(function: Any) -> str | None:
-    if isinstance(function, ExactFunction):
-        return function._function()
-    if function is F.relu or type(function) is nn.ReLU:
-        return "relu"
-    return "gelu" if function is exact_gelu else None
+def _function_name(block: nn.Module, family: Family) -> str | None:
+    function = part_of(block, family.function)
+    if function is exact_gelu or (function is F.gelu and is_fused(block)):
+        return "gelu"
+    return "relu" if function is F.relu else function_of(function)
 
 
 def unfit_part(block: nn.Module, family: Family) -> str | None:
@@ -47,15 +47,13 @@ def unfit_part(block: nn.Module, family: Family) -> str | None:
         if layer.packed.is_meta:
             return "its weights are on the meta device"
     for name in (*family.norms, *family.head_norms):
-        if not isinstance(part_of(block, name), ExactNorm):
-            return f"{name} is not one of our norms"
-    norms = [part_of(block, name)._operands() for name in (family.norms[0], *family.head_norms)]
+        if norm_operands(part_of(block, name)) is None:
+            return f"{name} is not a norm that fusing knows"
+    norms: Any = [norm_operands(part_of(block, n)) for n in (family.norms[0], *family.head_norms)]
     if any((n.bias, n.eps, n.center) != (None, norms[0].eps, False) for n in norms[1:]):
         return "the norms of its heads differ from its own"
-    if _function_name(part_of(block, family.function)) is None:
-        return f"{family.function} is not ReLU or one of our functions"
-    if not isinstance(part_of(block, family.attention), StandIn):
-        return f"{family.attention} does not use our attention"
+    if _function_name(block, family) is None:
+        return f"{family.function} is not a function that fusing knows"
     for name, module in block.named_modules():
         is_used = not name or any(f"{part}.".startswith(f"{name}.") for part in family.parts())
         if not is_used and type(module) not in (nn.Dropout, nn.Identity):
@@ -68,7 +66,8 @@ def _half(block: nn.Module, names: tuple[str, ...], norm: str, is_first: bool) -
     biases = [layer.bias for layer in layers]
     given = [bias for bias in biases if bias is not None]
     biases = [given[0].new_empty(0) if bias is None else bias for bias in biases] if given else []
-    return [layer.packed for layer in layers], biases, *part_of(block, norm)._operands(), is_first
+    operands: Any = norm_operands(part_of(block, norm))
+    return [layer.packed for layer in layers], biases, *operands, is_first
 
 
 @dataclass
@@ -95,7 +94,7 @@ class Operands:
             attention,
             (*first, size, getattr(attention, "scaling", size**-0.5)),
             tuple(part_of(block, name).weight for name in family.head_norms) or (None, None),
-            (*second, _function_name(part_of(block, family.function))),
+            (*second, _function_name(block, family)),
             size,
             (output.in_features if keys is output else keys.out_features) // size,
         )

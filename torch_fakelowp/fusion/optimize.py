@@ -1,10 +1,11 @@
-"""Turns a model into the fastest form that stays accurate."""
+"""Turns a model into an exact form, or into the fastest one that stays accurate."""
 
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from ..conversion.calibration.batches import Batch, read_batches
 from ..conversion.calibration.rounding import (
@@ -12,7 +13,11 @@ from ..conversion.calibration.rounding import (
     layers_to_calibrate,
     round_with_calibration,
 )
+from ..conversion.copying import copy_model
 from ..conversion.decision import Decision, act_on
+from ..conversion.finding import Survey
+from ..conversion.fusing import MODE
+from ..conversion.roles import give_roles
 from ..conversion.selection import Patterns
 from .choices import decide
 from .sampling import sample_text, why_no_text
@@ -43,6 +48,25 @@ def _decide_on_four_bits(model: nn.Module, exclude: Patterns, batches: list[Batc
     return decision
 
 
+def fuse(model: nn.Module, *, attention: str = "float32", inplace: bool = False) -> nn.Module:
+    """Returns ``model`` with the same weights, in a form that runs under `exact` by itself.
+
+    So does any of its modules that is called directly, and so do its scripts and traces.
+
+    Args:
+        attention: the arithmetic of ``scaled_dot_product_attention``.
+        inplace: change ``model`` itself. Otherwise the result shares no tensor with it.
+    """
+    if attention != "float32":
+        raise ValueError(f"attention is {attention!r}, expected 'float32'")
+    survey = Survey(model)
+    if isinstance(model, ScriptModule):
+        raise ValueError("a script cannot be fused; fuse the model first, and then script it")
+    model = model if inplace else copy_model(survey, {})
+    give_roles(model, {MODE: {"": None}})
+    return model
+
+
 def optimize(
     model: nn.Module,
     *,
@@ -51,7 +75,7 @@ def optimize(
     exclude: Patterns = None,
     inplace: bool = False,
 ) -> nn.Module:
-    """Returns ``model`` with rotated integer layers and tables, our attention, and fused blocks.
+    """Returns ``model`` with rotated integer layers and tables, and fused as by `fuse`.
 
     The choices follow from the architecture, never from the CPU. `summary` shows each of them.
 

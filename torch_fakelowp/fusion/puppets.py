@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..conversion.references import BOOKKEEPING
+from ..exactness.forward import attributes_without_mode
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -20,7 +21,7 @@ def attributes_of(module: nn.Module) -> list[str]:
     """The names of those that a proof may rest on."""
     return [
         "training",
-        *(name for name in vars(module) if name not in BOOKKEEPING and name != "_verdict"),
+        *(n for n in attributes_without_mode(module) if n not in BOOKKEEPING and n != "_verdict"),
     ]
 
 
@@ -68,7 +69,7 @@ class Puppets:
         return twin
 
     def _of_module(self, module: nn.Module) -> Any:
-        own = vars(module)
+        own = attributes_without_mode(module)
         puppet = self._copies[id(module)] = object.__new__(type(module))
         vars(puppet).update(own, _compiled_call_impl=None, _call_impl=partial(self._call, module))
         names = chain(attributes_of(module), _REGISTRIES)

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
-from ..layers.exact_attention import ExactAttention
 from ..layers.stand_ins import original_type
 from ..layers.watching import GLOBAL_HOOKS
 from .inspection import drops_out
+from .parts import attention_switches
 from .puppets import live_views
 
 # The plain attributes that fusing reads. A packed layer's options show as a new buffer.
@@ -32,8 +32,7 @@ def _transformer_settings(module: nn.Module) -> Iterable[str]:
 
 
 def _entries_of(module: nn.Module, names: Iterable[str]) -> list[tuple[dict[str, Any], str]]:
-    switches = module._switches() if isinstance(module, ExactAttention) else []
-    return [(vars(module), name) for name in names] + switches
+    return [(vars(module), name) for name in (*names, "forward")] + attention_switches(module)
 
 
 class Snapshot:

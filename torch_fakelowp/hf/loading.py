@@ -16,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ..conversion.finding import FoundLayer, Survey, join
+from ..conversion.fusing import MODE
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.planning import Plan
 from ..conversion.roles import Roles, give_roles
@@ -51,13 +52,14 @@ def _in_this_model(
 
 def _roles_in_this_model(saved: Roles, survey: Survey) -> Roles:
     first_names = {name: names[0] for names in survey.modules.values() for name in names}
-    return {
+    roles: Roles = {
         role: {
             ours: reasons[name]
             for name, ours in _in_this_model(reasons, survey.model, first_names).items()
         }
         for role, reasons in saved.items()
     }
+    return roles | {MODE: {"": None}} if "" in saved.get(MODE, ()) else roles
 
 
 def _dtype_for(name: str, model: Any, asked: torch.dtype) -> torch.dtype:

@@ -13,17 +13,45 @@ from sentence_transformers.base.modules.module import Module
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
 from ..conversion.finding import Survey
+from ..conversion.fusing import enter_mode
 from ..conversion.restoring import to_float
 from ..conversion.roles import checked_roles, give_roles, roles_of
 from ..conversion.states import take_stored_forms
+from ..exactness.forward import is_fused
 from ..layers.packed import has_packed_layers
 from ..native.library import ops
 from ..stored.sentence_folders import restore_activation
 from .folders import ROLES, check_loads, replacing_model
 
-_save = BaseModel.save
+_init, _save = BaseModel.__init__, BaseModel.save
+_save_static = StaticEmbedding.save
 _save_torch_weights = Module.save_torch_weights
 _load_torch_weights = Module.load_torch_weights.__func__
+
+
+@wraps(_init)
+def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    """Pooling has no file to say that it was fused, so it follows the model's first module."""
+    _init(self, *args, **kwargs)
+    if len(self) > 0 and any(map(is_fused, self[0].modules())):
+        enter_mode(self)
+
+
+def _write_roles(module: Any, folder: str) -> bool:
+    if roles := roles_of(Survey(module)):
+        Path(folder, ROLES).write_text(json.dumps(roles))
+    return bool(roles)
+
+
+def _read_roles(module: Any, place: str, **options: Any) -> None:
+    if roles := type(module).load_file_path(place, ROLES, **options):
+        give_roles(module, checked_roles(json.loads(Path(roles).read_bytes())))
+
+
+@wraps(_save_static)
+def save_static(self: Any, output_path: str, *args: Any, **kwargs: Any) -> None:
+    _save_static(self, output_path, *args, **kwargs)
+    _write_roles(self, output_path)
 
 
 @wraps(_save)
@@ -43,8 +71,7 @@ def save(self: Any, path: str | None, *args: Any, **kwargs: Any) -> None:
 @wraps(_save_torch_weights)
 def save_torch_weights(self: Any, output_path: str, *args: Any, **kwargs: Any) -> None:
     _save_torch_weights(self, output_path, *args, **kwargs)
-    if roles := roles_of(Survey(self)):
-        Path(output_path, ROLES).write_text(json.dumps(roles))
+    if _write_roles(self, output_path):
         to_float(self).save_config(output_path)  # type: ignore[operator]  # it names classes
 
 
@@ -60,8 +87,7 @@ def load_torch_weights(*args: Any, **kwargs: Any) -> Any:
     if packed:
         take_stored_forms(True, model, state, "")
     _load_torch_weights(*args, **kwargs)
-    if roles := cls.load_file_path(place, ROLES, **given):
-        give_roles(model, checked_roles(json.loads(Path(roles).read_bytes())))
+    _read_roles(model, place, **given)
     if hasattr(model, "activation_function"):
         restore_activation(model, cls.load_config(place, **given))
     return model
@@ -75,12 +101,14 @@ def _pack_after(load: Callable[..., Any]) -> Any:
         options = {name: kwargs[name] for name in names if name in kwargs}
         state = _load_torch_weights(cls, model_name_or_path, subfolder, **options)
         take_stored_forms(True, model, state, "")
+        _read_roles(model, model_name_or_path, subfolder=subfolder, **options)
         return model
 
     return load_and_pack
 
 
-BaseModel.save = save
+BaseModel.__init__, BaseModel.save = init, save
+StaticEmbedding.save = save_static
 Module.save_torch_weights = save_torch_weights
 Module.load_torch_weights = classmethod(load_torch_weights)
 StaticEmbedding.load = classmethod(_pack_after(StaticEmbedding.load.__func__))

@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .activations import function_of
 from .experts import PackedExperts, add_shares
+from .stand_ins import StandIn
 from .trainable.loans import LENDS
 from .watching import runs_only_its_forward
 
@@ -74,12 +76,14 @@ class StandardExperts(ExpertsHost):
         layer, function = self.gate_up, self._modules.get("act_fn")
         is_plain = (
             getattr(self._apply_gate, "__name__", "") == "_default_apply_gate"
-            and hasattr(function, "_function")  # one of our exact ones
+            and function is not None
+            # In half precision its code rounds more often, and only a stored stand-in may differ.
+            and (x.dtype == torch.float32 or isinstance(function, StandIn))
             and isinstance(layer, PackedExperts)
             and runs_only_its_forward(function)
             and runs_only_its_forward(layer)
         )
-        return function._function() if is_plain and not layer.needs_gradient(x) else None
+        return function_of(function) if is_plain and not layer.needs_gradient(x) else None
 
     def _hidden(self: Any, x: Tensor, experts: Tensor) -> Tensor:
         if not self.has_gate:

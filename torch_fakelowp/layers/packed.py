@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..exactness.compiling import compiled_only_inline
 from ..schemes import Config, PlainWeight
 from ..schemes.base import OPERATOR_OPTIONS
 from . import loading
 from .epilogue import Epilogue
-from .weight.functions import compiled_only_inline
 from .weight.sources import PackedSource, overwrite
 from .weight.spec import WeightSpec, in_layout, pack_on_device
 from .weight.tensor import FROZEN, PackedWeight
@@ -60,6 +60,7 @@ class PackedModule(nn.Module):
     __jit_unused_properties__ = ["epilogue", "packed", "spec"]  # noqa: RUF012
 
     options: Tensor
+    _version = 2  # in a state dict's metadata; see stored/states.py
     if TYPE_CHECKING:  # TorchScript would take these for the attributes' types
         bias: nn.Parameter
         config: Config

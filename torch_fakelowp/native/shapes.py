@@ -244,6 +244,12 @@ def _conv(x: Tensor, packed: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     )
 
 
+@_register("float_conv")
+def _float_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    shape = _patched(x, weight.shape[0], list(weight.shape[2:]), *rest[:3])
+    return _empty_images(shape, x.dim() > 3 and _has_channels_last(x), x, weight, bias)
+
+
 @_register("conv_block")
 def _conv_block(x: Tensor, packed: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     channels_last = all(rest[12:])  # the last argument, which is left out when it is True
@@ -271,9 +277,35 @@ def _batch_norm(x: Tensor, *rest: Any) -> Tensor:
     return _empty_images(x.shape, _has_channels_last(x), x, *_tensors_in(rest))
 
 
-@_register("apply_function")
-def _apply_function(x: Tensor, function: str) -> Tensor:
+@_register("apply_function", "elementary")
+def _apply_function(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
+
+
+def _resized(x: Tensor, dim: int, size: int) -> list[int]:
+    shape = list(x.shape)
+    shape[dim] = size
+    return shape
+
+
+@_register("sum")
+def _sum(x: Tensor, dim: int) -> Tensor:
+    return _empty(_resized(x, dim, 1), torch.float64, x)
+
+
+@_register("mean")
+def _mean(x: Tensor, dim: int) -> Tensor:
+    return _empty(_resized(x, dim, 1), x.dtype, x)
+
+
+@_register("interpolate", "average_pool")
+def _resampled(x: Tensor, dim: int, size: int, *_: Any) -> Tensor:
+    return _empty(_resized(x.movedim(dim, 0), 0, size), x.dtype, x).movedim(0, dim)
+
+
+@_register("grouped_matmul")
+def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return _empty((x.shape[0], weights.shape[2]), x.dtype, x, weights, ends)
 
 
 def _tensors_in(*arguments: Any) -> list[Tensor]:
@@ -281,7 +313,12 @@ def _tensors_in(*arguments: Any) -> list[Tensor]:
 
 
 @_register(
-    "norm", "feed_forward_block", "attention_block", "cached_attention_block", "attention_weights"
+    "norm",
+    "feed_forward_block",
+    "attention_block",
+    "cached_attention_block",
+    "attention_weights",
+    "softmax",
 )
 def _like_x(x: Tensor, *rest: Any, **_: Any) -> Tensor:
     return _empty(x.shape, x.dtype, x, *_tensors_in(rest))

@@ -7,6 +7,7 @@ exact.
 from .bags import Table, embedding_bag, quantize_table
 from .centered import CenteredWeight, centered_linear, quantize_centered_weight, unpack_centered
 from .common import Floats, Integers
+from .elementary import elementary
 from .experts import experts_linear
 from .floats import float_linear
 from .fp16 import HALF_MAX, fp16_linear, fp16_matmul
@@ -24,6 +25,8 @@ from .int8 import (
     quantize_weight,
 )
 from .recurrence import recurrence
+from .reductions import axis_sum, mean, softmax
+from .resampling import average_pool, interpolate
 from .rotated import (
     RotatedWeight,
     quantize_rotated_rows,
@@ -51,9 +54,12 @@ __all__ = [
     "attention",
     "attention_weights",
     "average_pixels",
+    "average_pool",
+    "axis_sum",
     "batch_norm",
     "centered_linear",
     "conv",
+    "elementary",
     "embedding_bag",
     "emulated_attention",
     "experts_linear",
@@ -64,6 +70,8 @@ __all__ = [
     "int8_linear",
     "int8_linear_quantized",
     "int8_matmul",
+    "interpolate",
+    "mean",
     "norm",
     "quantize_centered_weight",
     "quantize_int4_weight",
@@ -77,6 +85,7 @@ __all__ = [
     "rotated_conv",
     "rotated_int8_linear",
     "rotation_factors",
+    "softmax",
     "tensor_core_linear",
     "tensor_core_matmul",
     "unpack_centered",

@@ -1,5 +1,6 @@
 """What the schemes' references share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,26 @@ def fused_multiply_add(a: Floats, b: Any, c: Any) -> Floats:
     error = (product - (total - part)) + (c - part)
     inexact_and_even = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
     return as_float32(np.where(inexact_and_even, np.nextafter(total, error * np.inf), total))
+
+
+def polynomial(coefficients: Sequence[float], x: Floats) -> Floats:
+    """By Horner's rule with fused multiply-adds. The coefficients start at the constant term."""
+    total = np.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fused_multiply_add(total, x, np.float32(coefficient))
+    return total
+
+
+def running_sums(x: NDArray[Any], axis: int) -> NDArray[Any]:
+    """16 running sums take the values in turn, and are then folded in half four times."""
+    x = np.moveaxis(x, axis, 0)
+    sums = np.zeros((16, *x.shape[1:]), x.dtype)
+    for first in range(0, len(x), 16):
+        values = x[first : first + 16]
+        sums[: len(values)] += values
+    for half in (8, 4, 2, 1):
+        sums = sums[:half] + sums[half:]
+    return np.moveaxis(sums, 0, axis)
 
 
 def relu_if(relu: bool, y: Floats) -> Floats:

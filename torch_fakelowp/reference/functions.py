@@ -1,11 +1,10 @@
 """GELU, SiLU, the sigmoid and tanh from fixed polynomials, and the two norms."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .common import Floats, as_float32, fused_multiply_add, quiet, relu_if
+from .common import Floats, as_float32, polynomial, quiet, relu_if, running_sums
 
 # Coefficients start at the constant term.
 _POWER_OF_FRACTION = (1, 0.693147004, 0.240222424, 0.0555073395, 0.00967151765, 0.00132647355)
@@ -18,19 +17,12 @@ _SIGMOIDS = {
 }
 
 
-def _polynomial(coefficients: Sequence[float], x: Floats) -> Floats:
-    total = np.full_like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fused_multiply_add(total, x, np.float32(coefficient))
-    return total
-
-
 @quiet
 def power_of_two(t: Floats) -> Floats:
     """For t from -126 to 128."""
     whole = np.rint(t)
     power = np.ldexp(np.float32(1), np.nan_to_num(whole).astype(np.int32))
-    return _polynomial(_POWER_OF_FRACTION, t - whole) * power
+    return polynomial(_POWER_OF_FRACTION, t - whole) * power
 
 
 @quiet
@@ -41,23 +33,15 @@ def apply_function(x: Any, function: str) -> Floats:
     if function == "tanh":
         power = power_of_two((x * np.float32(2.88539004)).clip(-64, 64))
         return np.where(
-            abs(x) < 0.25, x * _polynomial(_TANH_SERIES, x * x), (power - 1) / (power + 1)
+            abs(x) < 0.25, x * polynomial(_TANH_SERIES, x * x), (power - 1) / (power + 1)
         )
+    if function == "gelu_new":
+        inner = np.float32(0.797884583) * (x + np.float32(0.044715) * (x * x * x))
+        return np.float32(0.5) * x * (1 + apply_function(inner, "tanh"))
     if function == "sigmoid":
         return np.reciprocal(1 + power_of_two((x * np.float32(-1.44269502)).clip(-64, 128)))
-    exponent = x * _polynomial(_SIGMOIDS[function], x * x)
+    exponent = x * polynomial(_SIGMOIDS[function], x * x)
     return x / (1 + power_of_two(np.fmin(np.fmax(exponent, -64), 128)))
-
-
-def _mean(rows: Floats) -> Floats:
-    """16 running sums take the values in turn, and are then folded in half four times."""
-    sums = np.zeros((*rows.shape[:-1], 16), np.float32)
-    for first in range(0, rows.shape[-1], 16):
-        values = rows[..., first : first + 16]
-        sums[..., : values.shape[-1]] += values
-    for half in (8, 4, 2, 1):
-        sums = sums[..., :half] + sums[..., half:]
-    return sums / np.float32(rows.shape[-1])
 
 
 @quiet
@@ -66,7 +50,8 @@ def norm(
 ) -> Floats:
     """LayerNorm over the last axis, or RMSNorm without ``center``."""
     x = as_float32(x)
-    x = x - _mean(x) if center else x
-    y = x * (1 / np.sqrt(_mean(x * x) + np.float32(eps)))
+    count = np.float32(x.shape[-1])
+    x = x - running_sums(x, -1) / count if center else x
+    y = x * (1 / np.sqrt(running_sums(x * x, -1) / count + np.float32(eps)))
     y = y if weight is None else y * as_float32(weight)
     return y if bias is None else y + as_float32(bias)

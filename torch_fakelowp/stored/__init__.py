@@ -1,3 +1,3 @@
 """All that exists only so that the files of earlier releases open. Importing this registers it."""
 
-from . import pickles, states  # noqa: F401
+from . import pickles, roles, states  # noqa: F401

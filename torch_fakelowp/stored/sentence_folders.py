@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..fusion import exact
+from . import torch_stand_ins
 
 
 def restore_activation(dense: Any, config: dict[str, Any]) -> None:
     """sentence-transformers does not trust that name, and has put ``nn.Tanh`` there."""
     module, _, name = str(config.get("activation_function")).rpartition(".")
-    if module == exact.__name__ and name in ("ExactGELU", "ExactSiLU", "ExactTanh"):
-        dense.activation_function = getattr(exact, name)()
+    if module == "torch_fakelowp.fusion.exact" and name in ("ExactGELU", "ExactSiLU", "ExactTanh"):
+        dense.activation_function = getattr(torch_stand_ins, name)()

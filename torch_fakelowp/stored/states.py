@@ -1,19 +1,38 @@
-"""Release 0.2's ``to_float`` gave a ``Conv1D`` a row for each output, and marked its state so."""
+"""What the version in a state dict's metadata says of a packed layer."""
 
 from typing import Any
 
-from ..layers.packed import PackedModule
+from torch import nn
 
+from ..conversion.finding import Survey
+from ..conversion.roles import choose_roles, give_roles
+from ..conversion.states import AFTER_LOADING
+from ..exactness.forward import is_fused
+from ..layers.packed import PackedModule
+from .torch_stand_ins import EXACT
+
+_UP_TO_RELEASE_0_2 = 1
+# That release's ``to_float`` gave a ``Conv1D`` a row for each output.
 _ROW_FOR_EACH_OUTPUT = 1001
 _load = PackedModule._load_from_state_dict
 
 
-def _load_either_way(
+def _load_any_version(
     self: PackedModule, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
 ) -> None:
     if self._layout == "transposed" and metadata.get("version") == _ROW_FOR_EACH_OUTPUT:
         state = state | {prefix + "weight": state[prefix + "weight"].t()}
     _load(self, state, prefix, metadata, *rest)
+    if prefix + "packed" in state and "version" in metadata:
+        self._version = metadata["version"]  # which its own state will then have too
 
 
-PackedModule._load_from_state_dict = _load_either_way  # type: ignore[method-assign, assignment]
+def _keep_earlier_arithmetic(model: nn.Module) -> None:
+    """An optimized model then had stand-ins, whose last bits can differ from its code's."""
+    layers = (module for module in model.modules() if isinstance(module, PackedModule))
+    if is_fused(model) and any(layer._version == _UP_TO_RELEASE_0_2 for layer in layers):
+        give_roles(model, choose_roles(Survey(model), [EXACT], lambda *_: None))
+
+
+PackedModule._load_from_state_dict = _load_any_version  # type: ignore[method-assign, assignment]
+AFTER_LOADING.append(_keep_earlier_arithmetic)

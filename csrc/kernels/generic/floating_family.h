@@ -5,10 +5,12 @@
 
 #include "kernels/generic/attention.h"
 #include "kernels/generic/bags.h"
+#include "kernels/generic/elementary.h"
 #include "kernels/generic/floating.h"
 #include "kernels/generic/half_sums.h"
 #include "kernels/generic/images.h"
 #include "kernels/generic/norm.h"
+#include "kernels/generic/reductions.h"
 #include "kernels/generic/tensor_core.h"
 #include "kernels/kernel_set.h"
 
@@ -44,6 +46,11 @@ FloatingKernels floating_kernels() {
                        head_reader<Dtype::kBFloat16>()},
       .weigh = weigh,
       .scale_rows = scale_rows,
+      .evaluate = evaluate,
+      .softmax = softmax,
+      .add_floats = add_rows<float, float>,
+      .add_floats_to_doubles = add_rows<float, double>,
+      .add_doubles = add_rows<double, double>,
       .transpose = transpose_sheet,
       .copy_strided = copy_strided,
       .multiply_depthwise = multiply_depthwise,

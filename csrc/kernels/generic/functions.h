@@ -49,6 +49,11 @@ FLP_INLINE F32 tanh(F32 x) {
   return abs(x) < 0.25F ? x * polynomial(kSeries, x * x) : (power - 1.0F) / (power + 1.0F);
 }
 
+// GPT-2's GELU, rounded wherever its code in transformers rounds.
+FLP_INLINE F32 gelu_new(F32 x) {
+  return 0.5F * x * (1.0F + tanh(0.797884583F * (x + 0.044715F * (x * x * x))));
+}
+
 FLP_INLINE F32 sigmoid(F32 x) {
   return 1.0F / (1.0F + power_of_two(min(splat(128.0F), max(splat(-64.0F), x * -1.44269502F))));
 }
@@ -75,6 +80,7 @@ FLP_INLINE void apply(F32 (&x)[kVectors]) {
     case Function::kRelu: return relu(x);
     case Function::kTanh: FLP_UNROLL for (F32& value : x) value = tanh(value); return;
     case Function::kSigmoid: FLP_UNROLL for (F32& value : x) value = sigmoid(value); return;
+    case Function::kGeluNew: FLP_UNROLL for (F32& value : x) value = gelu_new(value); return;
   }
 }
 

@@ -180,6 +180,7 @@ inline void finish(const FinishArgs& args) {
     case Function::kSilu: return finish_with<Function::kSilu>(args);
     case Function::kTanh: return finish_with<Function::kTanh>(args);
     case Function::kSigmoid: return finish_with<Function::kSigmoid>(args);
+    case Function::kGeluNew: return finish_with<Function::kGeluNew>(args);
   }
 }
 

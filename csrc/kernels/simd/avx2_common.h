@@ -24,6 +24,7 @@ FLP_INLINE void pin(Vector& value) {
 }
 
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+FLP_INLINE F32 sqrt(F32 values) { return _mm256_sqrt_ps(values); }
 FLP_INLINE I32 truncate(F32 values) { return as<I32>(_mm256_cvttps_epi32(values)); }
 FLP_INLINE bool any_negative(I32 lanes) { return _mm256_movemask_ps(as<F32>(lanes)) != 0; }
 FLP_INLINE F32 widen_halves(Narrow halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }

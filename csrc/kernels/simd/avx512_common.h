@@ -25,6 +25,7 @@ FLP_INLINE void pin([[maybe_unused]] Vector& value) {
 }
 
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+FLP_INLINE F32 sqrt(F32 values) { return _mm512_sqrt_ps(values); }
 FLP_INLINE I32 truncate(F32 values) { return as<I32>(_mm512_cvttps_epi32(values)); }
 FLP_INLINE bool any_negative(I32 lanes) { return _mm512_movepi32_mask(raw(lanes)) != 0; }
 FLP_INLINE F32 widen_halves(Narrow halves) { return _mm512_cvtph_ps(as<__m256i>(halves)); }

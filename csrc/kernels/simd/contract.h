@@ -18,6 +18,8 @@ FLP_BEGIN_SET_CODE
 
 // a * b + c, rounded once.
 FLP_INLINE F32 fma(F32 a, F32 b, F32 c);
+// Correctly rounded.
+FLP_INLINE F32 sqrt(F32 values);
 // Toward zero. Out of range, a lane may hold anything.
 FLP_INLINE I32 truncate(F32 values);
 // Toward zero, and so exact up to 2^24.

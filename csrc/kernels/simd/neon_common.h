@@ -22,6 +22,8 @@ FLP_INLINE F32 fma(F32 a, F32 b, F32 c) {
   return as<F32>(vfmaq_f32(as<float32x4_t>(c), as<float32x4_t>(a), as<float32x4_t>(b)));
 }
 
+FLP_INLINE F32 sqrt(F32 values) { return as<F32>(vsqrtq_f32(as<float32x4_t>(values))); }
+
 FLP_INLINE I32 truncate(F32 values) { return as<I32>(vcvtq_s32_f32(as<float32x4_t>(values))); }
 
 FLP_INLINE F32 widen_halves(Narrow halves) {

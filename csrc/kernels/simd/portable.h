@@ -22,6 +22,11 @@ FLP_INLINE F32 fma(F32 a, F32 b, F32 c) {
   return c;
 }
 
+FLP_INLINE F32 sqrt(F32 values) {
+  FLP_UNROLL for (int i = 0; i < kLanes; ++i) values[i] = std::sqrt(values[i]);
+  return values;
+}
+
 FLP_INLINE I32 truncate(F32 values) {
   return __builtin_convertvector(abs(values) < 0x1p31F ? values : F32{}, I32);
 }

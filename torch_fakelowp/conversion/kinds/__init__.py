@@ -1,6 +1,6 @@
 """The families of modules that conversion knows: one file for each, listed here."""
 
-from ...layers.exact_attention import ATTENTION
+from ...layers.emulated_attention import ATTENTION
 from .adapters import AdapterKind
 from .attention import AttentionKind, EncoderKind
 from .base import HostKind, LayerKind

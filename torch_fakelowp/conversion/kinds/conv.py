@@ -10,6 +10,7 @@ from ...layers.packed import LayerParts, PackedModule
 from ...layers.subclasses import packed_subclass
 from ...layers.weight.spec import plain_weight
 from ...schemes import Config
+from ..references import plain_attributes
 from .base import LayerKind
 from .customized import (
     added_members,
@@ -41,7 +42,7 @@ class ConvKind(LayerKind):
     def obstacle(self, layer: nn.Module) -> str | None:
         members = members_beyond_convolution(layer)
         if not isinstance(layer, LazyModuleMixin):
-            members = sorted(_CLASHING.intersection([*members, *vars(layer)]))
+            members = sorted(_CLASHING.intersection([*members, *plain_attributes(layer)]))
         expected = {"weight", "bias", *layer._non_persistent_buffers_set}
         return changed_behaviour(layer, members) or added_state(layer, expected)
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ...exactness.forward import own_forward
 from ..references import is_own_forward
 
 _STATE_HOOKS = (
@@ -51,7 +52,7 @@ def changed_behaviour(module: nn.Module, own_members: list[str]) -> str | None:
             "has accelerate's hooks; first call "
             "accelerate.hooks.remove_hook_from_module(model, recurse=True)"
         )
-    if "forward" in vars(module) and not is_own_forward(module, module.forward):
+    if (forward := own_forward(module)) is not None and not is_own_forward(module, forward):
         return "has a forward of its own"
     return None
 

@@ -11,6 +11,7 @@ from ...layers.embedding import PackedEmbedding, PackedEmbeddingBag
 from ...layers.packed import LayerParts, PackedModule
 from ...layers.subclasses import packed_subclass
 from ...schemes import Config, PlainWeight
+from ..references import plain_attributes
 from .base import LayerKind
 from .customized import (
     added_members,
@@ -60,7 +61,9 @@ class EmbeddingKind(LayerKind):
             return changed_behaviour(layer, members_beyond_embedding(layer))
         if layer.max_norm is not None:
             return "has a max_norm, and so rewrites its rows as it runs"
-        clashes = sorted(_CLASHING.intersection([*members_beyond_embedding(layer), *vars(layer)]))
+        clashes = sorted(
+            _CLASHING.intersection([*members_beyond_embedding(layer), *plain_attributes(layer)])
+        )
         expected = {"weight", *layer._non_persistent_buffers_set}
         return changed_behaviour(layer, clashes) or added_state(layer, expected)
 

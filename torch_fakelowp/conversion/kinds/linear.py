@@ -15,6 +15,7 @@ from ...layers.linear import LAYER_TYPES, layer_type_for
 from ...layers.packed import LayerParts, PackedModule
 from ...layers.subclasses import packed_subclass
 from ...schemes import Config
+from ..references import plain_attributes
 from .base import LayerKind
 from .customized import added_members, added_state, changed_behaviour, clashing_members
 
@@ -50,7 +51,7 @@ class LinearKind(LayerKind):
             return "is scripted already; convert first"
         members = added_members(layer, _is_stock)
         if members and isinstance(layer, nn.Linear) and not isinstance(layer, LazyModuleMixin):
-            members = sorted(_CLASHING.intersection([*members, *vars(layer)]))
+            members = sorted(_CLASHING.intersection([*members, *plain_attributes(layer)]))
         reason = changed_behaviour(layer, members)
         if reason or is_dynamically_quantized(layer):
             return reason

@@ -11,6 +11,7 @@ from ...layers.recurrence import Direction
 from ...layers.recurrent import RECURRENT_TYPES, RecurrentHost, place_of
 from ...layers.subclasses import joined_class
 from ...layers.trainable.loans import View
+from ..references import plain_attributes
 from .base import HostKind
 from .customized import added_members, added_state, changed_behaviour, clashing_members
 
@@ -105,7 +106,7 @@ class RecurrentKind(HostKind):
             reason = changed_behaviour(host, members)
         else:
             reason = changed_behaviour(
-                host, sorted(_CLASHING.intersection([*members, *vars(host)]))
+                host, sorted(_CLASHING.intersection([*members, *plain_attributes(host)]))
             )
             reason = reason or added_state(host, set(filter(place_of, host._parameters)))
         return reason and f"its recurrent module {reason}"

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...exactness.compiling import compiled_only_inline
 from ...schemes import Config, SparseConfig
 from ...schemes.base import SchemeOptions
 from ..experts import ExpertsLinear, add_shares
 from ..float_layers import layout_of
 from ..stand_ins import StandIn
-from ..weight.functions import compiled_only_inline
 from ..weight.spec import WeightSpec
 from . import gradients, zeros
 from .loans import loans_of

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from ..weight.functions import CASTS, METADATA, WHOLE_VIEWS, WRITES, compiled_only_inline, name_of
+from ...exactness.compiling import compiled_only_inline
+from ..weight.functions import CASTS, METADATA, WHOLE_VIEWS, WRITES, name_of
 from ..weight.products import packed_product
 from .gradients import unchanged, with_weight_gradient
 from .source import Packer, TrainableSource, has_values

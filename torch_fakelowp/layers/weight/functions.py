@@ -1,13 +1,9 @@
 """Sorts torch's functions by what they do with a weight, for code that sees only their names."""
 
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Properties and functions that never look at the values.
 METADATA = frozenset(
@@ -28,14 +24,6 @@ WRITES = frozenset("__set__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__"
     for name in {*dir(torch.Tensor), *dir(torch), *dir(torch.nn.init)}
     if re.search("[^_]_$", name)
 }
-
-
-def compiled_only_inline(function: Function) -> Function:
-    """After a graph break, torch.compile would compile it by itself. It does not look at a tensor's
-    attributes then, and so would reuse one layer's graph for the next."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 def name_of(func: Any) -> str:

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...exactness.compiling import compiled_only_inline
 from ...native.library import ops
 from ...schemes import config_from_dict
 from .functions import (
@@ -24,7 +25,6 @@ from .functions import (
     METADATA,
     WHOLE_VIEWS,
     WRITES,
-    compiled_only_inline,
     name_of,
     targets_of,
 )

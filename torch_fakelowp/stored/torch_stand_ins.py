@@ -1,25 +1,19 @@
-"""Stand-ins for torch's norms, functions and global average, whose last bits vary by CPU."""
+"""The stand-ins that release 0.2 gave torch's norms, functions and global average."""
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..fusion.parts import NormOperands
 from ..layers.nested import is_nested, map_rows
 from ..layers.stand_ins import StandIn
 
 EXACT = "exact"
-
-
-class NormOperands(NamedTuple):
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-    center: bool
 
 
 class ExactNorm(StandIn):
@@ -153,7 +147,7 @@ class ExactGlobalAverage(StandIn, nn.AdaptiveAvgPool2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if not _is_global(self):  # any longer
+            if not _is_global(self):  # output_size may have changed
                 return F.adaptive_avg_pool2d(input, self.output_size)
         return torch.ops.fakelowp.average_pixels(input)
 

@@ -1,4 +1,4 @@
-"""Stand-ins for transformers' own norms, functions and rotary positions."""
+"""The stand-ins that release 0.2 gave transformers' norms, functions and rotary positions."""
 
 import sys
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..conversion.families import LLAMAS, in_transformers
+from ..fusion.parts import NormOperands
 from ..layers.stand_ins import StandIn, qualified_name
-from .exact import EXACT, ExactFunction, ExactNorm, NormOperands
+from .torch_stand_ins import EXACT, ExactFunction, ExactNorm
 
 _FUNCTIONS = {
     "transformers.activations.GELUActivation": "gelu",

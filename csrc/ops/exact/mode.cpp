@@ -1,0 +1,64 @@
+#include "ops/exact/mode.h"
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/float_environment.h"
+#include "ops/torch_threads.h"
+
+namespace fakelowp::ops::exact {
+namespace {
+
+// What torch's own operators need around them in the mode.
+struct Environment {
+  ForkSafeAten fork_safe;
+  IeeeArithmetic ieee;
+};
+
+thread_local std::optional<Environment> environment;
+// A scope remembers the count of notes at its start. So scopes can nest, and nothing has to be
+// cleared.
+thread_local int64_t notes = 0;
+thread_local std::map<std::string, int64_t> last_notes;  // by operator
+
+}  // namespace
+
+void note_inexact(std::string_view name) {
+  if (name.starts_with("aten::")) name.remove_prefix(name.rfind(':') + 1);
+  last_notes[std::string(name)] = ++notes;
+}
+
+// Python calls these through ctypes. They cannot be operators, since the dispatcher restores a
+// thread's keys after an operator under any Python mode, and every tracer would record them.
+#pragma GCC visibility push(default)
+extern "C" {
+
+bool fakelowp_is_exact() { return c10::impl::tls_is_dispatch_key_included(kKey); }
+
+void fakelowp_set_exact(bool is_on) {
+  c10::impl::tls_set_dispatch_key_included(kKey, is_on);
+  if (!is_on) {
+    environment.reset();
+  } else if (!environment) {
+    environment.emplace();
+  }
+}
+
+int64_t fakelowp_count_notes() { return notes; }
+
+// The operators that this thread has noted since that count, with a space after each.
+const char* fakelowp_inexact_since(int64_t count) {
+  thread_local std::string names;
+  names.clear();
+  for (const auto& [name, last] : last_notes) {
+    if (last > count) names.append(name).append(" ");
+  }
+  return names.c_str();
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace fakelowp::ops::exact

@@ -1,0 +1,161 @@
+"""Has a module enter the exact mode by itself, without a change to its class or its code.
+
+The module gets an attribute ``forward``, which hides its class's. Hooks would not do: they miss
+Ctrl-C, and wrappers such as peft's call ``forward`` directly.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .compiling import compiled_only_inline
+from .graphs import FUSED_MARK, SCRIPT_HOOK, compile_with_twins
+from .mode import count_notes, exact, inexact_since, is_exact, set_exact
+
+# Where a module keeps the attribute ``forward`` that it had before, if it had one.
+_EARLIER = "_fakelowp_forward"
+
+
+class Runner:
+    """The object to which the attributes that a fused module gets are bound.
+
+    It holds its module weakly, or a dropped model would have to wait for the garbage collector.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module, self._outlive_module)
+        self._class, self._state = type(module), vars(module)
+        self.has_run, self.inexact = False, set[str]()
+
+    def _outlive_module(self, _: object) -> None:
+        for name in [name for name, value in self._state.items() if _is_ours(value)]:
+            del self._state[name]
+
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:  # as in `fuse(model).forward(x)`
+            module = object.__new__(self._class)
+            vars(module).update(self._state)
+        return module
+
+    @compiled_only_inline  # so that torch.compile takes the whole call with its mode, or none of it
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            with exact():
+                return function(*args, **kwargs)
+        # Without a context manager, which Ctrl-C could interrupt between its steps.
+        was_exact, count = is_exact(), count_notes()
+        try:
+            set_exact(True)
+            return function(*args, **kwargs)
+        finally:
+            set_exact(was_exact)
+            self.has_run = True
+            if count_notes() != count:
+                self.inexact.update(inexact_since(count))
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if (earlier := module.__dict__.get(_EARLIER)) is not None:
+            return self.run(earlier, args, kwargs)
+        return self.run(type(module).forward, (module, *args), kwargs)
+
+    def __reduce__(self) -> Any:
+        return Runner, (self.module(),)
+
+    def reduce_module(self, protocol: Any) -> Any:
+        """Every copy gets a runner of its own, or a shallow one would call the original."""
+        module = self.module()
+        create, arguments, state, *_ = (*type(module).__reduce_ex__(module, protocol), None)
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if not _is_ours(value)}
+        return _create_fused, (create, arguments), state
+
+    def prepare_script(self) -> nn.Module:
+        module = self.module()
+        return prepare_script(getattr(type(module), SCRIPT_HOOK, lambda same: same)(module))
+
+
+def _bound_forward(runner: Runner, code: Callable[..., Any]) -> MethodType:
+    """A true method with the signature and the source of ``code``, which libraries look at."""
+
+    @wraps(code)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # accelerate binds this function anew, to the module.
+        return (self if isinstance(self, Runner) else Runner(self)).forward(*args, **kwargs)
+
+    return MethodType(forward, runner)
+
+
+def _create_fused(create: Callable[..., nn.Module], arguments: Any) -> nn.Module:
+    module = create(*arguments)
+    enter_mode_in(module)
+    return module
+
+
+def _is_ours(attribute: Any) -> bool:
+    return isinstance(attribute, MethodType) and isinstance(attribute.__self__, Runner)
+
+
+def _as_torchscript_sees(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+    """A shallow copy of the whole tree, in which ``forward`` is the class's again."""
+    if module not in copies and not isinstance(module, torch.jit.ScriptModule):
+        copy = copies[module] = object.__new__(type(module))
+        vars(copy).update(attributes_without_mode(module))
+        vars(copy).update({FUSED_MARK: True} if is_fused(module) else {})
+        copy._modules = {
+            name: child if child is None else _as_torchscript_sees(child, copies)
+            for name, child in module._modules.items()
+        }
+    return copies.get(module, module)
+
+
+def prepare_script(model: nn.Module) -> nn.Module:
+    """torch.jit.script goes on with the model itself, and finds its methods compiled already."""
+    compile_with_twins(_as_torchscript_sees(model, {}))
+    return model
+
+
+def is_fused(module: nn.Module) -> bool:
+    return FUSED_MARK in module.__dict__
+
+
+def runner_of(module: nn.Module) -> Runner | None:
+    return getattr(module.__dict__.get("__reduce_ex__"), "__self__", None)
+
+
+def own_forward(module: nn.Module) -> Any:
+    """The attribute ``forward`` that the user or another library gave it, if any."""
+    forward = module.__dict__.get("forward")
+    return module.__dict__.get(_EARLIER) if _is_ours(forward) else forward
+
+
+def attributes_without_mode(module: nn.Module) -> dict[str, Any]:
+    state = {name: value for name, value in vars(module).items() if not _is_ours(value)}
+    state.pop(FUSED_MARK, None)
+    if (earlier := state.pop(_EARLIER, None)) is not None:
+        state.setdefault("forward", earlier)
+    return state
+
+
+def enter_mode_in(module: nn.Module) -> None:
+    if is_fused(module):
+        return
+    state, runner = vars(module), Runner(module)
+    if "forward" in state:
+        state[_EARLIER] = state["forward"]
+    state["forward"] = _bound_forward(runner, type(module).forward)
+    state.update({FUSED_MARK: True, "__reduce_ex__": runner.reduce_module})
+    state.setdefault(SCRIPT_HOOK, runner.prepare_script)
+
+
+def leave_mode_in(module: nn.Module) -> None:
+    state = attributes_without_mode(module)
+    for name in vars(module).keys() - state.keys():
+        del vars(module)[name]
+    vars(module).update(state)

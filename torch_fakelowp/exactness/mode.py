@@ -1,0 +1,88 @@
+"""Turns the exact mode on and off for a thread."""
+
+import ctypes
+import threading
+from typing import Any
+
+import torch
+
+from ..native.library import library_path
+from .compiling import constant_result
+from .graphs import last_exported_node, use_twins_after
+
+_library = ctypes.PyDLL(library_path())
+
+
+def _native(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((f"fakelowp_{name}", _library))
+
+
+is_exact = _native("is_exact", ctypes.c_bool)
+set_exact = _native("set_exact", None, ctypes.c_bool)
+count_notes = _native("count_notes", ctypes.c_int64)
+_inexact_since = _native("inexact_since", ctypes.c_char_p, ctypes.c_int64)
+
+
+def inexact_since(count: int) -> list[str]:
+    """The operators that have run as torch has them since `count_notes` gave this."""
+    return _inexact_since(count).decode().split()
+
+
+class _Scopes(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[bool, Any]] = []
+
+
+_scopes = _Scopes()
+
+
+@torch.fx.node.has_side_effect
+def _enter() -> None:
+    _scopes.open.append((is_exact(), last_exported_node()))
+    set_exact(True)
+
+
+@torch.fx.node.has_side_effect
+def _leave() -> None:
+    was_exact, start = _scopes.open.pop()
+    set_exact(was_exact)
+    use_twins_after(start)
+
+
+@constant_result
+def _allow_in_graph() -> None:
+    """Dynamo then puts the two calls in its graph, and its backend traces what lies between them
+    in the mode."""
+    torch.compiler.allow_in_graph([_enter, _leave])
+
+
+class exact:
+    """Within it, on this thread, torch's floating-point CPU operators give the same bits on every
+    CPU, thread count and batch. Gradients work, and are torch's.
+
+    An operator without an exact form runs as torch has it, and is listed in `inexact`.
+    """
+
+    def __init__(self) -> None:
+        self._found: set[str] = set()
+        self._starts: dict[int, list[int]] = {}  # by thread, the count of notes at each entry
+
+    @property
+    def inexact(self) -> list[str]:
+        """The names of those operators so far, in alphabetical order."""
+        if starts := self._starts.get(threading.get_ident()):
+            self._found.update(inexact_since(starts[0]))
+        return sorted(self._found)
+
+    def __enter__(self) -> "exact":
+        if torch.compiler.is_dynamo_compiling():
+            _allow_in_graph()
+        else:
+            self._starts.setdefault(threading.get_ident(), []).append(count_notes())
+        _enter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _leave()
+        if not torch.compiler.is_dynamo_compiling():
+            self._found.update(inexact_since(self._starts[threading.get_ident()].pop()))

@@ -1,0 +1,99 @@
+"""The attention of the models that release 0.2 optimized.
+
+transformers looks up its attention function by name on each call. Ours takes the name "sdpa", so
+that models build their masks as before, and it passes on every call from a module that is not ours.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.emulated_attention import (
+    AttentionStandIn,
+    EmulatedAttention,
+    ExactMultiheadAttention,  # noqa: F401  (pickles look for it here)
+    implementation_of,
+)
+from ..schemes import Config
+
+
+class ExactAttention(AttentionStandIn):
+    """For a module of transformers."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if _functions().get("sdpa") is _stock().sdpa_attention_forward:
+            _functions().register("sdpa", _sdpa)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "products" in self._modules:
+            self._become_emulated()
+
+    def _configure(self, config: Config | None) -> None:
+        super()._configure(config)
+        self._become_emulated()
+
+    def _become_emulated(self) -> None:
+        self.__class__ = self._original_type  # type: ignore[assignment]
+        EmulatedAttention._take_over(self)
+
+    def _why_idle(self) -> str | None:
+        if (name := implementation_of(self)) != "sdpa":
+            return f"the model's attention implementation is {name!r}, and not 'sdpa'"
+        return None if _functions()["sdpa"] is _sdpa else "another function is registered as 'sdpa'"
+
+
+def _functions() -> Any:
+    """transformers has been imported by the time that one of its modules is taken over."""
+    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+
+
+def _stock() -> Any:
+    return sys.modules["transformers.integrations.sdpa_attention"]
+
+
+def _sdpa(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    mixed = _attend(module, *args, **kwargs) if isinstance(module, ExactAttention) else None
+    if mixed is None:
+        return _stock().sdpa_attention_forward(module, *args, **kwargs)
+    return mixed, None
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **options: Any,
+) -> Tensor | None:
+    """``None`` for a call that needs torch's function, or its complaint."""
+    if dropout or options.get("output_attentions"):
+        return None
+    if options.get("softcap") is not None or query.dim() != 4:
+        return None
+    if query.shape[0] != key.shape[0] or key.shape[1] != value.shape[1]:
+        return None
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = bool(causal) and attention_mask is None
+    queries = query.shape[2]
+    if causal and queries > 1 and key.shape[2] != queries:
+        if key.shape[2] < queries:
+            return None
+        # The rest is the empty part of a static cache.
+        key, value = key[:, :, :queries], value[:, :, :queries]
+        position_bias = None if position_bias is None else position_bias[..., :queries]
+    if position_bias is not None:
+        attention_mask = _stock().create_position_bias_mask(
+            position_bias, attention_mask, False, query, key
+        )
+    return torch.ops.fakelowp.attention(
+        query, key, value, attention_mask, causal=causal, scale=scaling
+    )
