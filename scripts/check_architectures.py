@@ -1,4 +1,7 @@
-"""Optimizes, compares and reloads a tiny random model of each transformers architecture."""
+"""Optimizes, compares and reloads a tiny random model of each transformers architecture.
+
+An optimized model is then run in every way that must not change a bit.
+"""
 
 import argparse
 import multiprocessing
@@ -6,28 +9,42 @@ import os
 import resource
 import signal
 import sys
+import tempfile
 import traceback
 import warnings
 from collections import Counter
 from functools import partial
+from multiprocessing.pool import Pool
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
-from architectures.checks import check
+from architectures.bits import PLAINEST, on_the_plainest_cpu
+from architectures.checks import Result, check
 from architectures.tiny_models import architectures, tiny_model
 
 import torch_fakelowp as flp
 
 # For one attempt to build and run the float model. Some default configs are enormous.
 MOST_SECONDS, MOST_BYTES = 60, 7 << 30
+# Only these can change the formula that a model's code follows; docs/exactness.md has the formulas.
+CHANGING_THE_FORMULA = {"cache", "left padding", "right padding"}
 
 
 def _give_up(*_: object) -> None:
     raise KeyboardInterrupt  # the attempts catch every ordinary exception
 
 
-def run(verb: str, architecture: str) -> tuple[str, str]:
-    """The verdict, and a line about it."""
+def _prepare_process() -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+
+
+def run(verb: str, folder: Path, architecture: str) -> tuple[str, Result | str | None]:
+    """The architecture, with its result or its failure. ``None`` if it was not built."""
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(MOST_SECONDS)
@@ -36,15 +53,35 @@ def run(verb: str, architecture: str) -> tuple[str, str]:
     except KeyboardInterrupt:
         tiny = None
     signal.alarm(0)
-    if tiny is None:
-        return "not built", architecture
-    name = f"{architecture} ({type(tiny.model).__name__})"
     try:
-        result = check(tiny, getattr(flp, verb))
+        return architecture, tiny and check(tiny, getattr(flp, verb), folder / architecture)
     except Exception:
-        return "FAILED", f"{name}\n{traceback.format_exc(-4)}"
-    figures = f"{result.converted_share:.0%} converted, error {result.error:.2%}"
-    return result.remark or "passed", f"{name}: {figures}"
+        return architecture, traceback.format_exc(-4)
+
+
+def _plainest_process() -> Pool:
+    """The libraries read their environment when they are loaded, so it cannot be a fork."""
+    with patch.dict(os.environ, PLAINEST):
+        return multiprocessing.get_context("spawn").Pool(1, _prepare_process)
+
+
+def _exactness(result: Result) -> tuple[str, str]:
+    """The verdict, and the details."""
+    moved = {way: place for way, place in result.moved_bits.items() if place}
+    details = "; ".join(f"{way} moves {place}" for way, place in moved.items())
+    if result.inexact:
+        return "with inexact operators", ", ".join(result.inexact)
+    if moved.keys() - CHANGING_THE_FORMULA:
+        return "INEXACT", details
+    return (
+        ("with a formula that varies", details)
+        if moved
+        else ("exact", ", ".join(result.moved_bits))
+    )
+
+
+def _totals(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
 
 
 def main() -> int:
@@ -52,19 +89,31 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="model types, such as bert; default: all")
     parser.add_argument("--verb", choices=["optimize", "convert"], default="optimize")
     arguments = parser.parse_args()
-    names, run_one = arguments.names or architectures(), partial(run, arguments.verb)
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    run_one("bert")  # so that the workers inherit the slow imports
-    verdicts: Counter[str] = Counter()
-    with multiprocessing.get_context("fork").Pool(os.cpu_count(), maxtasksperchild=1) as pool:
-        for verdict, line in pool.imap_unordered(run_one, names):
-            verdicts[verdict] += 1
-            print(f"{verdict}: {line}", flush=True)
-    print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
-    return 1 if verdicts["FAILED"] else 0
+    _prepare_process()
+    verdicts, exactness = Counter[str](), Counter[str]()
+    with tempfile.TemporaryDirectory() as folder, _plainest_process() as plainest:
+        run_one = partial(run, arguments.verb, Path(folder))
+        run("convert", Path(folder), "bert")  # so that the workers inherit the slow imports
+        with multiprocessing.get_context("fork").Pool(os.cpu_count(), maxtasksperchild=1) as pool:
+            for name, result in pool.imap_unordered(run_one, arguments.names or architectures()):
+                if not isinstance(result, Result):
+                    verdict, line = ("FAILED", f"\n{result}") if result else ("not built", "")
+                else:
+                    verdict = result.remark or "passed"
+                    line = f": {result.converted_share:.0%} converted, error {result.error:.2%}"
+                    if result.moved_bits:
+                        path = Path(folder, name)
+                        result.moved_bits["the plainest CPU"] = plainest.apply(
+                            on_the_plainest_cpu, [path]
+                        )
+                        path.unlink()
+                        kind, details = _exactness(result)
+                        exactness[kind] += 1
+                        line += f", {kind} ({details})"
+                verdicts[verdict] += 1
+                print(f"{verdict}: {name}{line}", flush=True)
+    print(*filter(None, map(_totals, (verdicts, exactness))), sep="\n")
+    return 1 if verdicts["FAILED"] or exactness["INEXACT"] else 0
 
 
 if __name__ == "__main__":

@@ -26,6 +26,10 @@ for requirement in Distribution.at("torch_fakelowp.egg-info").requires:
         print(name)
 PYTHON
   pip install --quiet --requirement .venv/requirements.txt
+  if [ "$extra" = test ]; then
+    # Apart from the rest, since a torchvision for another build of torch would break imports.
+    pip install --quiet --upgrade --no-deps --target .venv/apart timm torchvision
+  fi
   cp pyproject.toml "$stamp"
 done
 

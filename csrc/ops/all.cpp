@@ -5,6 +5,7 @@
 #include "ops/blocks.cpp"
 #include "ops/convolution.cpp"
 #include "ops/convolution_gradient.cpp"
+#include "ops/exact/complex.cpp"
 #include "ops/exact/fast_paths.cpp"
 #include "ops/exact/functions.cpp"
 #include "ops/exact/images.cpp"

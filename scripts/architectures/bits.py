@@ -9,6 +9,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,44 +33,53 @@ PLAINEST = {
 }
 OUTPUT = "the output"
 _PADDING = 13
-_CACHES = ("past_key_values", "cache_params")
+_CACHES = ("past_key_values", "cache_params", "state")
 
 Inputs = dict[str, Tensor]
 Run = Callable[[Any], list[Tensor]]  # calls a model, and gives its first output for each call
 Rows = dict[str, set[int]]  # the hashes of the rows that reached each layer, and of the output's
 
 
-def _hashes(x: Tensor) -> list[int]:
-    rows = torch.atleast_2d(x.detach().float()).flatten(0, -2).nan_to_num()
+def _as_rows(x: Tensor) -> Tensor:
+    return torch.atleast_2d(x.detach().float()).flatten(0, -2).nan_to_num(0, 0, 0)
+
+
+def _hashes(rows: Tensor) -> list[int]:
     generator = torch.Generator().manual_seed(0)
     factors = torch.randint(2**62, rows.shape[1:], generator=generator) * 2 + 1
     return (rows.contiguous().view(torch.int32).long() * factors).sum(1).tolist()
 
 
-def rows_of(model: nn.Module, run: Run, watches: bool = True) -> Rows:
-    """Without ``watches``, no hook keeps a block from running fused."""
-    rows: Rows = defaultdict(set)
+def _watch(model: Any, run: Run, names: list[str], note: Callable[[str, Tensor], Any]) -> None:
+    """Notes the rows that reach these layers, and those of the output."""
 
-    def note(name: str) -> Callable[..., None]:
-        def hook(layer: Any, args: Any) -> None:
-            if args and args[0].is_floating_point() and args[0].numel() > 0:
-                is_image = hasattr(layer, "kernel_size")
-                rows[name].update(_hashes(args[0].movedim(1, -1) if is_image else args[0]))
-
-        return hook
+    def hook(name: str, layer: nn.Module, args: Any) -> None:
+        if args and args[0].is_floating_point() and args[0].numel() > 0:
+            note(name, _as_rows(args[0].movedim(1, -1) if hasattr(layer, "stride") else args[0]))
 
     with ExitStack() as hooks:
-        for name, layer in model.named_modules() if watches else ():
-            if isinstance(layer, PackedModule):
-                hooks.enter_context(layer.register_forward_pre_hook(note(name)))
+        for name in names:
+            layer = model.get_submodule(name)
+            hooks.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
         for y in run(model):
-            rows[OUTPUT].update(_hashes(y))
-    return dict(rows)
+            note(OUTPUT, _as_rows(y))
+
+
+def rows_of(model: nn.Module, run: Run, watches: bool = True) -> Rows:
+    """Without ``watches``, no hook keeps a block from running fused."""
+    rows: Rows = {}
+    names = [n for n, layer in model.named_modules() if watches and isinstance(layer, PackedModule)]
+    _watch(model, run, names, lambda name, x: rows.setdefault(name, set()).update(_hashes(x)))
+    return rows
+
+
+def _places_that_differ(part: Rows, whole: Rows) -> Iterator[str]:
+    """A row of zeros is a convolution's padding, which only some ways of running pass in."""
+    return (name for name in part if not part[name] - {0} <= whole.get(name, set()))
 
 
 def _first_to_differ(part: Rows, whole: Rows) -> str | None:
-    """A row of zeros is a convolution's padding, which only some ways of running pass in."""
-    return next((name for name in part if not part[name] - {0} <= whole.get(name, set())), None)
+    return next(_places_that_differ(part, whole), None)
 
 
 def _call(model: Any, inputs: Inputs, **options: Any) -> tuple[Tensor, Any]:
@@ -113,7 +123,7 @@ def _step_by_step(inputs: Inputs) -> Run:
         for start, end in [(0, length - 3), *((i, i + 1) for i in range(length - 3, length))]:
             step = inputs | {name: inputs[name][:, start:end]}
             if name == "input_ids":
-                step["attention_mask"] = inputs["attention_mask"][:, :end]
+                del step["attention_mask"]  # which hides nothing
             y, outputs = _call(model, step, use_cache=True, **cache)
             key = next(key for key in _CACHES if outputs.get(key) is not None)
             cache = {key: outputs[key]}
@@ -123,14 +133,24 @@ def _step_by_step(inputs: Inputs) -> Run:
     return run
 
 
-def _float_model_agrees(model: Any, part: Run, whole: Run) -> bool:
-    """Whether each row that the one gives is among the other's, but for rounding."""
-    some, every = (
-        torch.cat([torch.atleast_2d(y).flatten(0, -2) for y in run(model)]).double().nan_to_num(0, 0, 0)
-        for run in (part, whole)
-    )
-    some = some[:: len(some) // 64 + 1]
-    return bool((torch.cdist(some, every).amin(1) <= 1e-5 * some.norm(dim=1)).all())
+def _float_model_agrees(model: Any, part: Run, whole: Run, place: str = OUTPUT) -> bool:
+    """Whether each row that the one run has there is among the other's, but for rounding."""
+
+    def rows(run: Run) -> Tensor:
+        seen: dict[str, list[Tensor]] = defaultdict(list)
+        _watch(model, run, [place] * (place != OUTPUT), lambda name, x: seen[name].append(x))
+        return torch.cat(seen[place]).double()
+
+    some = rows(part)
+    some = some[:: len(some) // 256 + 1]
+    return bool((torch.cdist(some, rows(whole)).amin(1) <= 1e-5 * some.norm(dim=1)).all())
+
+
+def _ignores_it_in_float(tiny: TinyModel, part: Run, whole: Run, place: str) -> bool:
+    """A pooler reads the first position even if that is padding, and so does not."""
+    with suppress(AttributeError, RuntimeError):  # the float model has no such layer to watch
+        return _float_model_agrees(tiny.model, part, whole, place)
+    return True
 
 
 def _arrangements(tiny: TinyModel) -> Iterator[tuple[str, Run, Run]]:
@@ -173,7 +193,8 @@ def compare_bits(tiny: TinyModel, optimized: Any) -> dict[str, str | None]:
     found = {"fusing": place_of_change(watches=False)}
     found["gradients"] = place_of_change(_with_gradients(alone))
     for name, part, whole in _arrangements(tiny):
-        found[name] = _first_to_differ(rows_of(optimized, part), rows_of(optimized, whole))
+        places = _places_that_differ(rows_of(optimized, part), rows_of(optimized, whole))
+        found[name] = next((p for p in places if _ignores_it_in_float(tiny, part, whole, p)), None)
     with suppress(RuntimeError):  # some models cannot run in it
         found["bfloat16"] = _in_half_precision(tiny, optimized)
     threads = torch.get_num_threads()

@@ -5,7 +5,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +18,7 @@ import torch_fakelowp as flp
 from torch_fakelowp.analysis.distance import Distance
 from torch_fakelowp.hf import QuantizationConfig
 
+from .bits import compare_bits, save_for_another_cpu
 from .inputs import outputs_of
 from .tiny_models import TinyModel
 
@@ -27,6 +28,9 @@ class Result:
     converted_share: float
     error: float
     remark: str = ""
+    # Only after `optimize`: where each way of running first moves a bit, and what `summary` lists.
+    moved_bits: dict[str, str | None] = field(default_factory=dict)
+    inexact: list[str] = field(default_factory=list)
 
 
 def _require(holds: object, problem: str) -> None:
@@ -111,7 +115,7 @@ def _check_optimizing_while_loading(tiny: TinyModel, folder: Path) -> None:
     _require(torch.equal(actual, expected), "optimizing while loading gives other bits")
 
 
-def check(tiny: TinyModel, verb: Callable[..., Any]) -> Result:
+def check(tiny: TinyModel, verb: Callable[..., Any], for_another_cpu: Path) -> Result:
     """Raises if the model is converted wrongly, or does not come back with the same bits."""
     model, inputs = tiny.model, tiny.inputs
     if not flp.summary(model).layers:
@@ -141,4 +145,9 @@ def check(tiny: TinyModel, verb: Callable[..., Any]) -> Result:
             _check_optimizing_while_loading(tiny, Path(folder) / "original")
     if error == math.inf:
         remark = "any noise changes the output's length"
-    return Result(flp.summary(converted).converted_share or 0, error, remark)
+    result = Result(flp.summary(converted).converted_share or 0, error, remark)
+    if verb is flp.optimize:
+        save_for_another_cpu(tiny, converted, for_another_cpu)
+        result.moved_bits = compare_bits(tiny, converted)
+        result.inexact = flp.summary(converted).inexact
+    return result

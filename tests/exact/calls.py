@@ -90,6 +90,11 @@ CALLS = {
     "lerp": lambda x: torch.lerp(x, other(x), 0.3).lerp(x, x.abs() / 2),
     "in place": lambda x: (x * 1).sigmoid_().clone().add_(x, alpha=0.3).exp_(),
     "complex": complex_product,
+    "fft": lambda x: torch.fft.fftn(x.float(), dim=(2, 3), norm="ortho").abs(),
+    "irfft": lambda x: torch.fft.irfft2(torch.fft.rfft2(x.float()), (20, 34)),
+    "stft": lambda x: torch.stft(
+        x.float().flatten(1), 50, window=like(x, 50).float(), return_complex=True
+    ).abs(),
     "arange": lambda x: x + torch.arange(-1, 2.45, 0.1) + torch.linspace(-3, 4, 35),
     "of integers": lambda x: x + torch.arange(1, 36).log() + 1.1 ** torch.arange(35),
     "sum": lambda x: x.sum(-1) + x.sum((1, 3), keepdim=True)[..., 0],

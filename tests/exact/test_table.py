@@ -182,6 +182,8 @@ def test_out_variants():
         assert_same_bits(x.gather(-1, indices), out)
         assert_same_bits(torch.matmul(x, x.mT, out=out.resize_(0)), x @ x.mT)
     assert mode.inexact == []
+    traced = torch.jit.trace(flp.fuse(Calling(lambda x: torch.exp(x, out=torch.empty_like(x)))), x)
+    assert_same_bits(traced(x / 2), exactly(torch.exp, x / 2))
 
 
 def test_a_mistake_is_an_error_as_it_is_outside():

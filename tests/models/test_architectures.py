@@ -10,12 +10,13 @@ pytest.importorskip("transformers")
 # Each uses its weights in some unusual way, or stands for a family.
 QUICK = """
     bloom falcon mamba rwkv wavlm swinv2 mixtral gpt2 t5 whisper vit resnet siglip deberta-v2
-    jamba gemma2
+    jamba gemma2 mpnet xlm-roberta modernbert
 """.split()
 
 
 @pytest.mark.parametrize("verb", ["convert", "optimize"])
-def test_tiny_models_convert_and_reload(verb):
+def test_tiny_models_convert_reload_and_are_exact(verb):
     command = [sys.executable, ROOT / "scripts" / "check_architectures.py", "--verb", verb, *QUICK]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stdout.endswith(f"\n{len(QUICK)} passed\n"), result.stdout + result.stderr
+    totals = f"\n{len(QUICK)} passed\n" + f"{len(QUICK)} exact\n" * (verb == "optimize")
+    assert result.stdout.endswith(totals), result.stdout + result.stderr

@@ -14,6 +14,7 @@
 #include "drivers/tensor_core.h"
 #include "format/any_weight.h"
 #include "layer_kinds.h"
+#include "primitives.h"
 #include "quant/centering.h"
 #include "quant/int4.h"
 #include "quant/rotation.h"
@@ -345,6 +346,11 @@ std::vector<Scheme> make_schemes() {
       {"layer norm, gelu", rotated(0.1F), run_gated(Function::kGelu, true)},
       {"rms norm, silu", rotated(0.1F), run_gated(Function::kSilu, false), kBFloat16, kBFloat16},
       {"tanh", rotated(0.01F), run_gated(Function::kTanh, true)},
+      {"gelu_new", rotated(0.1F), run_gated(Function::kGeluNew, true)},
+      {"elementary functions", floats(kFloat32), run_elementary},
+      {"softmax", floats(kFloat32), run_softmax, kFloat16},
+      {"sums", floats(kFloat32), run_sums},
+      {"resampling", floats(kFloat32), run_resampling},
       {"attention", rotated(), run_attention(0)},
       {"attention, window", rotated(), run_attention(20), kFloat16, kFloat16},
       {"attention weights", rotated(), run_attention_weights},

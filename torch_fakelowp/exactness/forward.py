@@ -106,8 +106,9 @@ def _as_torchscript_sees(module: nn.Module, copies: dict[nn.Module, nn.Module]) 
     """A shallow copy of the whole tree, in which ``forward`` is the class's again."""
     if module not in copies and not isinstance(module, torch.jit.ScriptModule):
         copy = copies[module] = object.__new__(type(module))
+        # The order of the attributes is part of a module's type, so the mark keeps its place.
+        vars(copy).update({name: x for name, x in vars(module).items() if not _is_ours(x)})
         vars(copy).update(attributes_without_mode(module))
-        vars(copy).update({FUSED_MARK: True} if is_fused(module) else {})
         copy._modules = {
             name: child if child is None else _as_torchscript_sees(child, copies)
             for name, child in module._modules.items()

@@ -131,21 +131,6 @@ void add_multiply_adds(Table& table) {
   });
 }
 
-// Some models turn their rotary positions as complex numbers.
-void add_complex_numbers(Table& table) {
-  table.add("polar", Takes::kFloats, [](const Tensor& length, const Tensor& angle) {
-    if (length.scalar_type() != angle.scalar_type()) return kDeclined;
-    return at::complex(length * angle.cos(), length * angle.sin());
-  });
-  table.add("mul.Tensor", Takes::kAnyType, [](const Tensor& x, const Tensor& other) {
-    const at::ScalarType dtype = at::result_type(x, other);
-    const Tensor a = x.to(dtype).resolve_conj();
-    const Tensor b = other.to(dtype).resolve_conj();
-    return at::complex(at::real(a) * at::real(b) - at::imag(a) * at::imag(b),
-                       at::real(a) * at::imag(b) + at::imag(a) * at::real(b));
-  });
-}
-
 Tensor counting_in_float64(const SymInt& count) {
   return at::arange(count, at::kLong).to(at::kDouble);
 }
@@ -204,7 +189,6 @@ void add_functions(Table& table) {
   add_inverse_functions(table);
   add_activations(table);
   add_multiply_adds(table);
-  add_complex_numbers(table);
   add_ranges(table);
 }
 

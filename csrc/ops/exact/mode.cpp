@@ -27,6 +27,7 @@ thread_local std::map<std::string, int64_t> last_notes;  // by operator
 
 void note_inexact(std::string_view name) {
   if (name.starts_with("aten::")) name.remove_prefix(name.rfind(':') + 1);
+  if (name.ends_with('_')) name.remove_suffix(1);  // in place
   last_notes[std::string(name)] = ++notes;
 }
 

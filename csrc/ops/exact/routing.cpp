@@ -172,13 +172,13 @@ class InMode final : public c10::OperatorKernel {
     const BoxedCall call{&op, keys, stack};
     if (keys.has_any(kGoFirst) || (route_.is_kept != nullptr && route_.is_kept(call)))
       return pass_on(call);
-    if (route_.functional) return run_and_copy(*route_.functional, call);
     if (route_.twin && keys.has(DispatchKey::Tracer) && gives_tensors(op.schema())) {
       // The tracer cannot record a device for an operator that is not torch's. None is the CPU.
       std::replace(stack->end() - std::ssize(arguments_of(call)), stack->end(),
                    IValue(c10::Device(at::kCPU)), IValue());
       return route_.twin->callBoxed(stack);
     }
+    if (route_.functional) return run_and_copy(*route_.functional, call);
     if (route_.form) return run_form(*route_.form, call);
     is_composite(op) ? pass_on(call) : run_inexactly(call);
   }
@@ -237,8 +237,8 @@ bool needs_twin(const OperatorHandle& op, std::string_view name) {
 
 Table whole_table() {
   Table table;
-  for (const auto add : {add_kept, add_functions, add_reductions, add_norms, add_products,
-                         add_images, add_fast_paths}) {
+  for (const auto add : {add_kept, add_functions, add_complex, add_reductions, add_norms,
+                         add_products, add_images, add_fast_paths}) {
     add(table);
   }
   return table;

@@ -69,6 +69,7 @@ struct Table {
 
 void add_kept(Table& table);
 void add_functions(Table& table);
+void add_complex(Table& table);
 void add_reductions(Table& table);
 void add_norms(Table& table);
 void add_products(Table& table);
