@@ -53,8 +53,10 @@ def run(verb: str, folder: Path, architecture: str) -> tuple[str, Result | str |
     except KeyboardInterrupt:
         tiny = None
     signal.alarm(0)
+    if tiny is None:
+        return architecture, None
     try:
-        return architecture, tiny and check(tiny, getattr(flp, verb), folder / architecture)
+        return architecture, check(tiny, getattr(flp, verb), folder / architecture)
     except Exception:
         return architecture, traceback.format_exc(-4)
 

@@ -25,7 +25,8 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     model, tokenizer = load_text_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     # A GPU does not round the table that it looks tokens up in, so the head gets its own weight.
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    head = model.get_submodule("lm_head")
+    head.weight = torch.nn.Parameter(head.get_parameter("weight").clone())
     tokens = prose_tokens(tokenizer, 256, count=768)
     expected, rows = model(tokens).logits, [["inputs", "sums", "promote", "KL"]]
     for config in CONFIGS:

@@ -26,8 +26,7 @@ void float_linear(const Cpu& cpu, const PanelSource& weight, const Input& x, flo
   const ProductKernel<PanelArgs>& kernel = cpu.kernels.floating.multiply_floats(weight.storage);
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(cpu.kernels.store, rows, columns, kernel.tuning.tile, 0, epilogue,
-                         scratch);
+    PanelProduct product(cpu.kernels, rows, columns, kernel.tuning.tile, 0, epilogue, scratch);
     FusedSums scheme(kernel);
     product.for_each_slab([&] {
       product.add(x, weight, scheme);

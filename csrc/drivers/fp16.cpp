@@ -78,8 +78,7 @@ void fp16_linear(const Cpu& cpu, const PanelSource& weight, const Input& x,
   rest.bias = {};
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(cpu.kernels.store, rows, columns, tuning.tile, options.chunk, rest,
-                         scratch);
+    PanelProduct product(cpu.kernels, rows, columns, tuning.tile, options.chunk, rest, scratch);
     product.for_each_slab([&] {
       Fp16Passes passes(kernels, options, product);
       if (bias.present() && options.bias_first) passes.add_bias(bias);

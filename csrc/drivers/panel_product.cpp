@@ -15,7 +15,7 @@ int64_t limit_chunk(int64_t chunk) { return std::min(chunk, kMaxFeatures); }
 
 }  // namespace
 
-PanelProduct::PanelProduct(const StoreKernels& kernels, Range rows, Range columns, TileShape tile,
+PanelProduct::PanelProduct(const KernelSet& kernels, Range rows, Range columns, TileShape tile,
                            int64_t chunk, const Epilogue& epilogue, Scratch& scratch)
     : kernels_(kernels),
       rows_(rows),
@@ -23,7 +23,8 @@ PanelProduct::PanelProduct(const StoreKernels& kernels, Range rows, Range column
       tile_rows_(tile.rows),
       chunk_(limit_chunk(chunk)),
       depth_(rows.size() <= tile.rows ? kStreamingDepth : kSlabDepth),
-      store_(kernels, epilogue, rows.size(), std::min(columns.size(), kSlabColumns), scratch) {
+      store_(kernels.store, epilogue, rows.size(), std::min(columns.size(), kSlabColumns),
+             scratch) {
   x_.rows = sums_.rows = rows.size();
   // The extra cache line keeps a tile's rows out of each other's cache sets.
   x_.stride = depth_ + kPanelWidth;
@@ -63,7 +64,13 @@ Dtype PanelProduct::pack_slab(const Input& weight, Range k, PanelScheme& scheme,
   float* panel = panels;
   for (const Range outputs : Pieces{columns_, kPanelWidth}) {
     if (outputs.size() < kPanelWidth) std::fill_n(panel, panel_size, 0.0F);
-    read_floats(weight.transposed(), k, outputs, panel, kPanelWidth);
+    if (weight.has_float_rows()) {
+      const auto* first = static_cast<const float*>(weight.address(outputs.begin, k.begin));
+      kernels_.floating.transpose({first, outputs.size(), k.size(), weight.row_stride}, panel,
+                                  kPanelWidth);
+    } else {
+      read_floats(weight.transposed(), k, outputs, panel, kPanelWidth);
+    }
     panel += panel_size;
   }
   return scheme.convert_panels(panels, panel - panels);
@@ -112,7 +119,7 @@ Sheet<float> PanelProduct::sums() {
 
 void PanelProduct::store(float factor) {
   store_.run(rows_, columns_,
-             [&](const StoreArgs& args) { kernels_.store_floats(sums(), factor, args); });
+             [&](const StoreArgs& args) { kernels_.store.store_floats(sums(), factor, args); });
 }
 
 void run_panel_tasks(const Threads& threads, const Input& x, const PanelSource& weight,

@@ -40,8 +40,8 @@ class PanelScheme {
 class PanelProduct {
  public:
   // `rows` and `columns` are those of a part from `run_panel_tasks`, whose rows make one slab.
-  PanelProduct(const StoreKernels& kernels, Range rows, Range columns, TileShape tile,
-               int64_t chunk, const Epilogue& epilogue, Scratch& scratch);
+  PanelProduct(const KernelSet& kernels, Range rows, Range columns, TileShape tile, int64_t chunk,
+               const Epilogue& epilogue, Scratch& scratch);
 
   // Calls `compute` for each slab of the task, with `sums` standing for +0.
   template <typename Compute>
@@ -67,7 +67,7 @@ class PanelProduct {
   Sheet<float> rows_of(const Input& x, Range k, bool copy);
   Dtype pack_slab(const Input& weight, Range k, PanelScheme& scheme, float* panels) const;
 
-  const StoreKernels& kernels_;
+  const KernelSet& kernels_;
   Range rows_;
   Pieces column_slabs_;
   int64_t tile_rows_;

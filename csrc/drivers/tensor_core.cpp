@@ -140,7 +140,7 @@ void tensor_core_linear(const Cpu& cpu, const TensorCore& core, const PanelSourc
   const Tuning tuning = cpu.kernels.floating.multiply_tensor_core.tuning;
   const auto task = [&](Range rows, Range columns) {
     Scratch scratch;
-    PanelProduct product(cpu.kernels.store, rows, columns, tuning.tile, core.promote, call.epilogue,
+    PanelProduct product(cpu.kernels, rows, columns, tuning.tile, core.promote, call.epilogue,
                          scratch);
     product.for_each_slab([&] { Steps(cpu.kernels, core, weight, product).run(call); });
   };

@@ -119,7 +119,8 @@ def _step_by_step(inputs: Inputs) -> Run:
     name = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
 
     def run(model: Any) -> list[Tensor]:
-        length, results, cache = inputs[name].size(1), [], {}
+        length, results = inputs[name].size(1), []
+        cache: dict[str, Any] = {}
         for start, end in [(0, length - 3), *((i, i + 1) for i in range(length - 3, length))]:
             step = inputs | {name: inputs[name][:, start:end]}
             if name == "input_ids":

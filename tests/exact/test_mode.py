@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same_bits, needs_torchscript, ops, run_python
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fakelowp as flp
 
@@ -70,6 +71,23 @@ def test_it_reaches_into_a_scripted_function():
     with flp.exact():
         for _ in range(3):  # TorchScript optimizes after two calls
             assert_same_bits(scripted(X), ops.apply_function(X, "gelu"))
+
+
+def test_a_composite_stays_exact_under_a_mode_of_pythons():
+    with flp.exact():
+        expected = X.std() * X.softmax(0)
+        with torch.inference_mode(), FlopCounterMode(display=False):
+            assert_same_bits(X.std() * X.softmax(0), expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("gradient_mode", [torch.enable_grad, torch.inference_mode])
+def test_a_product_inside_one_of_torchs_functions_runs_on_the_packed_weight(gradient_mode):
+    layer, x = flp.convert(torch.nn.Linear(37, 40)), X.view(27, 37)
+    with flp.exact(), gradient_mode():
+        with torch._C.DisableTorchFunctionSubclass():  # as in multi_head_attention_forward
+            y = F.linear(x, layer.weight, layer.bias)
+        assert_same_bits(y, layer(x))
 
 
 def test_autocast_still_casts():

@@ -15,7 +15,7 @@ from torch import nn
 import torch_fakelowp as flp
 from torch_fakelowp import reference
 from torch_fakelowp.layers.attention_products import AttentionProducts
-from torch_fakelowp.stored.attention import ExactAttention
+from torch_fakelowp.layers.exact_attention import ExactAttention
 
 EMULATIONS = [
     flp.Fp16Config(chunk=4),

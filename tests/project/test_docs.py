@@ -22,6 +22,7 @@ PRINTS = {
     "command_line": "Error of the output",
     "deploying": "True\n",
     "emulation": "self_attn.products.qk",
+    "exactness": "True\nexact: the same bits",
     "hugging_face": "The ferry leaves at",
     "layer_kinds": "torch.Size([20, 3, 128])",
     "operators": "torch.Size([8, 16])",

@@ -18,12 +18,11 @@ from ..exactness.graphs import SCRIPT_HOOK
 from ..layers.attention import MultiheadAttention
 from ..layers.emulated_attention import (
     ATTENTION,
-    EmulatedAttention,
-    ExactMultiheadAttention,
     looks_up_its_attention,
     why_unemulated,
     writes_out_attention,
 )
+from ..layers.exact_attention import ExactAttention, ExactMultiheadAttention
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import LENDS, end_loans
@@ -43,15 +42,16 @@ _LEFT = "_fakelowp_left"
 
 def find_attention(module: nn.Module) -> type[StandIn] | str | None:
     if not isinstance(module, nn.MultiheadAttention):
-        return EmulatedAttention if looks_up_its_attention(module) else None
+        return ExactAttention if looks_up_its_attention(module) else None
     obstacle = None if type(module) is MultiheadAttention else AttentionKind().obstacle(module)
     return obstacle.replace("its attention module", "it") if obstacle else ExactMultiheadAttention
 
 
-# In the order in which they are given: blocks need the stand-ins inside them. fusion/finders.py and
-# stored/roles.py fill it in. Trainable layers need no finder, since they are chosen as packed ones
-# are.
-FINDERS: dict[str, Finder] = dict.fromkeys([ATTENTION, "exact", "fused"], find_attention)
+# Blocks come last, since they need the stand-ins inside them.
+_ORDER = (ATTENTION, "exact", "fused")
+# fusion/finders.py adds "fused", and stored/roles.py adds "exact". Trainable layers need no finder,
+# since they are chosen as packed ones are.
+FINDERS: dict[str, Finder] = {ATTENTION: find_attention}
 
 
 def _can_emulate(module: nn.Module) -> bool:
@@ -173,7 +173,7 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
         enter_mode(modules[name])
     modules = dict(model.named_modules(remove_duplicate=False))
     places = _places_in(model)
-    for role, find in FINDERS.items():
+    for role in _ORDER:
         for name, entry in roles.get(role, {}).items():
             reason = entry if isinstance(entry, str) else None
             if name not in modules:
@@ -183,7 +183,7 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
                 if isinstance(entry, dict) and _can_emulate(module):
                     module._configure(config_from_dict(entry))
                 continue
-            found = reason or (find_attention if isinstance(entry, dict) else find)(module)
+            found = reason or FINDERS[role](module)
             if name and _is_stateless(module):
                 put(model, places[module], module := copy.copy(module))
             if isinstance(found, type):

@@ -71,7 +71,8 @@ class Runner:
     def reduce_module(self, protocol: Any) -> Any:
         """Every copy gets a runner of its own, or a shallow one would call the original."""
         module = self.module()
-        create, arguments, state, *_ = (*type(module).__reduce_ex__(module, protocol), None)
+        reduced: Any = type(module).__reduce_ex__(module, protocol)
+        create, arguments, state, *_ = (*reduced, None)
         if isinstance(state, dict):
             state = {name: value for name, value in state.items() if not _is_ours(value)}
         return _create_fused, (create, arguments), state

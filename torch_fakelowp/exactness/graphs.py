@@ -71,9 +71,9 @@ def _use_twins_in(block: Any, graph: Any) -> None:
 
 def compile_with_twins(model: nn.Module) -> None:
     """Scripts the model, and changes the methods of its marked modules in place."""
-    scripted = torch.jit.script(model)
+    scripted: Any = torch.jit.script(model)
     # Children first, because inlining a method fixes the form in which it will run.
-    for module in reversed(list(scripted.modules())):
+    for module in [*scripted.modules()][::-1]:
         for name in module._c._method_names() if hasattr(module, FUSED_MARK) else ():
             graph = module._c._get_method(name).graph
             torch._C._jit_pass_inline(graph)  # since all models share functions such as F.softmax

@@ -11,8 +11,8 @@ from ..layers.emulated_attention import implementation_of, looks_up_its_attentio
 from ..layers.stand_ins import StandIn, qualified_name
 
 _LLAMA_NORMS = {in_transformers(model, "RMSNorm") for model in LLAMAS}
-# The modules that define transformers' function for "sdpa", and the one for stored models.
-_SDPA_HOMES = ("transformers.integrations.sdpa_attention", "torch_fakelowp.stored.attention")
+# The modules that define transformers' function for "sdpa", and ours.
+_SDPA_HOMES = ("transformers.integrations.sdpa_attention", "torch_fakelowp.layers.exact_attention")
 
 
 class NormOperands(NamedTuple):

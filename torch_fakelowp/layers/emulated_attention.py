@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from ..schemes import Config
-from .attention import MultiheadAttention
 from .attention_products import AttentionProducts, RedirectedProducts
 from .stand_ins import StandIn, original_type
 
@@ -30,11 +29,6 @@ class AttentionStandIn(StandIn):
     def _hand_back(self) -> None:
         self._modules.pop("products", None)
         super()._hand_back()
-
-
-class ExactMultiheadAttention(AttentionStandIn, MultiheadAttention):
-    _original_type = MultiheadAttention
-    _is_exact = True
 
 
 class EmulatedAttention(AttentionStandIn):

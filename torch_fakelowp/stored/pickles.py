@@ -11,9 +11,9 @@ from .. import schemes
 from ..analysis import report
 from ..conversion import summary
 from ..layers import attention, linear
+from ..layers.exact_attention import ExactAttention
 from ..layers.packed import NOTES, PackedModule
 from ..native import description
-from . import attention as stored_attention
 from . import torch_stand_ins, transformers_stand_ins
 
 State = dict[str, Any]
@@ -64,6 +64,14 @@ def _attention(_: object, state: State) -> State:
     return {name: value for name, value in state.items() if not name.startswith("in_proj_")}
 
 
+@_migrates(ExactAttention)
+def _emulated_attention(module: ExactAttention, state: State) -> State:
+    """In release 0.2, emulated attention had no class of its own."""
+    if "products" in state["_modules"]:
+        module._become_emulated()
+    return state
+
+
 _EARLIER_PATHS: dict[str, ModuleType] = {
     "attention": attention,
     "configs": schemes,
@@ -74,7 +82,6 @@ _EARLIER_PATHS: dict[str, ModuleType] = {
     "report": report,
     "fusion.exact": torch_stand_ins,
     "fusion.exact_transformers": transformers_stand_ins,
-    "layers.exact_attention": stored_attention,
 }
 
 sys.modules.update({f"torch_fakelowp.{name}": module for name, module in _EARLIER_PATHS.items()})

@@ -2,12 +2,10 @@
 
 from torch import nn
 
-from ..conversion.roles import FINDERS, find_attention
+from ..conversion.roles import FINDERS
 from ..fusion.finders import unless_too_old
 from ..fusion.inspection import foreign_code
-from ..layers.emulated_attention import ATTENTION, EmulatedAttention
 from ..layers.stand_ins import StandIn
-from .attention import ExactAttention
 from .torch_stand_ins import EXACT, find_for_torch
 from .transformers_stand_ins import find_for_transformers
 
@@ -17,9 +15,4 @@ def _find_exact(module: nn.Module) -> type[StandIn] | str | None:
     return f"it {reason}" if found and (reason := foreign_code(module)) else found
 
 
-def _find_attention(module: nn.Module) -> type[StandIn] | str | None:
-    found = find_attention(module)
-    return ExactAttention if found is EmulatedAttention else found
-
-
-FINDERS.update({EXACT: _find_exact, ATTENTION: _find_attention})
+FINDERS[EXACT] = _find_exact

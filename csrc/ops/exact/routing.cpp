@@ -58,12 +58,23 @@ bool gives_tensors(const c10::FunctionSchema& schema) {
          });
 }
 
-// The mode stays on for any operator that this one calls.
-void pass_on(const BoxedCall& call) { call.op->redispatchBoxed(call.keys & kBelowKey, call.stack); }
+void redispatch(const BoxedCall& call) {
+  call.op->redispatchBoxed(call.keys & kBelowKey, call.stack);
+}
+
+// The mode stays on for any operator that this one calls. Autograd takes a composite apart. Without
+// it, a mode or a subclass in Python would get the whole, and torch turns our key off for those.
+void pass_on(const BoxedCall& call) {
+  const bool goes_to_python = call.keys.has(DispatchKey::Python) &&
+                              !call.keys.has(DispatchKey::AutogradFunctionality) &&
+                              !call.keys.has(DispatchKey::Tracer);
+  if (!goes_to_python || !is_composite(*call.op)) return redispatch(call);
+  call.op->callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *call.stack);
+}
 
 void run_outside(const BoxedCall& call) {
   const OutsideMode outside;
-  pass_on(call);
+  redispatch(call);
 }
 
 void run_inexactly(const BoxedCall& call) {
@@ -170,8 +181,8 @@ class InMode final : public c10::OperatorKernel {
     constexpr DispatchKeySet kGoFirst{DispatchKey::AutocastCPU,
                                       DispatchKey::FuncTorchDynamicLayerBackMode};
     const BoxedCall call{&op, keys, stack};
-    if (keys.has_any(kGoFirst) || (route_.is_kept != nullptr && route_.is_kept(call)))
-      return pass_on(call);
+    if (keys.has_any(kGoFirst)) return redispatch(call);
+    if (route_.is_kept != nullptr && route_.is_kept(call)) return pass_on(call);
     if (route_.twin && keys.has(DispatchKey::Tracer) && gives_tensors(op.schema())) {
       // The tracer cannot record a device for an operator that is not torch's. None is the CPU.
       std::replace(stack->end() - std::ssize(arguments_of(call)), stack->end(),

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...native.library import ops
 from ..nested import is_nested, map_rows
 
 aten = torch.ops.aten
@@ -22,6 +23,7 @@ _MATMUL = (
     Tensor.mv,
     aten.mm.default,
 )
+_EXACT_MATMUL = ops.float_matmul.default  # which the exact mode calls in place of all of these
 _ADDMM = (torch.addmm, Tensor.addmm, aten.addmm.default)
 
 
@@ -93,6 +95,8 @@ def packed_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | Non
         return None
     if func in _MATMUL:
         return _matmul(args[0], args[1])
+    if func is _EXACT_MATMUL and (matrix := _matrix(args[1], False)) is not None:
+        return _multiply(matrix, args[0], args[2] if len(args) > 2 else None)
     if func is Tensor.__rmatmul__:
         return _matmul(args[1], args[0])
     if func in _ADDMM and (matrix := _matrix(args[2], False)) is not None:

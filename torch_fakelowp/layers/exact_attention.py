@@ -1,4 +1,4 @@
-"""The attention of the models that release 0.2 optimized.
+"""Attention modules on our operator, in a model that does not enter the exact mode.
 
 transformers looks up its attention function by name on each call. Ours takes the name "sdpa", so
 that models build their masks as before, and it passes on every call from a module that is not ours.
@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers.emulated_attention import (
-    AttentionStandIn,
-    EmulatedAttention,
-    ExactMultiheadAttention,  # noqa: F401  (pickles look for it here)
-    implementation_of,
-)
 from ..schemes import Config
+from .attention import MultiheadAttention
+from .emulated_attention import AttentionStandIn, EmulatedAttention, implementation_of
+
+
+class ExactMultiheadAttention(AttentionStandIn, MultiheadAttention):
+    _original_type = MultiheadAttention
+    _is_exact = True
 
 
 class ExactAttention(AttentionStandIn):
@@ -26,11 +27,6 @@ class ExactAttention(AttentionStandIn):
         super().__init_subclass__()
         if _functions().get("sdpa") is _stock().sdpa_attention_forward:
             _functions().register("sdpa", _sdpa)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "products" in self._modules:
-            self._become_emulated()
 
     def _configure(self, config: Config | None) -> None:
         super()._configure(config)
