@@ -61,24 +61,40 @@ def run(verb: str, folder: Path, architecture: str) -> tuple[str, Result | str |
         return architecture, traceback.format_exc(-4)
 
 
+def _workers() -> Pool:
+    """Each architecture gets a new process, which inherits the slow imports.
+
+    It imports our package for itself, which would keep to one thread after a fork.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [
+            "transformers.models.llama.modeling_llama",
+            "transformers.models.auto.modeling_auto",
+            "torch._dynamo",
+            "accelerate",
+        ]
+    )
+    return context.Pool(os.cpu_count(), _prepare_process, maxtasksperchild=1)
+
+
 def _plainest_process() -> Pool:
     """The libraries read their environment when they are loaded, so it cannot be a fork."""
     with patch.dict(os.environ, PLAINEST):
         return multiprocessing.get_context("spawn").Pool(1, _prepare_process)
 
 
-def _exactness(result: Result) -> tuple[str, str]:
+def _exactness(places: dict[str, str | None], inexact: list[str]) -> tuple[str, str]:
     """The verdict, and the details."""
-    moved = {way: place for way, place in result.moved_bits.items() if place}
+    moved = {way: place for way, place in places.items() if place}
     details = "; ".join(f"{way} moves {place}" for way, place in moved.items())
-    if result.inexact:
-        return "with inexact operators", ", ".join(result.inexact)
-    if moved.keys() - CHANGING_THE_FORMULA:
-        return "INEXACT", details
+    if inexact:
+        return "with inexact operators", f"{', '.join(inexact)}; {details or 'no bit moved'}"
+    if not moved:
+        return "exact", ", ".join(places)
     return (
-        ("with a formula that varies", details)
-        if moved
-        else ("exact", ", ".join(result.moved_bits))
+        "INEXACT" if moved.keys() - CHANGING_THE_FORMULA else "with a formula that varies",
+        details,
     )
 
 
@@ -86,34 +102,40 @@ def _totals(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
 
 
+def _verdict(name: str, result: Result | str | None) -> tuple[str, str]:
+    if not isinstance(result, Result):
+        return ("FAILED", f"{name}\n{result}") if result else ("not built", name)
+    figures = f"{result.converted_share:.0%} converted, error {result.error:.2%}"
+    return result.remark or "passed", f"{name}: {figures}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="model types, such as bert; default: all")
     parser.add_argument("--verb", choices=["optimize", "convert"], default="optimize")
     arguments = parser.parse_args()
-    _prepare_process()
     verdicts, exactness = Counter[str](), Counter[str]()
-    with tempfile.TemporaryDirectory() as folder, _plainest_process() as plainest:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _workers() as pool,
+        _plainest_process() as plainest,
+    ):
         run_one = partial(run, arguments.verb, Path(folder))
-        run("convert", Path(folder), "bert")  # so that the workers inherit the slow imports
-        with multiprocessing.get_context("fork").Pool(os.cpu_count(), maxtasksperchild=1) as pool:
-            for name, result in pool.imap_unordered(run_one, arguments.names or architectures()):
-                if not isinstance(result, Result):
-                    verdict, line = ("FAILED", f"\n{result}") if result else ("not built", "")
-                else:
-                    verdict = result.remark or "passed"
-                    line = f": {result.converted_share:.0%} converted, error {result.error:.2%}"
-                    if result.moved_bits:
-                        path = Path(folder, name)
-                        result.moved_bits["the plainest CPU"] = plainest.apply(
-                            on_the_plainest_cpu, [path]
-                        )
-                        path.unlink()
-                        kind, details = _exactness(result)
-                        exactness[kind] += 1
-                        line += f", {kind} ({details})"
-                verdicts[verdict] += 1
-                print(f"{verdict}: {name}{line}", flush=True)
+        for name, result in pool.imap_unordered(run_one, arguments.names or architectures()):
+            verdict, line = _verdict(name, result)
+            verdicts[verdict] += 1
+            if isinstance(result, Result) and result.moved_bits:
+                moved = plainest.apply(on_the_plainest_cpu, [Path(folder, name)])
+                kind, details = _exactness(
+                    result.moved_bits | {"the plainest CPU": moved}, result.inexact
+                )
+                exactness[kind] += 1
+                line += f", {kind} ({details})"
+            Path(folder, name).unlink(missing_ok=True)
+            print(f"{verdict}: {line}", flush=True)
+        for each in (pool, plainest):
+            each.close()
+            each.join()
     print(*filter(None, map(_totals, (verdicts, exactness))), sep="\n")
     return 1 if verdicts["FAILED"] or exactness["INEXACT"] else 0
 

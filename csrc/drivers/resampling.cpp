@@ -17,7 +17,8 @@ struct Tap {
 // `find_taps(output, taps)` lists an output's rows, and returns what their sum is divided by.
 template <typename FindTaps>
 void mix_rows(const Cpu& cpu, Sheet<const float> x, Sheet<float> y, const FindTaps& find_taps) {
-  const auto cycles = static_cast<double>(y.columns * (2 + x.rows / std::max<int64_t>(y.rows, 1)));
+  const int64_t taps_each = 2 + x.rows / std::max<int64_t>(y.rows, 1);
+  const auto cycles = static_cast<double>(y.columns * taps_each);
   run_ranges(cpu.threads, y.rows, 1, cycles / 4 + 50, [&](Range outputs) {
     std::vector<Tap> taps;
     for (int64_t output = outputs.begin; output < outputs.end; ++output) {

@@ -33,7 +33,7 @@ PLAINEST = {
 }
 OUTPUT = "the output"
 _PADDING = 13
-_CACHES = ("past_key_values", "cache_params", "state")
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
 
 Inputs = dict[str, Tensor]
 Run = Callable[[Any], list[Tensor]]  # calls a model, and gives its first output for each call
@@ -121,13 +121,14 @@ def _step_by_step(inputs: Inputs) -> Run:
     def run(model: Any) -> list[Tensor]:
         length, results = inputs[name].size(1), []
         cache: dict[str, Any] = {}
+        parameters = inspect.signature(model.forward).parameters
         for start, end in [(0, length - 3), *((i, i + 1) for i in range(length - 3, length))]:
             step = inputs | {name: inputs[name][:, start:end]}
             if name == "input_ids":
                 del step["attention_mask"]  # which hides nothing
             y, outputs = _call(model, step, use_cache=True, **cache)
             key = next(key for key in _CACHES if outputs.get(key) is not None)
-            cache = {key: outputs[key]}
+            cache = {"cache" if "cache" in parameters else key: outputs[key]}
             results.append(y)
         return results
 

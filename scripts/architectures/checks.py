@@ -138,6 +138,12 @@ def check(tiny: TinyModel, verb: Callable[..., Any], for_another_cpu: Path) -> R
     if error < math.inf:
         _require(flp.compare(model, converted, **inputs).layers, "compare has no layers")
 
+    result = Result(flp.summary(converted).converted_share or 0, error)
+    if verb is flp.optimize:  # before saving a folder changes the config
+        save_for_another_cpu(tiny, converted, for_another_cpu)
+        result.moved_bits = compare_bits(tiny, converted)
+        result.inexact = flp.summary(converted).inexact
+
     with tempfile.TemporaryDirectory() as folder:
         _check_own_file(tiny, converted, actual, Path(folder))
         remark = _check_folder(tiny, converted, Path(folder))
@@ -145,9 +151,5 @@ def check(tiny: TinyModel, verb: Callable[..., Any], for_another_cpu: Path) -> R
             _check_optimizing_while_loading(tiny, Path(folder) / "original")
     if error == math.inf:
         remark = "any noise changes the output's length"
-    result = Result(flp.summary(converted).converted_share or 0, error, remark)
-    if verb is flp.optimize:
-        save_for_another_cpu(tiny, converted, for_another_cpu)
-        result.moved_bits = compare_bits(tiny, converted)
-        result.inexact = flp.summary(converted).inexact
+    result.remark = remark
     return result

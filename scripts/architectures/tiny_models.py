@@ -84,6 +84,14 @@ def _keep_signal(module: torch.nn.Module) -> None:
         torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
 
 
+def _break_ties(model: Any) -> Any:
+    """A router of zeros leaves the choice of experts to ties, which torch does not define."""
+    for name, weight in model.named_parameters():
+        if "router" in name and weight.dim() == 2 and not weight.any():
+            torch.nn.init.normal_(weight, std=0.02)
+    return model
+
+
 def _models(architecture: str) -> Iterator[Any]:
     for class_name in _classes_of(architecture):
         for limits in _SHRINKINGS:
@@ -94,7 +102,7 @@ def _models(architecture: str) -> Iterator[Any]:
                     size = model_type(config).num_parameters()
                 if size <= MOST_PARAMETERS:
                     torch.manual_seed(0)
-                    yield model_type(config).apply(_keep_signal).eval()
+                    yield _break_ties(model_type(config).apply(_keep_signal).eval())
 
 
 def tiny_model(architecture: str) -> TinyModel | None:

@@ -17,6 +17,7 @@ from journeys import check_graphs, check_storage
 from own_model import INPUTS, Block, OwnModel, own_model
 from test_mode import is_on
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_fakelowp as flp
 
@@ -86,6 +87,55 @@ def test_a_forward_of_its_own_stays_and_a_patched_class_takes_effect(monkeypatch
     assert flp.to_float(fused).forward.func is halved
     monkeypatch.setattr(Block, "forward", lambda _, x, _mask: x)
     assert_same_bits(fused(*INPUTS), exactly(model, *INPUTS))
+
+
+def test_fusing_again_mends_a_forward_that_was_replaced():
+    fused = flp.fuse(own_model())
+    expected, ours = fused(*INPUTS), fused.forward
+    for replacement in (lambda *args: ours(*args), MethodType(OwnModel.forward, fused)):
+        fused.forward = replacement
+        assert "fuse it again" in flp.summary(fused).exactness
+        assert_same_bits(flp.fuse(fused, inplace=True)(*INPUTS), expected)
+
+
+def test_accelerate_leaves_it_exact():
+    accelerate = pytest.importorskip("accelerate")
+    fused = flp.fuse(own_model())
+    expected = fused(*INPUTS)
+    accelerate.hooks.add_hook_to_module(fused, accelerate.hooks.ModelHook())
+    assert_same_bits(copy.deepcopy(fused)(*INPUTS), expected)
+    accelerate.hooks.remove_hook_from_module(fused)
+    # This is how it prepares a model for mixed precision.
+    fused._original_forward = fused.forward
+    fused.forward = MethodType(torch.autocast("cpu")(fused.forward.__func__), fused)
+    unwrapped = accelerate.utils.extract_model_from_parallel(fused, keep_fp32_wrapper=False)
+    assert_same_bits(unwrapped(*INPUTS), expected)
+
+
+def test_a_module_of_fx():
+    model, x = torch.fx.symbolic_trace(own_model().blocks[0].norm), torch.randn(9, 48)
+    fused = flp.fuse(model)
+    for each in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert_same_bits(each(x), exactly(model, x))
+
+
+@pytest.mark.parametrize("forward", [torch.erf, staticmethod(lambda x: x.erf())])
+def test_a_forward_that_is_no_method(forward):
+    model, x = type("Function", (nn.Module,), {"forward": forward})(), torch.randn(99)
+    assert_same_bits(flp.fuse(model)(x), exactly(model, x))
+
+
+class Checkpointed(nn.Module):
+    def forward(self, x):
+        return checkpoint(lambda y: y.topk(3).values.square(), x, use_reentrant=False)
+
+
+def test_a_checkpointed_function_is_run_again_in_the_mode_of_the_backward_pass():
+    x = torch.ones(40, requires_grad=True)
+    y = flp.fuse(Checkpointed())(x).sum()
+    with flp.exact():
+        y.backward()
+    assert x.grad.nonzero().flatten().tolist() == [0, 1, 2]
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -101,7 +101,7 @@ def test_autocast_still_casts():
 
 def test_the_transforms_of_torch_func():
     def function(row):
-        return F.gelu(row).softmax(0)[0]
+        return F.layer_norm(F.gelu(row), row.shape).softmax(0)[0]
 
     x = X.view(27, 37)
     with flp.exact():

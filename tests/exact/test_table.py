@@ -167,6 +167,17 @@ def test_the_first_of_equal_values_wins(count, largest):
         assert torch.equal(ranks.long().topk(5, largest=False).indices, expected[:, :5])
 
 
+@pytest.mark.parametrize("rounding_mode", ["trunc", "floor"])
+def test_rounded_division_in_half_precision_ignores_the_batch(rounding_mode):
+    x, divisors = (50 * torch.randn(2, 64)).bfloat16(), torch.full((2, 1), 0.3).bfloat16()
+    with flp.exact():
+        for divide in (
+            functools.partial(torch.div, rounding_mode=rounding_mode),
+            torch.floor_divide,
+        ):
+            assert_same_bits(divide(x, divisors)[:1], divide(x[:1], divisors[:1]))
+
+
 def test_batch_norm_moves_its_statistics_once():
     x, ours, theirs = example().requires_grad_(), nn.BatchNorm2d(6), nn.BatchNorm2d(6)
     torch.testing.assert_close(exactly(torch.enable_grad()(ours), x), theirs(x))

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
-from ..exactness.forward import is_fused, runner_of
+from ..exactness.forward import has_our_forward, is_fused, runner_of
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import loans_of
@@ -204,6 +204,8 @@ def _exactness(survey: Survey) -> tuple[list[str], str]:
         return inexact, f"not exact: it has run {', '.join(inexact)} as torch has them"
     if not is_fused(survey.model):
         return [], "exact only in its converted parts; fuse makes the rest exact too"
+    if not has_our_forward(survey.model):
+        return [], "its forward has been replaced, and may not be exact; fuse it again"
     if not any(runner.has_run for runner in runners):
         return [], "not called yet; a call will show whether all its operators are exact"
     return [], "exact: the same bits on every CPU, thread count and batch"

@@ -4,10 +4,10 @@ The module gets an attribute ``forward``, which hides its class's. Hooks would n
 Ctrl-C, and wrappers such as peft's call ``forward`` directly.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable
-from functools import wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from .mode import count_notes, exact, inexact_since, is_exact, set_exact
 
 # Where a module keeps the attribute ``forward`` that it had before, if it had one.
 _EARLIER = "_fakelowp_forward"
+# Python looks for each of these on the instance first. They are all bound to the module's runner.
+_METHODS = ("forward", "__reduce_ex__", "__deepcopy__", SCRIPT_HOOK)
 
 
 class Runner:
@@ -30,11 +32,14 @@ class Runner:
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module, self._outlive_module)
         self._class, self._state = type(module), vars(module)
+        self._is_method = isinstance(inspect.getattr_static(type(module), "forward"), FunctionType)
         self.has_run, self.inexact = False, set[str]()
 
     def _outlive_module(self, _: object) -> None:
-        for name in [name for name, value in self._state.items() if _is_ours(value)]:
-            del self._state[name]
+        """Breaks the cycle through the module's attributes. At exit, no global can be used here."""
+        for name, value in list(self._state.items()):
+            if type(value) is type(self.module) and getattr(value, "__self__", None) is self:
+                del self._state[name]
 
     def module(self) -> nn.Module:
         module = self._module()
@@ -61,35 +66,47 @@ class Runner:
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
-        if (earlier := module.__dict__.get(_EARLIER)) is not None:
-            return self.run(earlier, args, kwargs)
-        return self.run(type(module).forward, (module, *args), kwargs)
+        # A runner that has been replaced is called only from within that earlier `forward`.
+        if _EARLIER in module.__dict__ and runner_of(module) is self:
+            return self.run(module.__dict__[_EARLIER], args, kwargs)
+        if self._is_method:
+            return self.run(type(module).forward, (module, *args), kwargs)
+        code = inspect.getattr_static(type(module), "forward")  # such as a static method
+        return self.run(code.__get__(module) if hasattr(code, "__get__") else code, args, kwargs)
 
     def __reduce__(self) -> Any:
         return Runner, (self.module(),)
 
     def reduce_module(self, protocol: Any) -> Any:
         """Every copy gets a runner of its own, or a shallow one would call the original."""
-        module = self.module()
+        module = _without_methods(self.module())
         reduced: Any = type(module).__reduce_ex__(module, protocol)
-        create, arguments, state, *_ = (*reduced, None)
-        if isinstance(state, dict):
-            state = {name: value for name, value in state.items() if not _is_ours(value)}
-        return _create_fused, (create, arguments), state
+        return _create_fused, reduced[:2], *reduced[2:]
+
+    def copy_module(self, memo: dict[int, Any]) -> nn.Module:
+        """For a class that copies itself in its own way, as fx's does."""
+        module: Any = self.module()
+        copy = type(module).__deepcopy__(module, memo)
+        enter_mode_in(copy)
+        return copy
 
     def prepare_script(self) -> nn.Module:
         module = self.module()
         return prepare_script(getattr(type(module), SCRIPT_HOOK, lambda same: same)(module))
 
 
-def _bound_forward(runner: Runner, code: Callable[..., Any]) -> MethodType:
-    """A true method with the signature and the source of ``code``, which libraries look at."""
+def _bound_forward(runner: Runner, code: Any) -> MethodType:
+    """A true method with the signature of ``code``, which libraries look at."""
 
-    @wraps(code)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # accelerate binds this function anew, to the module.
         return (self if isinstance(self, Runner) else Runner(self)).forward(*args, **kwargs)
 
+    # It gets no `__wrapped__`, which accelerate would follow to take the mode off.
+    if isinstance(code, FunctionType):
+        vars(forward).update(vars(code), __signature__=inspect.signature(code))
+        vars(forward).pop("__wrapped__", None)
+        forward.__doc__, forward.__annotations__ = code.__doc__, code.__annotations__
     return MethodType(forward, runner)
 
 
@@ -103,12 +120,18 @@ def _is_ours(attribute: Any) -> bool:
     return isinstance(attribute, MethodType) and isinstance(attribute.__self__, Runner)
 
 
+def _without_methods(module: nn.Module) -> nn.Module:
+    """A shallow copy. The order of its attributes, which TorchScript counts, is the same."""
+    copy = object.__new__(type(module))
+    own = vars(module).items()
+    vars(copy).update({name: x for name, x in own if not (name in _METHODS and _is_ours(x))})
+    return copy
+
+
 def _as_torchscript_sees(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
     """A shallow copy of the whole tree, in which ``forward`` is the class's again."""
     if module not in copies and not isinstance(module, torch.jit.ScriptModule):
-        copy = copies[module] = object.__new__(type(module))
-        # The order of the attributes is part of a module's type, so the mark keeps its place.
-        vars(copy).update({name: x for name, x in vars(module).items() if not _is_ours(x)})
+        copy = copies[module] = _without_methods(module)
         vars(copy).update(attributes_without_mode(module))
         copy._modules = {
             name: child if child is None else _as_torchscript_sees(child, copies)
@@ -120,6 +143,8 @@ def _as_torchscript_sees(module: nn.Module, copies: dict[nn.Module, nn.Module]) 
 def prepare_script(model: nn.Module) -> nn.Module:
     """torch.jit.script goes on with the model itself, and finds its methods compiled already."""
     compile_with_twins(_as_torchscript_sees(model, {}))
+    if has_our_forward(model):  # whose source TorchScript still reads
+        vars(model)["forward"].__func__.__wrapped__ = type(model).forward
     return model
 
 
@@ -127,8 +152,15 @@ def is_fused(module: nn.Module) -> bool:
     return FUSED_MARK in module.__dict__
 
 
+def has_our_forward(module: nn.Module) -> bool:
+    """A fused module loses it if something replaces its ``forward``."""
+    return _is_ours(module.__dict__.get("forward"))
+
+
 def runner_of(module: nn.Module) -> Runner | None:
-    return getattr(module.__dict__.get("__reduce_ex__"), "__self__", None)
+    """It is found through a method that no library replaces."""
+    method = module.__dict__.get("__reduce_ex__")
+    return None if method is None else method.__self__
 
 
 def own_forward(module: nn.Module) -> Any:
@@ -146,13 +178,15 @@ def attributes_without_mode(module: nn.Module) -> dict[str, Any]:
 
 
 def enter_mode_in(module: nn.Module) -> None:
-    if is_fused(module):
+    if has_our_forward(module):
         return
     state, runner = vars(module), Runner(module)
     if "forward" in state:
         state[_EARLIER] = state["forward"]
     state["forward"] = _bound_forward(runner, type(module).forward)
     state.update({FUSED_MARK: True, "__reduce_ex__": runner.reduce_module})
+    if hasattr(type(module), "__deepcopy__"):
+        state["__deepcopy__"] = runner.copy_module
     state.setdefault(SCRIPT_HOOK, runner.prepare_script)
 
 

@@ -30,30 +30,32 @@ def _twin_of(qualified_name: str) -> Any:
 
 
 def last_exported_node() -> Any:
-    """``None`` unless torch.export is recording, which it does before the mode sees an operator."""
+    """Where torch.export's graph ends so far, or ``None`` if it is not recording.
+
+    It records an operator before the mode sees it, so the nodes have to be changed afterwards.
+    """
     recorder: Any = torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
-    return recorder and next(reversed(recorder.tracer.graph.nodes), recorder.tracer.graph._root)
+    # The nodes are a ring, which starts and ends at the root.
+    return None if recorder is None else recorder.tracer.graph._root.prev
 
 
-def _is_plain(node: Any, values: list[Any]) -> bool:
-    """Real arithmetic is exact already. Its operand may be a number, which a twin would refuse."""
-    is_arithmetic = node.target._opname.rstrip("_") in ("add", "sub", "rsub", "mul", "div")
-    is_real = not any(isinstance(x, Tensor) and x.is_complex() for x in values)
-    has_two_tensors = len(node.all_input_nodes) > 1 or node.args[0] is node.args[-1]
-    return is_arithmetic and not (has_two_tensors and ("alpha" in node.kwargs or not is_real))
+def _value_of(argument: Any) -> Any:
+    return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
+
+
+def _needs_twin(node: Any) -> bool:
+    """torch's arithmetic, which is exact, takes a number for a tensor. A twin would refuse that."""
+    given = zip(node.args, node.target._schema.arguments, strict=False)
+    operands = [_value_of(x) for x, declared in given if str(declared.type) == "Tensor"]
+    values = tree_leaves([_value_of(each) for each in (node, *node.all_input_nodes)])
+    return all(isinstance(x, Tensor) for x in operands) and any(
+        isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in values
+    )
 
 
 def use_twins_after(node: Any) -> None:
     while node is not None and (node := node.next).op != "root":
-        values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
-        has_floats = any(
-            isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in values
-        )
-        if (
-            has_floats
-            and isinstance(node.target, torch._ops.OpOverload)
-            and not _is_plain(node, values)
-        ):
+        if isinstance(node.target, torch._ops.OpOverload) and _needs_twin(node):
             node.target = _twin_of(node.target.name()) or node.target
 
 

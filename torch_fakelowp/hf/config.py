@@ -17,7 +17,9 @@ METHOD = "torch_fakelowp"
 VERSION = 1
 # transformers takes this entry of a config for the name of the weights' file, and refuses it by
 # quoting it. No flag gets past that, and our plug-in removes the entry first.
-GUARD = {"transformers_weights": "these weights are packed; run `import torch_fakelowp.hf` first"}
+GUARD = {
+    "transformers_weights": "torch_fakelowp wrote this model; run `import torch_fakelowp.hf` first"
+}
 
 
 def our_entry(config: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -108,7 +108,7 @@ struct Turns {
     const size_t parts =
         any_negative(as<I32>(~is_small)) ? kTwoOverPi.size() : kPartsForSmallAngles;
     F64 whole = {};
-    F64 fraction = x - x;  // NaN for an infinity
+    F64 fraction = abs(x) * 0;  // NaN for an infinity
     for (size_t i = 0; i < parts; ++i) {
       F64 part = x * kTwoOverPi[i];
       if (i >= kPartsForSmallAngles) part = is_small ? F64{} : part;

@@ -100,9 +100,8 @@ void add_complex(Table& table) {
                              is_one_sided ? Half::kOutput : Half::kNone);
             });
   table.add("_fft_c2r", kAnyType,
-            [](const Tensor& x, Sizes dims, int64_t normalization, SymInt length) {
-              return fourier(x, dims, normalization, false, Half::kInput,
-                             length.guard_int(__FILE__, __LINE__));
+            [](const Tensor& x, Sizes dims, int64_t normalization, int64_t length) {
+              return fourier(x, dims, normalization, false, Half::kInput, length);
             });
 }
 

@@ -30,7 +30,7 @@ struct MultiheadAttention {
 
   OptionalTensor additive_mask(const Tensor& like) const {
     if (!mask) return std::nullopt;
-    const Tensor shaped = mask_type == kPaddingMask ? mask->unsqueeze(1).unsqueeze(1) : *mask;
+    Tensor shaped = mask_type == kPaddingMask ? mask->unsqueeze(1).unsqueeze(1) : *mask;
     if (shaped.is_floating_point()) return shaped;
     return at::zeros_like(shaped, like.options()).masked_fill(shaped, -INFINITY);
   }

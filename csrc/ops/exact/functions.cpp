@@ -185,6 +185,12 @@ void add_functions(Table& table) {
     const Tensor distance = at::where(a == b, 0, (a - b).abs());  // two infinities are not apart
     return at::maximum(a, b) + (-distance).exp().log1p();
   });
+  table.add("div.Tensor_mode", Takes::kFloat32,
+            [](const Tensor& x, const Tensor& y, std::optional<std::string_view> mode) {
+              return x.div(y, mode);
+            });
+  table.add("floor_divide", Takes::kFloat32,
+            [](const Tensor& x, const Tensor& y) { return x.floor_divide(y); });
   add_powers(table);
   add_inverse_functions(table);
   add_activations(table);

@@ -26,10 +26,15 @@ bool is_real(const BoxedCall& call) {
   return true;
 }
 
-// In half precision, the size of the call decides whether each partial sum is rounded.
-bool adds_in_full(const BoxedCall& call) {
-  return has_no_alpha(call) &&
-         !at::isReducedFloatingType(call.argument(0).toTensor().scalar_type());
+// In half precision, the sizes in a call decide whether a step on the way is rounded.
+bool is_not_half(const BoxedCall& call) {
+  return !at::isReducedFloatingType(call.argument(0).toTensor().scalar_type());
+}
+
+bool adds_in_full(const BoxedCall& call) { return has_no_alpha(call) && is_not_half(call); }
+
+bool divides_alike(const BoxedCall& call) {
+  return is_real(call) && (named_argument(call, "rounding_mode").isNone() || is_not_half(call));
 }
 
 // Threads accumulate in any order.
@@ -80,10 +85,12 @@ void add_kept(Table& table) {
       "max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d");
   // IEEE 754 fixes each step of these, and no kernel of theirs can reorder or fuse the steps.
   table.keep(
-      "neg sign copysign floor ceil trunc round frac fmod remainder floor_divide "
+      "neg sign copysign floor ceil trunc round frac fmod remainder "
       "leaky_relu _prelu_kernel "
       "hardsigmoid hardswish cumsum cumprod col2im");
-  table.keep("mul div reciprocal abs sgn", is_real);
+  table.keep("mul reciprocal abs sgn", is_real);
+  table.keep("div", divides_alike);
+  table.keep("floor_divide", is_not_half);
   table.keep("add sub rsub", has_no_alpha);
   table.keep("index_add scatter_add scatter_reduce", adds_in_full);
   table.keep("index_put _index_put_impl put", only_stores);

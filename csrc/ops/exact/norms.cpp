@@ -2,6 +2,8 @@
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
 
+#include <numeric>
+
 #include "ops/exact/table.h"
 
 namespace fakelowp::ops::exact {
@@ -74,6 +76,17 @@ void add_norms(Table& table) {
             [](const Tensor& x, Shape shape, Optional weight, Optional bias, double eps) {
               return over_last_axes(x, shape, weight, bias, eps, true);
             });
+  // vmap and TorchScript's own gradients call this one, which gives the statistics too.
+  table.add(
+      "native_layer_norm", kFloats,
+      [](const Tensor& x, Shape shape, Optional weight, Optional bias, double eps) {
+        const Tensor y = at::layer_norm_symint(x, shape, weight, bias, eps);
+        at::DimVector dims(shape.size());
+        std::iota(dims.begin(), dims.end(), -std::ssize(dims));
+        const auto [variance, mean] = at::var_mean(x, dims, /*unbiased=*/false, /*keepdim=*/true);
+        return std::tuple(y, mean, (variance + eps).rsqrt());
+      },
+      Gradient::kOfParts);
   table.add("rms_norm", kFloats,
             [](const Tensor& x, Shape shape, Optional weight, std::optional<double> eps) {
               return over_last_axes(x, shape, weight, {}, eps.value_or(0x1p-23), false);

@@ -154,7 +154,7 @@ void add_sums(Table& table) {
   table.add("prod", kFloats,
             [](const Tensor& x, OptionalType dtype) { return x.flatten().prod(0, false, dtype); });
   table.add("mse_loss", kFloat32, [](const Tensor& x, const Tensor& target, int64_t reduction) {
-    const Tensor squares = (x - target).square();
+    Tensor squares = (x - target).square();
     if (reduction == at::Reduction::None) return squares;
     return reduction == at::Reduction::Mean ? squares.mean() : squares.sum();
   });
@@ -224,6 +224,7 @@ void add_sorting(Table& table) {
       Gradient::kOfParts);
   table.add(
       "topk", kAnyType,
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): torch passes symbols by value
       [](const Tensor& x, SymInt k, int64_t dim, bool largest) {
         if (x.dim() == 0 || k < 0 || k > x.sym_size(dim)) return std::tuple(kDeclined, kDeclined);
         const Tensor indices = top_indices(x, k, dim, largest).contiguous();

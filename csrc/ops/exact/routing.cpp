@@ -218,9 +218,11 @@ void run_unlisted(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   is_ours || !gives_tensors(op.schema()) ? run_outside(call) : run_inexactly(call);
 }
 
-bool is_view(const c10::FunctionSchema& schema) {
-  return !schema.is_mutable() && !schema.returns().empty() &&
-         schema.returns()[0].alias_info() != nullptr;
+bool computes_nothing(const OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (!gives_tensors(schema) || op.hasTag(at::Tag::inplace_view) || op.hasTag(at::Tag::view_copy))
+    return true;
+  return !schema.is_mutable() && schema.returns()[0].alias_info() != nullptr;  // a view
 }
 
 // Whether `variant` is `functional`, but for writing its result to an argument.
@@ -255,51 +257,53 @@ Table whole_table() {
   return table;
 }
 
+// `stem` is the operator's name, less the underscore of an in-place one.
+Route route_of(const OperatorHandle& op, const std::string& stem, const Table& table) {
+  Route route;
+  for (auto entry = table.forms.lower_bound(stem); entry != table.forms.end(); ++entry) {
+    const auto& [key, form] = *entry;
+    if (key != stem && !key.starts_with(stem + ".")) break;
+    const std::string overload = key == stem ? "" : key.substr(stem.size() + 1);
+    const OperatorHandle listed =
+        c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + stem).c_str(), overload.c_str());
+    if (listed == op) route.form = form;
+    if (is_variant_of(listed.schema(), op.schema())) route.functional = listed;
+  }
+  if (table.kept.contains(stem)) route.is_kept = table.kept.at(stem);
+  return route;
+}
+
+OperatorHandle define_twin(torch::Library& ours, const OperatorHandle& op,
+                           const std::string& name) {
+  c10::FunctionSchema schema =
+      op.schema().cloneWithName("fakelowp::_exact_" + name, op.schema().overload_name());
+  schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+  const c10::OperatorName twin = schema.operator_name();
+  ours.def(std::move(schema), {at::Tag::pt2_compliant_tag});
+  ours.impl(c10::toString(twin).c_str(),
+            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Twin>(op)));
+  return c10::Dispatcher::singleton().findSchemaOrThrow(twin.name.c_str(),
+                                                        twin.overload_name.c_str());
+}
+
 void register_routes(torch::Library& aten, torch::Library& ours) {
   const Table table = whole_table();
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& full_name : dispatcher.getAllOpNames()) {
-    const std::optional<OperatorHandle> op = dispatcher.findSchema(full_name);
+  for (const c10::OperatorName& full_name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const std::optional<OperatorHandle> op = c10::Dispatcher::singleton().findSchema(full_name);
     if (!op || full_name.getNamespace() != "aten") continue;
     const std::string name = full_name.name.substr(full_name.name.rfind(':') + 1);
-    const std::string overload =
-        full_name.overload_name.empty() ? "" : "." + full_name.overload_name;
     const std::string stem = name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
-
-    Route route;
-    for (auto entry = table.forms.lower_bound(stem); entry != table.forms.end(); ++entry) {
-      const auto& [key, form] = *entry;
-      if (key != stem && !key.starts_with(stem + ".")) break;
-      const OperatorHandle listed = dispatcher.findSchemaOrThrow(
-          ("aten::" + stem).c_str(), key.c_str() + std::min(key.size(), stem.size() + 1));
-      if (listed == *op) route.form = form;
-      if (is_variant_of(listed.schema(), op->schema())) route.functional = listed;
-    }
-    const auto kept = table.kept.find(stem);
-    if (kept != table.kept.end()) route.is_kept = kept->second;
+    Route route = route_of(*op, stem, table);
     const bool has_form = route.form || route.functional;
-    const bool is_always_kept = kept != table.kept.end()
-                                    ? kept->second == nullptr
-                                    : is_view(op->schema()) || !gives_tensors(op->schema()) ||
-                                          op->hasTag(at::Tag::inplace_view) ||
-                                          op->hasTag(at::Tag::view_copy);
-    if (is_always_kept && !has_form) {
-      aten.impl((name + overload).c_str(), torch::CppFunction::makeFallthrough());
+    if (!has_form && route.is_kept == nullptr &&
+        (table.kept.contains(stem) || computes_nothing(*op))) {
+      aten.impl(c10::toString(full_name).c_str(), torch::CppFunction::makeFallthrough());
       continue;
     }
-    if (has_form || needs_twin(*op, name)) {
-      const std::string twin = "fakelowp::_exact_" + name;
-      c10::FunctionSchema schema = op->schema().cloneWithName(twin, full_name.overload_name);
-      schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
-      ours.def(std::move(schema), {at::Tag::pt2_compliant_tag});
-      ours.impl((twin + overload).c_str(),
-                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Twin>(*op)));
-      route.twin = dispatcher.findSchemaOrThrow(twin.c_str(), full_name.overload_name.c_str());
-    }
-    if (route.twin || route.is_kept != nullptr) {
-      aten.impl((name + overload).c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                               std::make_unique<InMode>(std::move(route))));
-    }
+    if (has_form || needs_twin(*op, name)) route.twin = define_twin(ours, *op, name);
+    if (!route.twin && route.is_kept == nullptr) continue;  // `run_unlisted` takes it
+    aten.impl(c10::toString(full_name).c_str(),
+              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<InMode>(std::move(route))));
   }
 }
 
