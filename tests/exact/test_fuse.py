@@ -6,7 +6,7 @@ import inspect
 import pickle
 import signal
 import weakref
-from functools import partial
+from functools import lru_cache, partial
 from types import MethodType
 
 import pytest
@@ -123,6 +123,23 @@ def test_a_module_of_fx():
 def test_a_forward_that_is_no_method(forward):
     model, x = type("Function", (nn.Module,), {"forward": forward})(), torch.randn(99)
     assert_same_bits(flp.fuse(model)(x), exactly(model, x))
+
+
+class Cached(nn.Module):
+    @staticmethod
+    @lru_cache
+    def table(count):
+        return (torch.arange(count) / 7).tanh()
+
+    def forward(self, x):
+        return x * self.table(len(x))
+
+
+def test_a_cache_of_its_class_is_not_shared_with_the_float_model():
+    model, x = Cached(), torch.ones(99)
+    before = model(x)
+    assert_same_bits(flp.fuse(model)(x), exactly(torch.tanh, torch.arange(99) / 7))
+    assert_same_bits(model(x), before)
 
 
 class Checkpointed(nn.Module):

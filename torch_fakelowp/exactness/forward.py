@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .caches import shared_caches
 from .compiling import compiled_only_inline
 from .graphs import FUSED_MARK, SCRIPT_HOOK, compile_with_twins
 from .mode import count_notes, exact, inexact_since, is_exact, set_exact
@@ -31,8 +32,10 @@ class Runner:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module, self._outlive_module)
-        self._class, self._state = type(module), vars(module)
+        self._class: Any = type(module)
+        self._state = vars(module)
         self._is_method = isinstance(inspect.getattr_static(type(module), "forward"), FunctionType)
+        self._caches = shared_caches(self._class)
         self.has_run, self.inexact = False, set[str]()
 
     def _outlive_module(self, _: object) -> None:
@@ -57,9 +60,13 @@ class Runner:
         was_exact, count = is_exact(), count_notes()
         try:
             set_exact(True)
+            for shared in self._caches:
+                shared.cache_clear()
             return function(*args, **kwargs)
         finally:
             set_exact(was_exact)
+            for shared in self._caches:
+                shared.cache_clear()
             self.has_run = True
             if count_notes() != count:
                 self.inexact.update(inexact_since(count))
