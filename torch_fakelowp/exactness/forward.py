@@ -32,10 +32,9 @@ class Runner:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module, self._outlive_module)
-        self._class: Any = type(module)
-        self._state = vars(module)
+        self._class, self._state = type(module), vars(module)
         self._is_method = isinstance(inspect.getattr_static(type(module), "forward"), FunctionType)
-        self._caches = shared_caches(self._class)
+        self._caches = shared_caches(self._class)  # type: ignore[arg-type]
         self.has_run, self.inexact = False, set[str]()
 
     def _outlive_module(self, _: object) -> None:
