@@ -91,9 +91,9 @@ FLP_INLINE F64 log1p(F64 x) { return abs(x) < 0x1p-20 ? x * (1 - x * 0.5) : log(
 // With the special cases of C's.
 FLP_INLINE F64 pow(F64 x, F64 y) {
   const F64 bounded = min(wide(0x1p50), abs(y));  // any larger float32 is even too
-  const F64 magnitude = (y == 0) | (abs(x) == 1) ? wide(1) : exp2(y * log2(abs(x)));
+  const F64 magnitude = ((y == 0) | (abs(x) == 1)) ? wide(1) : exp2(y * log2(abs(x)));
   const U64 sign_if_odd = as<U64>(x) & (as<U64>(bounded + kWideRoundingShift) << 63);
-  const F64 by_fraction = (x < 0) & (x > -INFINITY) ? wide(NAN) : magnitude;
+  const F64 by_fraction = ((x < 0) & (x > -INFINITY)) ? wide(NAN) : magnitude;
   return nearest_integer(bounded) == bounded ? as<F64>(as<U64>(magnitude) | sign_if_odd)
                                              : by_fraction;
 }
