@@ -7,6 +7,7 @@ Ctrl-C, and wrappers such as peft's call ``forward`` directly.
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import update_wrapper
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -110,9 +111,9 @@ def _bound_forward(runner: Runner, code: Any) -> MethodType:
 
     # It gets no `__wrapped__`, which accelerate would follow to take the mode off.
     if isinstance(code, FunctionType):
-        vars(forward).update(vars(code), __signature__=inspect.signature(code))
-        vars(forward).pop("__wrapped__", None)
-        forward.__doc__, forward.__annotations__ = code.__doc__, code.__annotations__
+        update_wrapper(forward, code, ("__module__", "__qualname__", "__doc__", "__annotations__"))
+        vars(forward)["__signature__"] = inspect.signature(code)
+        del vars(forward)["__wrapped__"]
     return MethodType(forward, runner)
 
 
