@@ -15,9 +15,7 @@ MODE = "mode"
 
 
 def _needs_mode(module: nn.Module) -> bool:
-    """A packed layer is exact already, and a script has to rely on its caller's mode."""
-    if isinstance(module, ScriptModule):
-        return False
+    """A packed layer is exact already."""
     has_no_code = type(module).forward in (nn.Module.forward, PackedProduct.forward)
     return not has_no_code or "forward" in vars(module)
 
@@ -25,6 +23,7 @@ def _needs_mode(module: nn.Module) -> bool:
 def enter_mode(model: nn.Module) -> None:
     recompute_buffers(model)
     for module in model.modules():
+        # A script has to rely on its caller's mode.
         if not isinstance(module, ScriptModule) and (module is model or _needs_mode(module)):
             enter_mode_in(module)
 

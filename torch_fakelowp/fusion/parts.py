@@ -1,6 +1,5 @@
 """Reads the norms and the attention of a transformer's block, as its operators take them."""
 
-import sys
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from ..conversion.families import LLAMAS, in_transformers
 from ..exactness.forward import is_fused
 from ..layers.emulated_attention import implementation_of, looks_up_its_attention
+from ..layers.exact_attention import attention_functions
 from ..layers.stand_ins import StandIn, qualified_name
 
 _LLAMA_NORMS = {in_transformers(model, "RMSNorm") for model in LLAMAS}
@@ -36,15 +36,11 @@ def norm_operands(norm: Any) -> NormOperands | None:
     return None
 
 
-def _attention_functions() -> Any:
-    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
-
-
 def attention_switches(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """The entries that choose its attention function. Reading them is quicker than asking."""
     if not looks_up_its_attention(module):
         return []
-    functions, config = _attention_functions(), vars(module).get("config", module)
+    functions, config = attention_functions(), vars(module).get("config", module)
     registered = [(functions._global_mapping, "sdpa"), (functions._local_mapping, "sdpa")]
     return [*registered, (vars(config), "_attn_implementation_internal")]
 
@@ -59,6 +55,6 @@ def why_not_our_attention(module: nn.Module) -> str | None:
     if (name := implementation_of(module)) != "sdpa":
         return f"the model's attention implementation is {name!r}, and not 'sdpa'"
     is_stock = (
-        getattr(_attention_functions()["sdpa"], "__globals__", {}).get("__name__") in _SDPA_HOMES
+        getattr(attention_functions()["sdpa"], "__globals__", {}).get("__name__") in _SDPA_HOMES
     )
     return None if is_stock else "another function is registered as 'sdpa'"

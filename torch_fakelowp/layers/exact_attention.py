@@ -25,8 +25,8 @@ class ExactAttention(AttentionStandIn):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if _functions().get("sdpa") is _stock().sdpa_attention_forward:
-            _functions().register("sdpa", _sdpa)
+        if attention_functions().get("sdpa") is _stock().sdpa_attention_forward:
+            attention_functions().register("sdpa", _sdpa)
 
     def _configure(self, config: Config | None) -> None:
         super()._configure(config)
@@ -39,10 +39,14 @@ class ExactAttention(AttentionStandIn):
     def _why_idle(self) -> str | None:
         if (name := implementation_of(self)) != "sdpa":
             return f"the model's attention implementation is {name!r}, and not 'sdpa'"
-        return None if _functions()["sdpa"] is _sdpa else "another function is registered as 'sdpa'"
+        return (
+            None
+            if attention_functions()["sdpa"] is _sdpa
+            else "another function is registered as 'sdpa'"
+        )
 
 
-def _functions() -> Any:
+def attention_functions() -> Any:
     """transformers has been imported by the time that one of its modules is taken over."""
     return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
 
