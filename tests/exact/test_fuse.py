@@ -147,12 +147,25 @@ class Checkpointed(nn.Module):
         return checkpoint(lambda y: y.topk(3).values.square(), x, use_reentrant=False)
 
 
-def test_a_checkpointed_function_is_run_again_in_the_mode_of_the_backward_pass():
+def test_a_checkpointed_function_is_run_again_in_the_mode():
     x = torch.ones(40, requires_grad=True)
-    y = flp.fuse(Checkpointed())(x).sum()
-    with flp.exact():
-        y.backward()
+    flp.fuse(Checkpointed())(x).sum().backward()
     assert x.grad.nonzero().flatten().tolist() == [0, 1, 2]
+    assert not is_on()
+
+
+def test_checkpointing_changes_no_gradient_in_the_mode():
+    def ranked(y):
+        return nn.functional.batch_norm(y * y, None, None, training=True).sort(0).values[0].tanh()
+
+    def gradient(call):
+        x = torch.linspace(-2, 3, 240).view(30, 8).requires_grad_()
+        with flp.exact():
+            y = call(x).sum()
+        return torch.autograd.grad(y, x)[0]
+
+    checkpointed = gradient(lambda x: checkpoint(ranked, x, use_reentrant=False))
+    assert_same_bits(checkpointed, gradient(ranked))
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -40,15 +40,15 @@ def test_an_operator_without_a_form_runs_and_is_listed():
     with flp.exact() as outer:
         y = X.lgamma()
         with flp.exact() as inner:
-            X.double().cos()
+            X.double().tan()
             torch.randn(3)
-            assert inner.inexact == ["cos", "randn"]
+            assert inner.inexact == ["randn", "tan"]
         torch.arange(9).sum()
         torch.empty(0).lgamma_().cos()
         X.to("meta").erfinv()
     X.erfinv()
     assert_same_bits(y, X.lgamma())
-    assert (outer.inexact, inner.inexact) == (["cos", "lgamma", "randn"], ["cos", "randn"])
+    assert (outer.inexact, inner.inexact) == (["lgamma", "randn", "tan"], ["randn", "tan"])
 
 
 def test_another_librarys_operator_is_listed():

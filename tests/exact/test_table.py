@@ -160,11 +160,24 @@ def test_the_first_of_equal_values_wins(count, largest):
     choices = torch.tensor([0.0, -0.0, 1, -1, torch.nan, -torch.nan, torch.inf, -torch.inf])
     x = choices[torch.randint(8, (4, count))]
     ranks = x.nan_to_num(3, 2, -2) * (-1 if largest else 1)
-    expected = torch.tensor([sorted(range(count), key=row.__getitem__) for row in ranks.tolist()])
+    expected = torch.from_numpy(flp.reference.sort_order(x, descending=largest))
     with flp.exact():
         assert torch.equal(x.topk(count - 1, largest=largest).indices, expected[:, :-1])
         assert torch.equal(x.T.argsort(0, descending=largest).T, expected)
         assert torch.equal(ranks.long().topk(5, largest=False).indices, expected[:, :5])
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_in_float64(name):
+    sizes = 2.0 ** torch.linspace(-60, 60, 9999, dtype=torch.float64)
+    quarters = torch.arange(-99, 99, dtype=torch.float64) * (torch.pi / 2)
+    x = torch.cat([sizes, -sizes, quarters, torch.tensor([-0.0, torch.inf, torch.nan])])
+    y, expected = exactly(getattr(torch, name), x), getattr(x, name)()
+    is_ours = x.abs() < 2**50
+    assert_same_bits(
+        y[is_ours], torch.from_numpy(flp.reference.wide_sine(x[is_ours], name == "cos"))
+    )
+    torch.testing.assert_close(y, expected, rtol=2**-51, atol=2**-56, equal_nan=True)
 
 
 @pytest.mark.parametrize("rounding_mode", ["trunc", "floor"])

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,24 @@ _inexact_since = _native("inexact_since", ctypes.c_char_p, ctypes.c_int64)
 def inexact_since(count: int) -> list[str]:
     """The operators that have run as torch has them since `count_notes` gave this."""
     return _inexact_since(count).decode().split()
+
+
+def _unpack_in_mode(unpack: Any, packed: Any) -> Any:
+    with exact():
+        return unpack(packed)
+
+
+@ctypes.CFUNCTYPE(None)
+def _wrap_saving_hooks() -> None:
+    """The library calls this, so that a checkpointed function is run again as it was run first."""
+    hooks: Any = torch._C._autograd
+    pack, unpack = hooks._top_saved_tensors_default_hooks(False)
+    if getattr(unpack, "func", None) is not _unpack_in_mode:
+        hooks._pop_saved_tensors_default_hooks()
+        hooks._push_saved_tensors_default_hooks(pack, partial(_unpack_in_mode, unpack))
+
+
+_native("on_saving_hooks", None, type(_wrap_saving_hooks))(_wrap_saving_hooks)
 
 
 class _Scopes(threading.local):

@@ -7,7 +7,7 @@ exact.
 from .bags import Table, embedding_bag, quantize_table
 from .centered import CenteredWeight, centered_linear, quantize_centered_weight, unpack_centered
 from .common import Floats, Integers
-from .elementary import elementary
+from .elementary import elementary, wide_sine
 from .experts import experts_linear
 from .floats import float_linear
 from .fp16 import HALF_MAX, fp16_linear, fp16_matmul
@@ -25,7 +25,7 @@ from .int8 import (
     quantize_weight,
 )
 from .recurrence import recurrence
-from .reductions import axis_sum, mean, softmax
+from .reductions import axis_sum, mean, softmax, sort_order
 from .resampling import average_pool, interpolate
 from .rotated import (
     RotatedWeight,
@@ -86,8 +86,10 @@ __all__ = [
     "rotated_int8_linear",
     "rotation_factors",
     "softmax",
+    "sort_order",
     "tensor_core_linear",
     "tensor_core_matmul",
     "unpack_centered",
     "unrotate",
+    "wide_sine",
 ]

@@ -140,3 +140,18 @@ def elementary(x: Any, function: str, other: Any = None) -> Floats:
         return _IN_FLOAT32[function](as_float32(x))
     operands = (as_float32(each).astype(np.float64) for each in (x, other) if each is not None)
     return as_float32(_IN_FLOAT64[function](*operands))
+
+
+@quiet
+def wide_sine(x: Any, cos: bool = False) -> Doubles:
+    """``sin`` or ``cos`` of float64 values. From 2^50 on, they are the library's."""
+    x, quarter = np.asarray(x, np.float64), math.pi / 2
+    turn = np.fmod(x, 4 * quarter)
+    whole = np.rint(turn / quarter)
+    near = turn - whole * quarter
+    rest = near - np.rint((x - near) / quarter) * float.fromhex("1.1a62633145c07p-54")
+    even, odd = ([(-1) ** n / math.factorial(2 * n + k) for n in range(10)] for k in (0, 1))
+    sine = np.where(x == 0, x, rest * _series(odd, rest * rest))
+    cosine = _series(even, rest * rest)
+    y = np.choose((_exponent(whole) + cos) % 4, [sine, cosine, -sine, -cosine])
+    return np.where(abs(x) < 2**50, y, np.cos(x) if cos else np.sin(x))

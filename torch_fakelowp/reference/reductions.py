@@ -1,4 +1,4 @@
-"""Sums, means and softmax."""
+"""Sums, means, softmax and sorting."""
 
 from typing import Any
 
@@ -34,3 +34,10 @@ def softmax(x: Any, log: bool = False) -> Floats:
     total = units.sum(-1, keepdims=True).astype(np.float64) * 2.0**-44
     total = np.where(np.isnan(terms).any(-1, keepdims=True), np.nan, total)
     return shifted - as_float32(log_of_doubles(total)) if log else terms * as_float32(1 / total)
+
+
+def sort_order(x: Any, descending: bool = False) -> Any:
+    """The indices of ``sort`` along the last axis. ``topk`` has the first of them."""
+    x = np.asarray(x, np.float64)
+    sign = -1 if descending else 1
+    return np.lexsort((sign * np.where(np.isnan(x), 0, x), sign * np.isnan(x)))

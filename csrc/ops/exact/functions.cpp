@@ -2,6 +2,9 @@
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
 
+#include <numbers>
+
+#include "kernels/series.h"
 #include "ops/exact/mode.h"
 #include "ops/exact/table.h"
 
@@ -21,6 +24,30 @@ Tensor binary(const Tensor& x, const char* function, const Tensor& other) {
 Tensor activation(const Tensor& x, const char* function) {
   static const Ours op("apply_function");
   return op(x, function);
+}
+
+// A few models take the angles of their positions in float64. This is sin(x + quarters * pi / 2).
+Tensor wide_sine(const Tensor& x, int64_t quarters) {
+  // The last three bits of this are 0, so its first multiples are exact, as fmod always is.
+  constexpr double kQuarterTurn = std::numbers::pi / 2;
+  constexpr double kItsError = 0x1.1a62633145c07p-54;
+  const Tensor turn = x.fmod(4 * kQuarterTurn);
+  const Tensor whole = (turn / kQuarterTurn).round();
+  const Tensor near = turn - whole * kQuarterTurn;
+  const Tensor rest = near - ((x - near) / kQuarterTurn).round() * kItsError;
+  const Tensor square = rest * rest;
+  const auto series = [&](const auto& terms) {
+    Tensor sum = at::zeros_like(x);
+    for (auto term = terms.rbegin(); term != terms.rend(); ++term) sum = sum * square + *term;
+    return sum;
+  };
+  const Tensor quadrant = (whole + quarters).remainder(4);
+  const Tensor y = at::where(quadrant.remainder(2) == 0,
+                             at::where(x == 0, x, rest * series(inverse_factorials<10>(1, 2, -1))),
+                             series(inverse_factorials<10>(0, 2, -1)));
+  const OutsideMode outside;
+  return at::where(x.abs() < 0x1p50, at::where(quadrant < 2, y, -y),
+                   quarters == 0 ? x.sin() : x.cos());
 }
 
 // With these exponents, a norm that is written with `pow` equals ours.
@@ -176,8 +203,15 @@ void add_ranges(Table& table) {
 void add_functions(Table& table) {
   // Even sqrt needs a form, since MKL's is not correctly rounded.
   for (const char* name : {"sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p",
-                           "sin", "cos", "tan", "atan", "erf"}) {
+                           "tan", "atan", "erf"}) {
     table.add(name, Takes::kNumbers, [name](const Tensor& x) { return elementary(x, name); });
+  }
+  for (const auto& [name, quarters] : {std::pair("sin", 0), std::pair("cos", 1)}) {
+    table.add(name, Takes::kAnyType, [name = name, quarters = quarters](const Tensor& x) {
+      const at::ScalarType dtype = at::result_type(x, 1.0);
+      if (dtype == at::kDouble) return wide_sine(x.to(dtype), quarters);
+      return is_served(dtype) ? elementary(x.to(at::kFloat), name).to(dtype) : kDeclined;
+    });
   }
   table.add("atan2", Takes::kNumbers,
             [](const Tensor& y, const Tensor& x) { return binary(y, "atan2", x); });

@@ -1,5 +1,8 @@
 #include "ops/exact/mode.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <c10/core/GradMode.h>
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -23,12 +26,20 @@ thread_local std::optional<Environment> environment;
 thread_local int64_t notes = 0;
 thread_local std::map<std::string, int64_t> last_notes;  // by operator
 
+void (*wrap_saving_hooks)() = nullptr;
+
 }  // namespace
 
 void note_inexact(std::string_view name) {
   if (name.starts_with("aten::")) name.remove_prefix(name.rfind(':') + 1);
   if (name.ends_with('_')) name.remove_suffix(1);  // in place
   last_notes[std::string(name)] = ++notes;
+}
+
+void carry_mode_to_backward() {
+  const auto& hooks = at::SavedTensorDefaultHooks::get_tls_state();
+  const bool has_hooks = !hooks.stack.empty() && !hooks.is_tracing;
+  if (has_hooks && c10::GradMode::is_enabled() && wrap_saving_hooks != nullptr) wrap_saving_hooks();
 }
 
 // Python calls these through ctypes. They cannot be operators, since the dispatcher restores a
@@ -46,6 +57,8 @@ void fakelowp_set_exact(bool is_on) {
     environment.emplace();
   }
 }
+
+void fakelowp_on_saving_hooks(void (*wrap)()) { wrap_saving_hooks = wrap; }
 
 int64_t fakelowp_count_notes() { return notes; }
 

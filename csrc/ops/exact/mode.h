@@ -36,4 +36,8 @@ class InsideMode {
 // Adds an operator's name to those that Python will ask for.
 void note_inexact(std::string_view name);
 
+// torch.utils.checkpoint runs a function again, from a hook that unpacks a saved tensor. If such
+// hooks are in use, this has Python wrap them, so that the second run is in the mode as well.
+void carry_mode_to_backward();
+
 }  // namespace fakelowp::ops::exact

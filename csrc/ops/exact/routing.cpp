@@ -189,6 +189,7 @@ class InMode final : public c10::OperatorKernel {
                    IValue(c10::Device(at::kCPU)), IValue());
       return route_.twin->callBoxed(stack);
     }
+    carry_mode_to_backward();
     if (route_.functional) return run_and_copy(*route_.functional, call);
     if (route_.form) return run_form(*route_.form, call);
     is_composite(op) ? pass_on(call) : run_inexactly(call);
