@@ -32,6 +32,8 @@ def forms_of(model: nn.Module, tokens: Tensor, folder: str) -> dict[str, Any]:
     program = torch.export.export(model, (tokens,), dynamic_shapes=shapes)
     package = aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
     forms: dict[str, Any] = {"As it is": model}
+    for _ in range(10):  # which makes its program
+        model(tokens)
     if hasattr(torch.jit, "trace"):  # which torch 2.16 has not
         forms["`torch.jit.trace`, frozen"] = torch.jit.freeze(torch.jit.trace(model, tokens))
     return forms | {

@@ -1,6 +1,6 @@
 """Optimizes, compares and reloads a tiny random model of each transformers architecture.
 
-An optimized model is then run in every way that must not change a bit.
+An optimized model is then run in every way that must not change a bit, and as a program.
 """
 
 import argparse
@@ -114,7 +114,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="model types, such as bert; default: all")
     parser.add_argument("--verb", choices=["optimize", "convert"], default="optimize")
     arguments = parser.parse_args()
-    verdicts, exactness = Counter[str](), Counter[str]()
+    verdicts, exactness, programs = Counter[str](), Counter[str](), Counter[str]()
     with (
         tempfile.TemporaryDirectory() as folder,
         _workers() as pool,
@@ -131,12 +131,16 @@ def main() -> int:
                 )
                 exactness[kind] += 1
                 line += f", {kind} ({details})"
+            if isinstance(result, Result) and (report := result.program):
+                programs["as one program" if report.is_one_program() else "as Python"] += 1
+                line += f", {report.why_python or f'{report.compared} calls as a program'}"
+                line += f", {report.python_calls} Python calls"
             Path(folder, name).unlink(missing_ok=True)
             print(f"{verdict}: {line}", flush=True)
         for each in (pool, plainest):
             each.close()
             each.join()
-    print(*filter(None, map(_totals, (verdicts, exactness))), sep="\n")
+    print(*filter(None, map(_totals, (verdicts, exactness, programs))), sep="\n")
     return 1 if verdicts["FAILED"] or exactness["INEXACT"] else 0
 
 

@@ -16,14 +16,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
-from families import inputs_for, tiny
 from helpers import CONFIGS, ops
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fakelowp as flp
 
-NOT_FUZZED = {"_read_only_copy", "_isa", "_available_isas", "_use_isa"}
+NOT_FUZZED = {"_read_only_copy", "_without_reserve", "_isa", "_available_isas", "_use_isa"}
 INTEGERS = [0, 1, 2, 3, -1, -2, 15, 16, 17, 33, 255, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 1e-45, 1e30, float("inf"), float("nan")]
 DTYPES = [
@@ -75,15 +74,30 @@ def _run_layers():
         bag(experts.flatten().int(), torch.tensor([0, 3, 3]).int())
 
 
-def _run_models():
-    for family in ("bert", "qwen3", "mistral"):
-        model, tokens = flp.optimize(tiny(family, num_hidden_layers=1)), inputs_for(family)
-        model(tokens, attention_mask=tokens > 20)
-        model.train()(tokens)
-    for groups in (1, 32):
-        convolution = nn.Conv2d(32, 32, 3, padding=1, groups=groups)
-        parts = convolution, nn.BatchNorm2d(32), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
-        flp.optimize(nn.Sequential(*parts).eval())(torch.randn(2, 32, 5, 4))
+def _run_fused():
+    x, row, lengths = torch.randn(2, 5, 32), torch.randn(32), torch.tensor([5, 2])
+    heads, angles = x.view(2, 5, 2, 16).transpose(1, 2), torch.randn(1, 5, 16)
+    packed = ops.rotated_int8_pack(torch.randn(32, 32))
+    for weight in (packed, ops.sparse_pack(torch.randn(32, 32)), torch.randn(32, 32)):
+        ops.fused_linear(x, [weight] * 3, [row] * 3, norm="rms", norm_weight=row, lengths=lengths)
+        ops.fused_linear(x, [weight] * 3, [], "silu", True, True, x, "layer", row, row, 0.1, False)
+    ops.attention(heads, heads, heads, x[0, :, :5] > 0, causal=True, lengths=lengths)
+    ops.written_attention(heads, heads, heads, [x[0, :, :5]], 4.0, True, lengths)
+    ops.rope(heads, angles, angles)
+    ops._without_reserve(ops._append(ops._append(heads, heads), heads[:, :, :1]))
+    ops.apply_function(ops.norm(x, row, row), "gelu")
+    ops.feed_forward_block(x, [packed] * 3, [row] * 3, row, None, 1e-5, False, True, "silu")
+    half = [packed] * 4, [row] * 4, row, row, 1e-5, True, False, 16, 0.25
+    ops.attention_block(x, *half, x[0, :, :5] > 0, True, 3, angles, angles, row[:16], row[:16])
+    ops.cached_attention_block(x, *torch.randn(2, 2, 2, 7, 16), *half)
+    images, window = torch.randn(2, 32, 5, 4), ([3, 3], [1, 1], [1, 1], [1, 1])
+    for weight, groups in (
+        (ops.rotated_int8_pack(torch.randn(32, 288), None, 9), 1),
+        (ops.float_pack(torch.randn(32, 9)), 32),
+    ):
+        ops.conv_block(
+            images, weight, row, *window, groups, row, row.abs(), row, row, 0.1, "relu", images
+        )
 
 
 @torch.enable_grad()
@@ -138,7 +152,7 @@ def record_calls():
     torch.manual_seed(0)
     with Recorder() as recorder, torch.no_grad():
         _run_layers()
-        _run_models()
+        _run_fused()
         _run_gradients()
         _run_the_rest()
     return {op: calls for op, calls in recorder.calls.items() if op._opname not in NOT_FUZZED}

@@ -1,4 +1,4 @@
-"""A tiny model of each family that `optimize` fuses."""
+"""A tiny model of each of the commonest families."""
 
 import inspect
 
@@ -97,14 +97,7 @@ def with_cache(cache):
     return {"cache" if "cache" in names else "past_key_values": cache}
 
 
-def fused_calls(run):
-    """How many blocks ran fused."""
-    with torch.profiler.profile() as profile:
-        run()
-    return sum(e.count for e in profile.key_averages() if e.key.endswith("attention_block"))
-
-
-def reasons_of(model, role="fused"):
+def reasons_of(model, role):
     return [module.reason for module in flp.summary(model).modules if module.role == role]
 
 

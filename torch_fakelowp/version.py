@@ -6,7 +6,7 @@ __version__ = "0.2.0"
 
 # For our commands to load a float model.
 OLDEST_TRANSFORMERS_TO_LOAD = (4, 56)
-# For transformers to save and load a model with packed layers, and for its blocks to be fused.
+# For transformers to save and load a model with packed layers.
 OLDEST_TRANSFORMERS_TO_SHARE = (5, 0)
 
 

@@ -48,6 +48,13 @@ AnyProduct float_product(const PanelWeight& weight) {
   return any;
 }
 
+AnyProduct unpacked_product(const Input& weight) {
+  return {weight.rows, weight.columns, 1,
+          [=](const Cpu& cpu, const Input& x, Range outputs, const Epilogue& epilogue) {
+            float_linear(cpu, weight.part(outputs), x, 1, epilogue);
+          }};
+}
+
 AnyProduct fp16_product(const PanelWeight& weight, const Fp16Options& options) {
   return product_of(weight, [=](auto& cpu, const PanelWeight& part, auto& x, auto& epilogue) {
     fp16_linear(cpu, part, x, options, epilogue);

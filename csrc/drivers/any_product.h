@@ -32,6 +32,7 @@ AnyProduct int8_product(const Int8Weight& weight, Activations activations, int64
 AnyProduct sparse_product(const SparseWeight& weight);
 AnyProduct rotated_product(const RotatedWeight& weight);
 AnyProduct float_product(const PanelWeight& weight);
+AnyProduct unpacked_product(const Input& weight);
 AnyProduct fp16_product(const PanelWeight& weight, const Fp16Options& options);
 AnyProduct tensor_core_product(const PanelWeight& weight, const TensorCore& core);
 

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "base/narrow_float.h"
 #include "drivers/attention_mask.h"
@@ -23,9 +24,11 @@
 namespace fakelowp {
 namespace {
 
-constexpr int64_t kBlockRows = 24;
-// A job of fewer rows would spend much of its time on copying the keys.
-constexpr int64_t kLeastJobRows = 4 * kBlockRows;
+constexpr int64_t kBlockRows = kAttentionBlockRows;
+
+Range unpadded(const AttentionOptions& options, int64_t sequence) {
+  return {0, options.lengths.empty() ? INT64_MAX : options.lengths[sequence]};
+}
 
 struct AttentionCall {
   const FloatingKernels& kernels;
@@ -89,7 +92,8 @@ class AttentionJob {
 
   Range reach_of(int64_t query) const {
     const int64_t keys = call_.keys.first.rows;
-    return keys_within_reach(call_.options, keys - call_.queries.first.rows + query, keys);
+    return keys_within_reach(call_.options, keys - call_.queries.first.rows + query, keys)
+        .clipped_to(unpadded(call_.options, sequence_));
   }
 
   Sheet<float> sheet(int64_t columns) {
@@ -189,14 +193,28 @@ class AttentionJob {
 
 }  // namespace
 
+int64_t attention_job_rows(const Threads& threads, int64_t heads, int64_t rows) {
+  // A job of fewer rows would spend much of its time on copying the keys.
+  constexpr int64_t kLeastJobRows = 4 * kBlockRows;
+  // Several jobs for each thread, so that they all end at about the same time.
+  const int64_t wanted = threads.count == 1 ? 1 : ceil_div(4 * threads.count, heads);
+  return std::max(round_up(ceil_div(rows, wanted), kBlockRows), kLeastJobRows);
+}
+
+void clear_padded_rows(std::span<const int64_t> lengths, int64_t positions, const Output& y) {
+  for (int64_t sequence = 0; sequence < std::ssize(lengths) && y.columns > 0; ++sequence) {
+    std::memset(y.address(sequence * positions + lengths[sequence], 0), 0,
+                (positions - lengths[sequence]) * y.columns * size_of(y.dtype));
+  }
+}
+
 void attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const Heads& values,
                const AttentionOptions& options, const Output& y) {
   const int64_t heads = keys.sequences * keys.count;
   if (heads == 0 || queries.count == 0 || queries.first.rows == 0) return;
-  const int64_t rows = queries.first.rows * (queries.count / keys.count);
-  // Several jobs for each thread, so that they all end at about the same time.
-  const int64_t wanted = cpu.threads.count == 1 ? 1 : ceil_div(4 * cpu.threads.count, heads);
-  const int64_t job_rows = std::max(round_up(ceil_div(rows, wanted), kBlockRows), kLeastJobRows);
+  const int64_t sharers = queries.count / keys.count;
+  const int64_t rows = queries.first.rows * sharers;
+  const int64_t job_rows = attention_job_rows(cpu.threads, heads, rows);
   const int64_t parts = ceil_div(rows, job_rows);
   // Fetching a key costs about as much as four rows' products with it.
   const auto products =
@@ -204,10 +222,14 @@ void attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const He
   const double cycles = products * static_cast<double>(std::min(rows, job_rows) + 4) /
                         cpu.kernels.floating.multiply_float32.tuning.products_per_cycle;
   const AttentionCall call{cpu.kernels.floating, queries, keys, values, options, y};
+  clear_padded_rows(options.lengths, queries.first.rows, y);
   run_jobs(cpu.threads, parts * heads, cycles, [&](int64_t index) {
     const int64_t part = parts - 1 - index / heads;  // later queries may see more keys
-    const Range own{part * job_rows, std::min((part + 1) * job_rows, rows)};
-    AttentionJob job(call, index % heads / keys.count, index % keys.count, own);
+    const int64_t sequence = index % heads / keys.count;
+    const int64_t end = std::min(queries.first.rows, unpadded(options, sequence).end) * sharers;
+    const Range own{part * job_rows, std::min((part + 1) * job_rows, end)};
+    if (own.size() <= 0) return;
+    AttentionJob job(call, sequence, index % keys.count, own);
     for (const Range block : Pieces{own, kBlockRows}) job.run(block);
   });
 }

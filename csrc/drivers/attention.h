@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "base/matrix.h"
 #include "drivers/cpu.h"
@@ -31,11 +32,21 @@ struct AttentionOptions {
   // The queries stand at the last keys' positions, and see no later key.
   bool causal = false;
   int64_t window = 0;  // if not 0, a causal query sees only so many keys
+  // If there are any, each sequence has only so many queries and keys. The rest of y is zeros.
+  std::span<const int64_t> lengths = {};
 };
 
 // Consecutive query heads share a key head, and each has at least one feature. y has a row for each
 // query, with its heads side by side.
 void attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const Heads& values,
                const AttentionOptions& options, const Output& y);
+
+// Both kinds of attention take this many rows at a time through all their steps.
+constexpr int64_t kAttentionBlockRows = 24;
+
+// How many of a head's rows make one job.
+int64_t attention_job_rows(const Threads& threads, int64_t heads, int64_t rows);
+
+void clear_padded_rows(std::span<const int64_t> lengths, int64_t positions, const Output& y);
 
 }  // namespace fakelowp

@@ -4,60 +4,19 @@
 #include <memory>
 #include <optional>
 
-#include "base/float_environment.h"
 #include "drivers/rotary.h"
-#include "drivers/rotated.h"
 #include "runtime/partition.h"
 
 namespace fakelowp {
 namespace {
 
-// With this many rows for each thread, reading the weights is a small part of the work.
-constexpr int64_t kRowsWorthAThread = 48;
-constexpr int64_t kMostChunkRows = 128;
+constexpr int64_t kRowsInCache = 128;
 constexpr double kSurelyWorthAThread = 1e6;  // cycles
-// The other blocks have run since this one did, so its weights come from L3 or from memory.
-constexpr double kColdWeightsPerCycle = 8;
-
-// Calls `step(cpu, rows)` on all the rows. If there are many, each thread takes chunks of them
-// through the whole step alone, and their results stay in its cache. A few rows share all threads.
-template <typename Step>
-void for_each_chunk(const Cpu& cpu, int64_t rows, const Step& step) {
-  const int64_t threads = cpu.threads.count;
-  if (rows < kRowsWorthAThread * threads) {
-    const IeeeArithmetic ieee;
-    return step({cpu.kernels, cpu.threads, kColdWeightsPerCycle}, {0, rows});
-  }
-  const int64_t tile_rows = cpu.kernels.integer.multiply_rotated.tuning.tile.rows;
-  const int64_t size =
-      round_up(ceil_div(rows, round_up(ceil_div(rows, kMostChunkRows), threads)), tile_rows);
-  run_jobs(cpu.threads, ceil_div(rows, size), kSurelyWorthAThread, [&](int64_t chunk) {
-    step({cpu.kernels, {}}, {chunk * size, std::min((chunk + 1) * size, rows)});
-  });
-}
 
 Output into(float* rows, int64_t columns) { return {rows, Dtype::kFloat32, columns}; }
 
-// The end of either half: the last layer, the residual, and the norm if it comes last.
-void project_back(const Cpu& cpu, const Block& block, const Norm& norm, const float* hidden,
-                  Range rows) {
-  const BlockLayer& layer = block.layers.back();
-  const int64_t width = block.x.columns;
-  const Output y = block.y.from_row(rows.begin);
-  Scratch scratch;
-  auto* staging = scratch.take<float>(rows.size() * width);
-  const Input staged = float_rows(staging, rows.size(), width);
-  Input residual = block.x.part(rows);
-  if (!residual.has_float_rows()) {
-    read_floats(block.x, rows, {0, width}, staging, width);
-    residual = staged;
-  }
-  const RotatedProduct product{&layer.weight,
-                               {.bias = layer.bias,
-                                .y = block.is_norm_first ? y : into(staging, width),
-                                .residual = residual}};
-  rotated_linear(cpu, float_rows(hidden, rows.size(), layer.weight.inputs), {&product, 1});
-  if (!block.is_norm_first) normalize_rows(cpu.threads, norm, staged, y);
+std::optional<NormOptions> norm_if(const Block& block, bool is_first) {
+  return block.is_norm_first == is_first ? std::optional(block.norm) : std::nullopt;
 }
 
 // Each row's queries, keys and values, side by side.
@@ -80,18 +39,22 @@ class Projections {
     head_norm(self.key_norm, key_norm_);
   }
 
-  void compute(const Cpu& cpu, const Norm* norm, Range rows) const {
-    std::array<RotatedProduct, 3> products{};
+  void compute(const Cpu& cpu) const {
+    std::array<Output, 3> targets{};
     const size_t count = block_.layers.size() - 1;
-    float* target = row(rows.begin);
+    float* target = row(0);
     for (size_t i = 0; i < count; target += block_.layers[i++].weight.outputs) {
-      products[i] = {&block_.layers[i].weight,
-                     {.bias = block_.layers[i].bias, .y = into(target, stride_)}};
+      targets[i] = into(target, stride_);
     }
-    rotated_linear(cpu, block_.x.part(rows), std::span(products).first(count), norm);
-    Scratch scratch;
-    auto* angles = scratch.take<float>(2 * self_.head_size);
-    for (int64_t index = rows.begin; index < rows.end; ++index) prepare(index, angles);
+    fused_linear(cpu, {.x = block_.x,
+                       .layers = block_.layers.first(count),
+                       .y = std::span(targets).first(count),
+                       .norm = norm_if(block_, true)});
+    run_ranges(cpu.threads, block_.x.rows, 1, static_cast<double>(stride_), [&](Range rows) {
+      Scratch scratch;
+      auto* angles = scratch.take<float>(2 * self_.head_size);
+      for (int64_t index = rows.begin; index < rows.end; ++index) prepare(index, angles);
+    });
   }
 
   Heads queries() const { return heads(0, query_width_); }
@@ -127,7 +90,7 @@ class Projections {
       float* head = row(index) + first;
       const std::optional<Norm>& norm = first < query_width_ ? query_norm_ : key_norm_;
       if (norm) norm->apply(head, head);
-      if (turns) turn_head(head, size, angles, angles + size);
+      if (turns) apply_rope(head, size, angles, angles + size);
     }
     if (!has_cache()) return;
     const int64_t place = self_.keys.first.rows - length_ + position.begin;
@@ -157,19 +120,18 @@ class Projections {
 
 void attend_at_once(const Cpu& cpu, const Block& block, const SelfAttention& self) {
   const int64_t rows = block.x.rows;
-  Scratch scratch;
-  const Norm norm(cpu.kernels, block.norm, block.x.columns, scratch);
   const Projections projections(cpu.kernels, block, self);
-  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
-    projections.compute(own, block.is_norm_first ? &norm : nullptr, chunk);
-  });
+  projections.compute(cpu);
   const int64_t width = block.layers.back().weight.inputs;
   const std::unique_ptr<float[]> mixed(new float[rows * width]);
   attention(cpu, projections.queries(), projections.keys(), projections.values(), self.options,
             into(mixed.get(), width));
-  for_each_chunk(cpu, rows, [&](const Cpu& own, Range chunk) {
-    project_back(own, block, norm, &mixed[chunk.begin * width], chunk);
-  });
+  fused_linear(cpu, {.x = float_rows(mixed.get(), rows, width),
+                     .layers = block.layers.last(1),
+                     .y = {&block.y, 1},
+                     .residual = block.x,
+                     .norm = norm_if(block, false),
+                     .is_norm_first = false});
 }
 
 SelfAttention part_of(SelfAttention self, Range sequences) {
@@ -185,32 +147,21 @@ SelfAttention part_of(SelfAttention self, Range sequences) {
 }  // namespace
 
 void feed_forward_block(const Cpu& cpu, const Block& block, Function function) {
-  Scratch outer;
-  const Norm norm(cpu.kernels, block.norm, block.x.columns, outer);
-  const BlockLayer& first = block.layers.front();
-  const int64_t width = first.weight.outputs;
-  for_each_chunk(cpu, block.x.rows, [&](const Cpu& own, Range rows) {
-    Scratch scratch;
-    auto* hidden = scratch.take<float>(rows.size() * width);
-    const Output y = into(hidden, width);
-    std::array<RotatedProduct, 2> products{};
-    size_t count = 0;
-    Epilogue last{.bias = first.bias, .function = function, .y = y};
-    if (block.layers.size() == 3) {
-      products[count++] = {&block.layers[1].weight, {.bias = block.layers[1].bias, .y = y}};
-      last.gate = float_rows(hidden, rows.size(), width);
-    }
-    products[count++] = {&first.weight, last};
-    rotated_linear(own, block.x.part(rows), std::span(products).first(count),
-                   block.is_norm_first ? &norm : nullptr);
-    project_back(own, block, norm, hidden, rows);
-  });
+  fused_linear(cpu, {.x = block.x,
+                     .layers = block.layers.first(block.layers.size() - 1),
+                     .y = {&block.y, 1},
+                     .function = function,
+                     .is_gated = block.layers.size() == 3,
+                     .last = &block.layers.back(),
+                     .residual = block.x,
+                     .norm = block.norm,
+                     .is_norm_first = block.is_norm_first});
 }
 
 void attention_block(const Cpu& cpu, const Block& block, const SelfAttention& self) {
   if (block.x.rows == 0) return;
   const int64_t length = block.x.rows / self.sequences;
-  const int64_t together = std::max<int64_t>(kMostChunkRows / length, 1);
+  const int64_t together = std::max<int64_t>(kRowsInCache / length, 1);
   const int64_t jobs = ceil_div(self.sequences, together);
   // A few sequences at a time, so that their queries, keys and values never leave the cache.
   run_batch(cpu.threads, jobs, kSurelyWorthAThread, [&](int64_t job, const Threads& threads) {

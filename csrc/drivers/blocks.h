@@ -1,4 +1,5 @@
-// The two halves of a transformer's block, each in one call. With f for the half's own work,
+// The two halves of a transformer's block, as the graphs of release 0.2 call them. With f for the
+// half's own work,
 //
 //     norm first   y = x + f(norm(x))          otherwise   y = norm(x + f(x))
 //
@@ -10,21 +11,15 @@
 #include "base/matrix.h"
 #include "drivers/attention.h"
 #include "drivers/cpu.h"
-#include "drivers/pointwise.h"
-#include "format/rotated.h"
+#include "drivers/fused_linear.h"
 
 namespace fakelowp {
-
-struct BlockLayer {
-  RotatedWeight weight;
-  Input bias;
-};
 
 struct Block {
   Input x;
   Output y;
   // All but the last read x. The last one's output is added to x.
-  std::span<const BlockLayer> layers;
+  std::span<const Layer> layers;
   NormOptions norm;
   bool is_norm_first;
 };

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "runtime/scratch.h"
+
 namespace fakelowp {
 namespace {
 
@@ -43,7 +45,7 @@ void rotary_row(int64_t position, std::span<const float> frequencies, float scal
   }
 }
 
-void turn_head(float* head, int64_t count, const float* cos, const float* sin) {
+void apply_rope(float* head, int64_t count, const float* cos, const float* sin) {
   const int64_t half = count / 2;
   for (int64_t k = 0; k < half; ++k) {
     const float first = head[k];
@@ -51,6 +53,29 @@ void turn_head(float* head, int64_t count, const float* cos, const float* sin) {
     head[k] = first * cos[k] - second * sin[k];
     head[k + half] = second * cos[k + half] + first * sin[k + half];
   }
+}
+
+void apply_rope(const Threads& threads, const Heads& x, const Heads& cos, const Heads& sin,
+                float* y) {
+  const int64_t positions = x.first.rows;
+  const Range features{0, x.first.columns};
+  const int64_t width = x.count * features.end;
+  run_ranges(threads, x.sequences * positions, 1, static_cast<double>(width), [&](Range rows) {
+    Scratch scratch;
+    auto* cosines = scratch.take<float>(features.end);
+    auto* sines = scratch.take<float>(features.end);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t sequence = row / positions;
+      const Range position{row % positions, row % positions + 1};
+      read_floats(cos.of(sequence, 0), position, features, cosines, 0);
+      read_floats(sin.of(sequence, 0), position, features, sines, 0);
+      for (int64_t head = 0; head < x.count; ++head) {
+        float* target = y + row * width + head * features.end;
+        read_floats(x.of(sequence, head), position, features, target, 0);
+        apply_rope(target, features.end, cosines, sines);
+      }
+    }
+  });
 }
 
 }  // namespace fakelowp

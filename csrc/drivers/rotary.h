@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <span>
 
+#include "drivers/attention.h"
+
 namespace fakelowp {
 
 // Writes scale * cos and scale * sin of position * frequency, twice over, as transformers has them.
@@ -11,6 +13,11 @@ void rotary_row(int64_t position, std::span<const float> frequencies, float scal
                 float* sin);
 
 // Feature k is paired with feature k + count / 2.
-void turn_head(float* head, int64_t count, const float* cos, const float* sin);
+void apply_rope(float* head, int64_t count, const float* cos, const float* sin);
+
+// The same for every head of x. `cos` and `sin` have one head, with a row for each position. y has
+// a row for each position too, with its heads side by side.
+void apply_rope(const Threads& threads, const Heads& x, const Heads& cos, const Heads& sin,
+                float* y);
 
 }  // namespace fakelowp

@@ -11,7 +11,7 @@
 namespace fakelowp::ops {
 namespace {
 
-using Layers = c10::SmallVector<BlockLayer, 4>;
+using Layers = c10::SmallVector<Layer, 4>;
 
 // Checks all but that the last layer fits the ones before it.
 Layers open_layers(at::TensorList packed, at::TensorList biases) {
@@ -22,7 +22,8 @@ Layers open_layers(at::TensorList packed, at::TensorList biases) {
     const RotatedWeight weight = open_rotated(view_packed(packed[i]));
     // An empty tensor stands for none, since torch.jit.trace takes no list of optional tensors.
     const bool has_bias = !biases.empty() && biases[i].numel() > 0;
-    layers.push_back({weight, has_bias ? view_bias(biases[i], weight.outputs) : Input{}});
+    layers.push_back(
+        {rotated_product(weight), has_bias ? view_bias(biases[i], weight.outputs) : Input{}});
     const int64_t outer = i + 1 < packed.size() ? weight.inputs : weight.outputs;
     require(outer == layers[0].weight.inputs && outer > 0, "layer ", i, " is ", weight.inputs,
             " to ", weight.outputs, ", but the block has ", layers[0].weight.inputs, " features");

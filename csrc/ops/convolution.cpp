@@ -105,15 +105,12 @@ Tensor conv_block(const Tensor& x, const Tensor& packed, const OptionalTensor& b
                   const OptionalTensor& mean, const OptionalTensor& variance,
                   const OptionalTensor& norm_weight, const OptionalTensor& norm_bias, double eps,
                   std::optional<std::string_view> function, const OptionalTensor& addend,
-                  bool channels_last) {
+                  bool channels_last, std::string_view activations,
+                  std::optional<std::string_view> accumulate, int64_t spill, int64_t chunk,
+                  bool bias_first, std::string_view gpu, int64_t promote) {
   return named("conv_block", [&] {
-    const Packed bytes = view_packed(packed);
-    const PackedKind kind = read_header(bytes).kind;
-    require(
-        kind == PackedKind::kFloat || kind == PackedKind::kRotated || kind == PackedKind::kCentered,
-        "packed comes from ", name_of(kind),
-        "_pack, expected one from float_pack or rotated_int8_pack");
-    const AnyProduct weight = open_product(bytes, {});
+    const AnyProduct weight = open_product(
+        view_packed(packed), {activations, accumulate, spill, chunk, bias_first, gpu, promote});
     Epilogue epilogue{.bias = view_bias(bias, weight.outputs),
                       .function = function ? function_named(*function) : Function::kIdentity,
                       .y = {}};
@@ -179,7 +176,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       "conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, "
       "int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, "
       "Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1e-05, str? function=None, "
-      "Tensor? addend=None, bool channels_last=True) -> Tensor");
+      "Tensor? addend=None, bool channels_last=True, " FLP_SCHEME_OPTIONS ") -> Tensor");
   define_like<batch_norm, plain_batch_norm>(
       library,
       "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, "

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "ops/program/memory.h"
 #include "ops/torch_threads.h"
 #include "runtime/huge_pages.h"
 
@@ -68,6 +69,10 @@ Tensor empty_images(Sizes shape, at::ScalarType dtype, bool channels_last) {
             "a result of shape ", shape, " is too large");
   }
   strides[0] = stride;
+  if (Tensor planned = program::planned_tensor(shape, dtype); planned.defined()) {
+    planned.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
+    return planned;
+  }
   Tensor images = at::detail::empty_strided_cpu(shape, strides, dtype);
   const auto bytes = static_cast<int64_t>(images.nbytes());
   // malloc often gives so large a block back to the system, and then each page of it faults anew.

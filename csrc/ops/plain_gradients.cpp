@@ -67,6 +67,7 @@ Tensor plain_function(c10::ArrayRef<c10::IValue> arguments) {
 }
 
 Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments) {
+  TORCH_CHECK(arguments[7].isNone(), "fakelowp::attention: with lengths it has no gradient");
   const auto operand = [&](size_t index) { return in_type_of(arguments[index], arguments[0]); };
   return at::scaled_dot_product_attention(operand(0), operand(1), operand(2),
                                           mask_for_aten(arguments), 0, false,

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/float_environment.h"
+#include "ops/program/memory.h"
 #include "ops/torch_threads.h"
 
 namespace fakelowp::ops {
@@ -48,7 +49,8 @@ Dtype floating_dtype(const Tensor& tensor, const char* name) {
 }
 
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {
-  return at::detail::empty_cpu(shape, dtype);
+  Tensor planned = program::planned_tensor(shape, dtype);
+  return planned.defined() ? planned : Tensor(at::detail::empty_cpu(shape, dtype));
 }
 
 Tensor as_int64(const Tensor& indices, const char* name) {
@@ -57,6 +59,21 @@ Tensor as_int64(const Tensor& indices, const char* name) {
   }
   const ForkSafeAten fork_safe;
   return indices.to(at::kLong).contiguous();
+}
+
+std::span<const int64_t> view_lengths(const OptionalTensor& lengths, int64_t sequences,
+                                      int64_t positions) {
+  if (!lengths) return {};
+  require(lengths->scalar_type() == at::kLong && lengths->sizes() == Sizes{sequences} &&
+              lengths->is_contiguous(),
+          "lengths is a ", dtype_name(*lengths), " tensor of shape ", lengths->sizes(),
+          ", expected ", sequences, " contiguous int64 values");
+  const std::span all(lengths->const_data_ptr<int64_t>(), sequences);
+  for (const int64_t length : all) {
+    require(length >= 0 && length <= positions, "lengths holds ", length,
+            ", expected a number from 0 to ", positions);
+  }
+  return all;
 }
 
 Tensor checked_rows(const char* op, const Tensor& indices, int64_t rows) {
@@ -97,6 +114,16 @@ Packed view_packed(const Tensor& packed) {
 Input view_matrix(const Tensor& tensor, Dtype dtype) {
   return {tensor.const_data_ptr(), dtype,           tensor.size(0), tensor.size(1),
           tensor.stride(0),        tensor.stride(1)};
+}
+
+Input view_rows(const Tensor& x, Dtype dtype, Tensor& copy) {
+  const int64_t rows = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1));
+  if (const std::optional<int64_t> row_stride = common_stride(x, {0, x.dim() - 1})) {
+    return {x.const_data_ptr(), dtype, rows, x.size(-1), *row_stride, x.stride(-1)};
+  }
+  const ForkSafeAten fork_safe;
+  copy = x.contiguous();
+  return {copy.const_data_ptr(), dtype, rows, x.size(-1), x.size(-1), 1};
 }
 
 Input view_weight(const Tensor& weight, Dtype dtype) {
@@ -145,14 +172,7 @@ LinearTensors::LinearTensors(const Tensor& input, Dtype dtype, int64_t inputs, i
   result = empty(shape, y_dtype);
   y = view_output(result, outputs);
 
-  const int64_t rows = c10::multiply_integers(shape.begin(), shape.end() - 1);
-  if (const std::optional<int64_t> row_stride = common_stride(input, {0, input.dim() - 1})) {
-    x = {input.const_data_ptr(), dtype, rows, inputs, *row_stride, input.stride(-1)};
-  } else {
-    const ForkSafeAten fork_safe;
-    copy_ = input.contiguous();
-    x = {copy_.const_data_ptr(), dtype, rows, inputs, inputs, 1};
-  }
+  x = view_rows(input, dtype, copy_);
 }
 
 }  // namespace fakelowp::ops

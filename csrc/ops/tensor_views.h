@@ -26,11 +26,16 @@ Tensor empty(at::IntArrayRef shape, at::ScalarType dtype);
 Tensor as_int64(const Tensor& indices, const char* name);
 // Likewise, once each is known to be one of a table's `rows`. Otherwise it raises an IndexError.
 Tensor checked_rows(const char* op, const Tensor& indices, int64_t rows);
+// Of each sequence in a padded batch.
+std::span<const int64_t> view_lengths(const OptionalTensor& lengths, int64_t sequences,
+                                      int64_t positions);
 // A contiguous form of a floating-point tensor.
 Tensor as_float32(const Tensor& tensor, const char* name);
 Packed view_packed(const Tensor& packed);
 // Of a two-dimensional tensor.
 Input view_matrix(const Tensor& tensor, Dtype dtype);
+// Of the last dimension. If the others have no common stride, it is a view of `copy`.
+Input view_rows(const Tensor& x, Dtype dtype, Tensor& copy);
 Input view_weight(const Tensor& weight, Dtype dtype);
 Input view_bias(const OptionalTensor& bias, int64_t outputs, const char* name = "bias");
 Output view_output(const Tensor& y, int64_t columns);

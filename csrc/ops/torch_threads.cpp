@@ -6,6 +6,8 @@
 #include <atomic>
 #include <exception>
 
+#include "runtime/team.h"
+
 #if AT_PARALLEL_OPENMP
 // at::parallel_for is a pragma in a header, so it would bring in the compiler's OpenMP runtime.
 // Next to torch's, that one would start threads of its own and ignore torch.set_num_threads. These
@@ -65,6 +67,7 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
 }  // namespace
 
 Threads torch_threads() {
+  if (const std::optional<Threads> team = own_team()) return *team;
   const bool serial = in_forked_child || at::in_parallel_region();
   return {serial ? 1 : at::get_num_threads(), parallel_for};
 }

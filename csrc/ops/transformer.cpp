@@ -6,6 +6,7 @@
 #include "drivers/attention_weights.h"
 #include "drivers/pointwise.h"
 #include "drivers/rotary.h"
+#include "drivers/written_attention.h"
 #include "format/any_weight.h"
 #include "ops/head_views.h"
 #include "ops/options.h"
@@ -91,29 +92,80 @@ std::tuple<Tensor, Tensor> rotary_tables(const Tensor& positions, const Tensor& 
   });
 }
 
-Tensor attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
-                    const OptionalTensor& mask, bool causal, int64_t window,
-                    std::optional<double> scale) {
-  return named("attention", [&] {
-    const Heads queries = view_heads(query, "query");
-    const Heads keys = view_heads(key, "key");
-    const Heads values = view_heads(value, "value");
-    const int64_t size = queries.first.columns;
-    require(keys.sequences == queries.sequences && keys.first.columns == size && size > 0 &&
-                keys.count > 0 && queries.count % keys.count == 0,
+Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  return named("rope", [&] {
+    const Heads heads = view_heads(x, "x");
+    require(x.scalar_type() == at::kFloat && x.size(3) % 2 == 0, "x is a ", dtype_name(x),
+            " tensor of shape ", x.sizes(), ", expected float32 heads of even size");
+    const HeadShape angles{x.size(0), 1, x.size(2), x.size(3)};
+    const Heads cosines = view_broadcast(cos, "cos", angles);
+    const Heads sines = view_broadcast(sin, "sin", angles);
+    Tensor y = empty({x.size(0), x.size(2), x.size(1), x.size(3)}, at::kFloat);
+    if (y.numel() > 0) apply_rope(torch_threads(), heads, cosines, sines, y.data_ptr<float>());
+    y.unsafeGetTensorImpl()->set_sizes_and_strides(x.sizes(),
+                                                   Sizes{y.stride(0), y.stride(2), y.stride(1), 1});
+    return y;
+  });
+}
+
+// What both kinds of attention take and give.
+struct AttentionTensors {
+  AttentionTensors(const Tensor& query, const Tensor& key, const Tensor& value,
+                   const OptionalTensor& given_lengths)
+      : queries(view_heads(query, "query")),
+        keys(view_heads(key, "key")),
+        values(view_heads(value, "value")),
+        scores{queries.sequences, queries.count, queries.first.rows, keys.first.rows},
+        lengths(view_lengths(given_lengths, scores[0], scores[2])) {
+    require(keys.sequences == queries.sequences && key.size(3) == query.size(3) &&
+                key.size(3) > 0 && keys.count > 0 && queries.count % keys.count == 0,
             "key has shape ", key.sizes(), " and query ", query.sizes(),
             ", expected the same batch and features, and a whole number of query heads for each "
             "key head");
     require(key.sizes().slice(0, 3) == value.sizes().slice(0, 3), "value has shape ", value.sizes(),
             " and key ", key.sizes(), ", expected them to differ at most in the last dimension");
-    const HeadShape scores{queries.sequences, queries.count, queries.first.rows, keys.first.rows};
-    const AttentionOptions options = attention_options(
-        scale.value_or(1 / std::sqrt(static_cast<double>(size))), mask, causal, window, scores);
-    const int64_t width = values.first.columns;
-    Tensor y =
-        empty({queries.sequences, queries.first.rows, queries.count, width}, query.scalar_type());
-    attention(current_cpu(), queries, keys, values, options, view_output(y, queries.count * width));
-    return y;
+    require(!given_lengths || scores[2] == scores[3], "there are ", scores[2], " queries and ",
+            scores[3], " keys, but with lengths there have to be equally many");
+    result = empty({scores[0], scores[2], scores[1], value.size(3)}, query.scalar_type());
+    y = view_output(result, scores[1] * value.size(3));
+  }
+
+  Heads queries;
+  Heads keys;
+  Heads values;
+  HeadShape scores;
+  std::span<const int64_t> lengths;
+  Tensor result;
+  Output y;
+};
+
+Tensor attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                    const OptionalTensor& mask, bool causal, int64_t window,
+                    std::optional<double> scale, const OptionalTensor& lengths) {
+  return named("attention", [&] {
+    const AttentionTensors given(query, key, value, lengths);
+    AttentionOptions options =
+        attention_options(scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))), mask,
+                          causal, window, given.scores);
+    options.lengths = given.lengths;
+    attention(current_cpu(), given.queries, given.keys, given.values, options, given.y);
+    return given.result;
+  });
+}
+
+Tensor written_attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                            at::TensorList addends, double scale, bool divide,
+                            const OptionalTensor& lengths) {
+  return named("written_attention", [&] {
+    const AttentionTensors given(query, key, value, lengths);
+    require(key.size(2) > 0, "key has shape ", key.sizes(), ", expected at least one position");
+    std::vector<Heads> terms;
+    for (const Tensor& addend : addends) {
+      terms.push_back(view_broadcast(addend, "an addend", given.scores));
+    }
+    written_attention(current_cpu(), given.queries, given.keys, given.values,
+                      {to_float32(scale), divide, terms, given.lengths}, given.y);
+    return given.result;
   });
 }
 
@@ -145,7 +197,12 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define_like<attention_op, plain_attention>(
       library,
       "attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, "
-      "bool causal=False, int window=0, float? scale=None) -> Tensor");
+      "bool causal=False, int window=0, float? scale=None, Tensor? lengths=None) -> Tensor");
+  define<written_attention_op>(
+      library,
+      "written_attention(Tensor query, Tensor key, Tensor value, Tensor[] addends, "
+      "float scale=1.0, bool divide=False, Tensor? lengths=None) -> Tensor");
+  define<rope>(library, "rope(Tensor x, Tensor cos, Tensor sin) -> Tensor");
   define_like<attention_weights_op, plain_attention_weights>(
       library,
       "attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, "

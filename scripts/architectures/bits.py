@@ -20,6 +20,7 @@ from torch import Tensor, nn
 import torch_fakelowp as flp
 from torch_fakelowp.analysis.distance import float_tensors
 from torch_fakelowp.layers.packed import PackedModule
+from torch_fakelowp.program.calls import as_python
 
 from .tiny_models import TinyModel
 
@@ -57,7 +58,7 @@ def _watch(model: Any, run: Run, names: list[str], note: Callable[[str, Tensor],
         if args and args[0].is_floating_point() and args[0].numel() > 0:
             note(name, _as_rows(args[0].movedim(1, -1) if hasattr(layer, "stride") else args[0]))
 
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, as_python():
         for name in names:
             layer = model.get_submodule(name)
             hooks.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
@@ -65,10 +66,9 @@ def _watch(model: Any, run: Run, names: list[str], note: Callable[[str, Tensor],
             note(OUTPUT, _as_rows(y))
 
 
-def rows_of(model: nn.Module, run: Run, watches: bool = True) -> Rows:
-    """Without ``watches``, no hook keeps a block from running fused."""
+def rows_of(model: nn.Module, run: Run) -> Rows:
     rows: Rows = {}
-    names = [n for n, layer in model.named_modules() if watches and isinstance(layer, PackedModule)]
+    names = [n for n, layer in model.named_modules() if isinstance(layer, PackedModule)]
     _watch(model, run, names, lambda name, x: rows.setdefault(name, set()).update(_hashes(x)))
     return rows
 
@@ -92,7 +92,7 @@ def once(inputs: Inputs) -> Run:
     return lambda model: [_call(model, inputs)[0]]
 
 
-def _in_a_batch(inputs: Inputs) -> Inputs:
+def in_a_batch(inputs: Inputs) -> Inputs:
     def neighbour(name: str, x: Tensor, shift: int) -> Tensor:
         if name.endswith("_mask"):
             return x
@@ -101,9 +101,9 @@ def _in_a_batch(inputs: Inputs) -> Inputs:
     return {n: torch.cat([neighbour(n, x, 1), x, neighbour(n, x, 2)]) for n, x in inputs.items()}
 
 
-def _padded(model: Any, inputs: Inputs, on_the_left: bool) -> Inputs:
+def padded(model: Any, inputs: Inputs, on_the_left: bool) -> Inputs:
     """The neighbours in the batch are as long as the padded sequence."""
-    batch, sides = _in_a_batch(inputs), (_PADDING, 0) if on_the_left else (0, _PADDING)
+    batch, sides = in_a_batch(inputs), (_PADDING, 0) if on_the_left else (0, _PADDING)
     mask = batch["attention_mask"] = F.pad(batch["attention_mask"], sides, value=1)
     batch["input_ids"] = F.pad(batch["input_ids"], sides, value=7)
     mask[1] = F.pad(inputs["attention_mask"][0], sides)
@@ -114,21 +114,29 @@ def _padded(model: Any, inputs: Inputs, on_the_left: bool) -> Inputs:
     return batch
 
 
-def _step_by_step(inputs: Inputs) -> Run:
-    """All but the last three tokens at once, and those with the cache."""
+def step_inputs(model: Any, inputs: Inputs) -> Iterator[Callable[[Any], dict[str, Any]]]:
+    """All but the last three tokens at once, and those with the cache of the outputs before."""
     name = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
+    length, parameters = inputs[name].size(1), inspect.signature(model.forward).parameters
 
+    def step(start: int, end: int, outputs: Any) -> dict[str, Any]:
+        given = inputs | {name: inputs[name][:, start:end], "use_cache": True}
+        if name == "input_ids":
+            del given["attention_mask"]  # which hides nothing
+        if start == 0:
+            return given
+        key = next(key for key in _CACHES if outputs.get(key) is not None)
+        return given | {"cache" if "cache" in parameters else key: outputs[key]}
+
+    yield partial(step, 0, length - 3)
+    yield from (partial(step, i, i + 1) for i in range(length - 3, length))
+
+
+def _step_by_step(inputs: Inputs) -> Run:
     def run(model: Any) -> list[Tensor]:
-        length, results = inputs[name].size(1), []
-        cache: dict[str, Any] = {}
-        parameters = inspect.signature(model.forward).parameters
-        for start, end in [(0, length - 3), *((i, i + 1) for i in range(length - 3, length))]:
-            step = inputs | {name: inputs[name][:, start:end]}
-            if name == "input_ids":
-                del step["attention_mask"]  # which hides nothing
-            y, outputs = _call(model, step, use_cache=True, **cache)
-            key = next(key for key in _CACHES if outputs.get(key) is not None)
-            cache = {"cache" if "cache" in parameters else key: outputs[key]}
+        outputs, results = None, []
+        for step in step_inputs(model, inputs):
+            y, outputs = _call(model, step(outputs))
             results.append(y)
         return results
 
@@ -159,9 +167,9 @@ def _arrangements(tiny: TinyModel) -> Iterator[tuple[str, Run, Run]]:
     """Those that the float model can run, and that give it the same answer."""
     alone, inputs = once(tiny.inputs), tiny.inputs
     makers: dict[str, Callable[[], tuple[Run, Run]]] = {
-        "batch": lambda: (alone, once(_in_a_batch(inputs))),
-        "right padding": lambda: (alone, once(_padded(tiny.model, inputs, False))),
-        "left padding": lambda: (alone, once(_padded(tiny.model, inputs, True))),
+        "batch": lambda: (alone, once(in_a_batch(inputs))),
+        "right padding": lambda: (alone, once(padded(tiny.model, inputs, False))),
+        "left padding": lambda: (alone, once(padded(tiny.model, inputs, True))),
         "cache": lambda: (_step_by_step(inputs), alone),
     }
     for name, make in makers.items():
@@ -180,7 +188,7 @@ def _in_half_precision(tiny: TinyModel, optimized: Any) -> str | None:
     run = once({n: x.bfloat16() if x.is_floating_point() else x for n, x in tiny.inputs.items()})
     _with_gradients(run)(copy.deepcopy(tiny.model).bfloat16())
     half = copy.deepcopy(optimized).bfloat16()
-    return _first_to_differ(rows_of(half, run, False), rows_of(half, _with_gradients(run)))
+    return _first_to_differ(rows_of(half, run), rows_of(half, _with_gradients(run)))
 
 
 @torch.no_grad()
@@ -189,11 +197,10 @@ def compare_bits(tiny: TinyModel, optimized: Any) -> dict[str, str | None]:
     alone, fastest = once(tiny.inputs), flp.isa()
     expected = rows_of(optimized, alone)
 
-    def place_of_change(run: Run = alone, watches: bool = True) -> str | None:
-        return _first_to_differ(rows_of(optimized, run, watches), expected)
+    def place_of_change(run: Run = alone) -> str | None:
+        return _first_to_differ(rows_of(optimized, run), expected)
 
-    found = {"fusing": place_of_change(watches=False)}
-    found["gradients"] = place_of_change(_with_gradients(alone))
+    found = {"gradients": place_of_change(_with_gradients(alone))}
     for name, part, whole in _arrangements(tiny):
         places = _places_that_differ(rows_of(optimized, part), rows_of(optimized, whole))
         found[name] = next((p for p in places if _ignores_it_in_float(tiny, part, whole, p)), None)

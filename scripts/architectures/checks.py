@@ -20,6 +20,7 @@ from torch_fakelowp.hf import QuantizationConfig
 
 from .bits import compare_bits, save_for_another_cpu
 from .inputs import outputs_of
+from .programs import ProgramReport, compare_programs
 from .tiny_models import TinyModel
 
 
@@ -31,6 +32,7 @@ class Result:
     # Only after `optimize`: where each way of running first moves a bit, and what `summary` lists.
     moved_bits: dict[str, str | None] = field(default_factory=dict)
     inexact: list[str] = field(default_factory=list)
+    program: ProgramReport | None = None
 
 
 def _require(holds: object, problem: str) -> None:
@@ -143,6 +145,7 @@ def check(tiny: TinyModel, verb: Callable[..., Any], for_another_cpu: Path) -> R
         save_for_another_cpu(tiny, converted, for_another_cpu)
         result.moved_bits = compare_bits(tiny, converted)
         result.inexact = flp.summary(converted).inexact
+        result.program = compare_programs(tiny, converted)
 
     with tempfile.TemporaryDirectory() as folder:
         _check_own_file(tiny, converted, actual, Path(folder))

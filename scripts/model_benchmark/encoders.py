@@ -14,7 +14,7 @@ from benchmark.timing import THREADS, time_in_long_turns, timed
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import torch_fakelowp as flp
 
@@ -32,12 +32,15 @@ from .common import (
 from .openvino_peer import run_openvino
 
 _TEXT_SHAPES = [(1, 16), (1, 128), (8, 128), (1, 512)]
+_RANDOM = "modernbert"  # whose speed does not depend on its weights
 MODELS = {
     "MiniLM-L6": ("sentence-transformers/all-MiniLM-L6-v2", _TEXT_SHAPES),
     "BERT-base": ("google-bert/bert-base-uncased", _TEXT_SHAPES),
+    "MPNet-base": ("sentence-transformers/all-mpnet-base-v2", _TEXT_SHAPES),
+    "ModernBERT-base, random": (_RANDOM, _TEXT_SHAPES),
     "ViT-base": ("google/vit-base-patch16-224", [(1, 197), (8, 197)]),
 }
-_CALIBRATION_SAMPLES = 32
+_CALIBRATION_SAMPLES, _WARM_CALLS = 32, 10
 _CPU_HAS = torch.cpu.get_capabilities().get
 _LACKS_VNNI = bool(_CPU_HAS("avx2")) and not (_CPU_HAS("avx_vnni") or _CPU_HAS("avx512_vnni"))
 
@@ -51,8 +54,14 @@ class _LastHiddenState(nn.Module):
         return self.model(x).last_hidden_state
 
 
+def _load(name: str) -> nn.Module:
+    if name == _RANDOM:
+        return AutoModel.from_config(AutoConfig.for_model(name))
+    return AutoModel.from_pretrained(name, add_pooling_layer=False)
+
+
 def _text_sampler(name: str) -> Callable[[int, int], Tensor]:
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(MODELS["BERT-base"][0] if name == _RANDOM else name)
     tokens = english_tokens(tokenizer)
 
     def sample(batch: int, length: int) -> Tensor:
@@ -89,7 +98,9 @@ def _for_openvino(model: nn.Module, samples: list[Tensor], path: Path) -> None:
 def _for_ort(exported: Path, config: Any, path: Path) -> None:
     """Its tool for transformers fuses what it recognizes, before the weights are quantized."""
     sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}
-    fused = optimize_model(str(exported), config.model_type, opt_level=1, **sizes).model
+    fused = optimize_model(
+        str(exported), "vit" if config.model_type == "vit" else "bert", opt_level=1, **sizes
+    ).model
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     operators = ["MatMul", "Attention"]
     # Without VNNI its sums saturate and ruin BERT, unless the weights have only seven bits.
@@ -109,7 +120,7 @@ def _run_ort(path: Path, x: Tensor, threads: int) -> Callable[[], Any]:
 def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result]:
     """The peers' files are made anew in ``folder``, since their settings depend on the CPU."""
     name, shapes = MODELS[label]
-    model = _LastHiddenState(AutoModel.from_pretrained(name, add_pooling_layer=False)).eval()
+    model = _LastHiddenState(_load(name)).eval()
     sample = _sample_patches if label.startswith("ViT") else _text_sampler(name)
     exported, ort_file, openvino_file = (
         folder / f"{label}{end}" for end in (".onnx", "-int8.onnx", "-int8.xml")
@@ -119,6 +130,8 @@ def measure_encoder(label: str, folder: Path, seconds: float) -> Iterator[Result
     _for_ort(exported, model.model.config, ort_file)
     _for_openvino(model, [sample(1, 128) for _ in range(_CALIBRATION_SAMPLES)], openvino_file)
     in_torch = {FLOAT: model, DYNAMIC: dynamically_quantized(model), OURS: flp.optimize(model)}
+    for _ in range(_WARM_CALLS):
+        in_torch[OURS](sample(1, 16))
     torch.manual_seed(1)
     for batch, length in shapes:
         x, times = sample(batch, length), []

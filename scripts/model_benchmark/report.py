@@ -69,7 +69,7 @@ def _speed_goals(
 
 
 def goals_of(encoded: list[Result], decoded: list[Result]) -> Iterator[Goal]:
-    yield from _speed_goals("encoding", encoded, OURS, OPENVINO, 1, 0.8)
+    yield from _speed_goals("encoding", encoded, OURS, OPENVINO, 1.15, 1)
     yield from _speed_goals("encoding", encoded, OURS, ORT, 1.3)
     generating, reading = ([r for r in decoded if (r.work == PROMPT) == b] for b in (False, True))
     for bits, (rival, on_prompts) in _RIVALS.items():
@@ -94,12 +94,12 @@ def plot(encoded: list[Result], decoded: list[Result], title: str, path: Path) -
         figure.subplots(1, 2), panels.items(), strict=True
     ):
         keys = {FLOAT: axes.axhline(1, color="black", linewidth=1, linestyle="--")}
-        for result, shape in zip(results, "os^", strict=False):
+        for result, shape in zip(results, "os^Dv", strict=False):
             for who in filter(result.errors.__contains__, _COLOURS):
                 place = scale * result.errors[who], result.speeds(who, FLOAT)[-1]
                 axes.plot(*place, shape, color=_COLOURS[who], markersize=9)
                 keys[who] = Line2D([], [], color=_COLOURS[who], linewidth=6)
-        for result, shape in zip(results, "os^", strict=False):
+        for result, shape in zip(results, "os^Dv", strict=False):
             keys[result.model] = Line2D(
                 [], [], linestyle="", marker=shape, color="k", fillstyle="none"
             )

@@ -3,7 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
-from families import fused_calls, output_of, tiny
+from families import output_of, tiny
 from helpers import DATA, assert_same_bits, ops
 from kind_fixtures import (
     INDICES,
@@ -16,6 +16,7 @@ from kind_fixtures import (
     run_experts,
     run_trainable,
 )
+from programs import WARM_CALL, is_program
 
 import torch_fakelowp as flp
 
@@ -54,6 +55,8 @@ def test_fused_models_and_their_folders():
     saved = flp.load(tiny("llama", **LLAMA), FOLDER / "llama.safetensors")
     for model in (saved, transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "llama")):
         assert_same_bits(output_of(model, TOKENS), TENSORS["llama.y"])
-        assert fused_calls(lambda model=model: output_of(model, TOKENS)) == 1
+        for _ in range(WARM_CALL):
+            assert_same_bits(output_of(model, TOKENS), TENSORS["llama.y"])
+        assert is_program(model.model.layers[0])
     experts = transformers.AutoModel.from_pretrained(FOLDER / "experts")
     assert_same_bits(run_experts(experts), TENSORS["experts.y"])

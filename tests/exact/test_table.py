@@ -167,6 +167,16 @@ def test_the_first_of_equal_values_wins(count, largest):
         assert torch.equal(ranks.long().topk(5, largest=False).indices, expected[:, :5])
 
 
+def test_a_mask_keeps_its_sizes_symbolic():
+    class Masked(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, x @ x.mT > 0)
+
+    fused, sizes = flp.fuse(Masked()), {0: torch.export.Dim("batch"), 2: torch.export.Dim("length")}
+    graph = torch.export.export(fused, (torch.randn(2, 3, 5, 8),), dynamic_shapes=[sizes]).module()
+    assert_same_bits(graph(x := torch.randn(4, 3, 9, 8)), fused(x))
+
+
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_sines_in_float64(name):
     sizes = 2.0 ** torch.linspace(-60, 60, 9999, dtype=torch.float64)

@@ -116,6 +116,9 @@ def opcheck_cases():
             (heads.clone().requires_grad_(), heads[:, :1], heads[:, 1:]),
             {"causal": True},
         ),
+        "written_attention": ((heads, heads[:, :1], heads[:, 1:], [X[0, :1]]), {"scale": 0.5}),
+        "rope": ((heads, heads[0, 0], heads[0, 1]), {}),
+        "fused_linear": ((X, [square] * 3, [], "silu", True, True, X[None]), {"norm": "rms"}),
         "feed_forward_block": ((X, [square] * 3, *block[2:], "silu"), {}),
         "attention_block": ((*block, 16, 0.25), {}),
         "cached_attention_block": (

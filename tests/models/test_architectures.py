@@ -19,4 +19,6 @@ def test_tiny_models_convert_reload_and_are_exact(verb):
     command = [sys.executable, ROOT / "scripts" / "check_architectures.py", "--verb", verb, *QUICK]
     result = subprocess.run(command, capture_output=True, text=True)
     totals = f"\n{len(QUICK)} passed\n" + f"{len(QUICK)} exact\n" * (verb == "optimize")
-    assert result.stdout.endswith(totals), result.stdout + result.stderr
+    assert totals in result.stdout, result.stdout + result.stderr
+    # Mamba and Jamba write to their caches. Swin and RWKV keep a value of each call.
+    assert verb == "convert" or f"\n{len(QUICK) - 4} as one program" in result.stdout

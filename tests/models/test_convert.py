@@ -260,7 +260,7 @@ def test_each_weight_is_packed_once(inplace, largest, monkeypatch):
     )
     model = nn.TransformerEncoderLayer(8, 2, 16)
     model.self_attn.in_proj_weight.data[0, 0] = model.linear2.weight.data[0, 0] = largest
-    flp.convert(model, inplace=inplace)
+    flp.convert(model, flp.Int8Config(), inplace=inplace)
     assert sorted(shapes) == [(8, 8)] * 4 + [(8, 16), (16, 8)]
 
 

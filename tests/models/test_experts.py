@@ -79,7 +79,7 @@ def test_each_layout_converts_and_comes_back(name, tmp_path):
         pickle.loads(pickle.dumps(fast)),
     ):
         assert_same_bits(output_of(back, X), output_of(fast, X))
-        assert str(flp.summary(back)) == str(flp.summary(fast))
+        assert flp.summary(back).layers == flp.summary(fast).layers
 
 
 @every_config

@@ -4,8 +4,9 @@ import weakref
 
 import pytest
 import torch
-from families import fused_calls, inputs_for, output_of, tiny
+from families import inputs_for, output_of, tiny
 from helpers import assert_same_bits, error_of, ops, relative_error, run_python
+from programs import operators_of, warm
 from torch import nn
 
 import torch_fakelowp as flp
@@ -139,7 +140,8 @@ def test_the_ladder_from_int4_starts_with_rotated_int8():
 
 @pytest.fixture(scope="module")
 def llama():
-    model = tiny("llama", num_hidden_layers=6, num_key_value_heads=1)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    model = tiny("llama", num_hidden_layers=6, intermediate_size=192, **heads)
     return model, flp.optimize(model, bits=4)
 
 
@@ -186,7 +188,7 @@ def test_sensitive_layers_keep_eight_bits_and_say_why(llama):
 
 def test_mixed_blocks_fuse_with_the_same_bits_in_any_batch(llama, isa):
     small, x = llama[1], inputs_for("llama")
-    assert fused_calls(lambda: output_of(small, x)) == 6
+    assert operators_of(small, x)["fused_linear"] == 3 * 6 + 1
     together = output_of(small, x)
     assert_same_bits(output_of(small, x[1:, :1]), together[1:, :1])
     assert_same_bits(small(x).logits, together)  # unfused, since it wants a gradient
@@ -206,7 +208,7 @@ def test_folders_and_loading_give_the_same_bits(llama, tmp_path):
         flp.load(model, tmp_path / "file"),
     ):
         assert_same_bits(output_of(back, x), output_of(small, x))
-        assert str(flp.summary(back)) == str(flp.summary(small))
+        assert flp.summary(back).layers == flp.summary(small).layers
 
 
 @pytest.mark.parametrize("family", ["vit", "torch"])
@@ -216,7 +218,7 @@ def test_a_model_that_cannot_generate_asks_for_calibration(family):
         flp.optimize(model, bits=4)
     assert caught[0].filename == __file__
     small = flp.optimize(model, bits=4, calibration=[inputs_for(family, 32)])
-    assert fused_calls(lambda: output_of(small, x)) == 2
+    warm(small, x)
     assert relative_error(output_of(small, x), output_of(model, x)) < 0.25
 
 

@@ -108,7 +108,7 @@ def test_a_bad_file_gets_an_error_that_says_which(path):
         message(rewritten({k: v for k, v in tensors.items() if k != "noise"}), Model()),
         message(good, Model(width=32)),
         message(good, nn.Linear(8, 8)),
-        message(good, flp.convert(Model(), flp.FloatConfig())),
+        message(good, flp.convert(Model(), flp.Fp16Config())),
     ]
     assert_expected_inline(
         "\n".join(messages),
@@ -122,7 +122,7 @@ cannot load FILE: layer 'first': fakelowp::describe: packed is damaged: its chec
 cannot load FILE: it lacks noise
 cannot load FILE: its encoder.linear1.bias has shape (16,), but the model's has (32,)
 cannot load FILE: the model has no layer 'encoder.self_attn.q_proj'
-cannot load FILE: layer 'encoder.self_attn.q_proj': the checkpoint has {"accumulate":"int32","activations":"row","outlier_bits":null,"relu":false,"rotate":true,"scheme":"int8","spill":256}, but this layer has {"relu":false,"scheme":"float","weight_dtype":"float32"}""",
+cannot load FILE: layer 'encoder.self_attn.q_proj': the checkpoint has {"relu":false,"scheme":"float","weight_dtype":"float32"}, but this layer has {"accumulate":"fp16","bias_first":false,"chunk":128,"clamp":true,"relu":false,"scheme":"fp16"}""",
     )
 
 

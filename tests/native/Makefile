@@ -5,7 +5,7 @@
 CORE_OUT ?= $(OUT)
 CORE := $(filter-out csrc/ops/%,$(wildcard csrc/kernels/*/*.cpp csrc/*/*.cpp))
 CORE_OBJECTS := $(CORE:%.cpp=$(CORE_OUT)/%.o)
-OBJECTS := $(CORE_OBJECTS) $(addprefix $(OUT)/tests/native/,schemes.o layer_kinds.o primitives.o)
+OBJECTS := $(CORE_OBJECTS) $(addprefix $(OUT)/tests/native/,schemes.o layer_kinds.o primitives.o programs.o)
 COMMON := -std=c++20 -ffp-contract=off -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -pthread -Icsrc $(FLAGS)
 
 $(OUT)/tester: $(OBJECTS) $(OUT)/tests/native/tester.o

@@ -15,6 +15,7 @@
 #include "format/any_weight.h"
 #include "layer_kinds.h"
 #include "primitives.h"
+#include "programs.h"
 #include "quant/centering.h"
 #include "quant/int4.h"
 #include "quant/rotation.h"
@@ -141,10 +142,13 @@ void pack_with_common_row(const Threads& threads, const Input& weight, const All
                quantize_rotated(threads, shifted, factors), to);
 }
 
-void run_rotated(const Cpu& cpu, Packed packed, const Operands& operands) {
+RotatedWeight open_maybe_centered(Packed packed) {
   const bool is_centered = read_header(packed).kind == PackedKind::kCentered;
-  const RotatedWeight weight =
-      is_centered ? open_rotated(packed, PackedKind::kCentered) : open_rotated(packed);
+  return is_centered ? open_rotated(packed, PackedKind::kCentered) : open_rotated(packed);
+}
+
+void run_rotated(const Cpu& cpu, Packed packed, const Operands& operands) {
+  const RotatedWeight weight = open_maybe_centered(packed);
   const RotatedProduct product{&weight, {.bias = operands.bias, .y = operands.y}};
   rotated_linear(cpu, operands.x, {&product, 1});
 }
@@ -211,12 +215,13 @@ void run_rotary(const Cpu& cpu, Packed packed, const Operands& operands) {
   std::vector<float> sin(width);
   for (int64_t row = 0; row < rows; ++row) {
     rotary_row(997 * row, frequencies, 1.25F, cos.data(), sin.data());
-    turn_head(&heads[row * width], width / 2 * 2, cos.data(), sin.data());
+    apply_rope(&heads[row * width], width / 2 * 2, cos.data(), sin.data());
   }
   write_floats(heads.data(), width, {0, rows}, {0, width}, operands.y);
 }
 
 AnyProduct any_rotated(Packed packed) { return rotated_product(open_rotated(packed)); }
+AnyProduct any_centered(Packed packed) { return rotated_product(open_maybe_centered(packed)); }
 AnyProduct any_int8(Packed packed) {
   return int8_product(open_int8(packed), Activations::kGroup, 0);
 }
@@ -380,6 +385,10 @@ std::vector<Scheme> make_schemes() {
       {"centered", from_floats(pack_with_common_row), run_rotated},
       {"centered, tiny weights", from_floats(pack_with_common_row, 1e-38F), run_rotated, kFloat16,
        kFloat16},
+      {"fused linear, rotated", rotated(0.1F), run_fused_linear(any_rotated)},
+      {"fused linear, sparse", sparse({}, false), run_fused_linear(any_sparse), kBFloat16},
+      {"fused linear, centered", from_floats(pack_with_common_row), run_fused_linear(any_centered)},
+      {"padded attention", rotated(0.1F), run_padded_attention},
   };
 }
 

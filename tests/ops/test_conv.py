@@ -253,7 +253,7 @@ def test_bad_input_names_its_cause():
         packed=ops.rotated_int8_pack(weight, None, 2)
     )
     assert "can only be looked up" in error(packed=ops.table_pack(weight))
-    assert "expected one from float_pack" in error(ops.conv_block, packed=ops.int8_pack(weight))
+    assert "can only be looked up" in error(ops.conv_block, packed=ops.table_pack(weight))
     assert "addend is a float32 tensor of shape [1, 2, 5, 5]" in error(ops.conv_block, addend=image)
     assert "lacks its mean or its variance" in error(ops.conv_block, mean=torch.ones(4))
     assert "x is float16" in error_of(ops.max_pool, image.half(), *[[1, 1]] * 4)

@@ -27,6 +27,7 @@ def test_operator_schemas():
     assert_expected_inline(
         "\n".join(schemas).replace("fakelowp::", ""),
         """\
+_append(Tensor past, Tensor added) -> Tensor
 _available_isas() -> str[]
 _conv_gradient(Tensor grad, Tensor packed, SymInt[] x_shape, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor
 _describe(Tensor packed, bool verify) -> str
@@ -37,8 +38,9 @@ _isa() -> str
 _read_only_copy(Tensor weight) -> Tensor(*)
 _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
 _use_isa(str name) -> ()
+_without_reserve(Tensor(a) x) -> Tensor(a)
 apply_function(Tensor x, str function) -> Tensor
-attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None) -> Tensor
+attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None, Tensor? lengths=None) -> Tensor
 attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, float scale=1.) -> Tensor
 average_pixels(Tensor x) -> Tensor
@@ -46,7 +48,7 @@ average_pool(Tensor x, int dim, SymInt size, int kernel=0, int stride=1, int pad
 batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
 cached_attention_block(Tensor x, Tensor(a!) keys, Tensor(b!) values, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
-conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, str? function=None, Tensor? addend=None, bool channels_last=True) -> Tensor
+conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, str? function=None, Tensor? addend=None, bool channels_last=True, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 elementary(Tensor x, str function, Tensor? other=None) -> Tensor
 embedding(Tensor indices, Tensor packed, int features) -> Tensor
 embedding_bag(Tensor indices, Tensor packed, int features, Tensor? offsets=None, str mode="sum", Tensor? per_sample_weights=None, bool include_last_offset=False, int? padding_idx=None) -> Tensor
@@ -61,6 +63,7 @@ fp16_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int axis=1, int axis_w=1,
 fp16_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str accumulate="fp16", int chunk=128, bool bias_first=False, bool relu=False) -> Tensor
 fp16_matmul(Tensor a, Tensor b, *, str accumulate="fp16", int chunk=0, bool clamp=True) -> Tensor
 fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor
+fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, str? function=None, bool gated=False, bool chained=False, Tensor? residual=None, str? norm=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, bool norm_first=True, Tensor? lengths=None, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor[]
 grouped_matmul(Tensor x, Tensor weights, Tensor ends) -> Tensor
 int4_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 int4_pack(Tensor weight, Tensor? factors=None, Tensor? moments=None) -> Tensor
@@ -73,6 +76,7 @@ max_pool(Tensor x, int[] kernel_size, int[] stride, int[] padding, int[] dilatio
 mean(Tensor x, int dim) -> Tensor
 norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool center=True) -> Tensor
 recurrence(Tensor from_inputs, Tensor packed, Tensor? bias, str cell, Tensor hidden, Tensor? memory=None, Tensor? projection=None, Tensor? batch_sizes=None, bool reverse=False, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> (Tensor y, Tensor hidden, Tensor memory)
+rope(Tensor x, Tensor cos, Tensor sin) -> Tensor
 rotary_tables(Tensor positions, Tensor frequencies, float scale=1.) -> (Tensor cos, Tensor sin)
 rotated_int8_factors(Tensor weight) -> Tensor
 rotated_int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
@@ -87,7 +91,8 @@ tensor_core_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str gpu="H100"
 tensor_core_matmul(Tensor a, Tensor b, Tensor? c=None, *, str gpu="H100", str inputs="fp16", str accumulate="fp32", int promote=0) -> Tensor
 tensor_core_pack(Tensor weight, *, str inputs="fp16") -> Tensor
 unpack(Tensor packed) -> Tensor
-unpack_quantized(Tensor packed) -> (Tensor values, Tensor scale, Tensor zero_point)""",
+unpack_quantized(Tensor packed) -> (Tensor values, Tensor scale, Tensor zero_point)
+written_attention(Tensor query, Tensor key, Tensor value, Tensor[] addends, float scale=1., bool divide=False, Tensor? lengths=None) -> Tensor""",
     )
 
 

@@ -17,7 +17,7 @@ PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 SETS_UP = re.compile(r"(pip |scripts/(demo|test)\.sh)")
 # Each page that has code, and some of what that prints.
 PRINTS = {
-    "README": "2 of 2 blocks fused",
+    "README": "layers converted",
     "accuracy": "outlier ratio",
     "command_line": "Error of the output",
     "deploying": "True\n",
@@ -26,7 +26,8 @@ PRINTS = {
     "hugging_face": "The ferry leaves at",
     "layer_kinds": "torch.Size([20, 3, 128])",
     "operators": "torch.Size([8, 16])",
-    "optimize": "2 of 2 blocks fused",
+    "optimize": "ran as a program",
+    "programs": "ran as a program",
     "serving": "1.",
     "training": "True\n",
 }

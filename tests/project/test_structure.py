@@ -8,7 +8,7 @@ from helpers import ROOT
 
 PACKAGE = ROOT / "torch_fakelowp"
 NATIVE_LAYERS = ["base", "runtime", "quant", "format", "kernels", "drivers", "ops"]
-PYTHON_LAYERS = "version display reference native exactness schemes layers conversion fusion storage analysis training stored hf cli".split()
+PYTHON_LAYERS = "version display reference native exactness program schemes layers conversion fusion storage analysis training stored hf cli".split()
 
 
 def test_includes():

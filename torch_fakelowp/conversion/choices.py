@@ -8,8 +8,7 @@ from torch import nn
 from ..layers.float_layers import is_dynamically_quantized
 from ..schemes import FloatConfig, Int8Config
 from .conv_choices import choose_for_convolution
-from .families import inherited_family
-from .finding import FoundLayer, Survey, join
+from .finding import FoundLayer, Survey
 from .kinds.conv import CONV
 from .kinds.embedding import is_quantized_table, members_beyond_embedding
 from .raw_features import is_lone, reading_raw_features
@@ -26,20 +25,12 @@ _OWN_LOOKUP = "a table with code of its own, and no vocabulary"
 
 
 class Chooser:
-    """With ``fuses``, the choices are for `optimize`, whose blocks take only rotated layers."""
+    """With ``fuses``, the choices are for `optimize`."""
 
     def __init__(self, survey: Survey, selection: Selection, fuses: bool) -> None:
         self._selection, self._fuses, self._is_lone = selection, fuses, is_lone(survey)
         self._vocabularies = set(vocabulary_ends(survey, "get_input_embeddings"))
         self._raw = set() if self._is_lone else reading_raw_features(survey)
-        self.groups: list[tuple[str, ...]] = []  # of layers that read one input
-        self._in_blocks: set[str] = set()
-        for module, names in survey.modules.items():
-            if family := inherited_family(module):
-                self.groups += [
-                    tuple(join(names[0], n) for n in group) for group in family.groups()
-                ]
-                self._in_blocks.update(join(names[0], name) for name in family.layers())
 
     def _why_table_is_left(self, table: Any) -> str | None:
         if is_quantized_table(table):
@@ -74,7 +65,7 @@ class Chooser:
             choice = choose_for_convolution(found)
             is_raw = found in self._raw and choice.config == Int8Config()
             return Choice(FloatConfig(), _RAW_FEATURES) if is_raw else choice
-        if found.obstacle() or found.name in self._in_blocks:
+        if found.obstacle():
             return choice
         if found.kind.name == "embedding":
             reason = self._why_table_is_left(found.layer)

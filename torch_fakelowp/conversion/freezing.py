@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..exactness.forward import is_fused, prepare_script, runner_of
 from ..exactness.graphs import SCRIPT_HOOK
 from ..layers.trainable.layer import CANNOT_SCRIPT, Trainable
 from ..layers.trainable.loans import end_loans
+from ..program.runner import is_fused, prepare_script, runner_of
 from .copying import copy_model
 from .finding import FoundLayer, Survey
 from .planning import Plan, Swap, weights_to_drop

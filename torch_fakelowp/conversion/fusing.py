@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from torch import nn
 from torch.jit import ScriptModule
 
-from ..exactness.buffers import recompute_buffers
-from ..exactness.forward import enter_mode_in, is_fused
 from ..layers.product import PackedProduct
+from ..program.runner import enter_mode_in, is_fused
+from .buffers import recompute_buffers
 from .finding import Survey
 
 # The role of a module that enters the mode, as all those inside it do.

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
-from ..exactness.forward import attributes_without_mode
+from ..program.runner import attributes_without_mode
 
 # A module's own bookkeeping: its parameters, buffers, children and hooks.
 BOOKKEEPING = frozenset(vars(nn.Module()))

@@ -1,6 +1,6 @@
 """Decides which modules get a stand-in, lists those that have one, and puts them in place.
 
-A role is what a stand-in does: "attention", "fused" or "trainable", and in stored models "exact". A
+A role is what a stand-in does: "attention" or "trainable", and in stored models "exact". A
 module that was considered for a role and left has the reason instead. The role "mode" needs no
 stand-in.
 """
@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import nn
 
-from ..exactness.forward import is_fused, leave_mode_in, own_forward
 from ..exactness.graphs import SCRIPT_HOOK
 from ..layers.attention import MultiheadAttention
 from ..layers.emulated_attention import (
@@ -26,6 +25,7 @@ from ..layers.exact_attention import ExactAttention, ExactMultiheadAttention
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import LENDS, end_loans
+from ..program.runner import is_fused, leave_mode_in, own_forward
 from ..schemes import config_from_dict
 from .finding import Survey
 from .fusing import MODE, enter_mode, outermost_in_mode
@@ -47,11 +47,11 @@ def find_attention(module: nn.Module) -> type[StandIn] | str | None:
     return obstacle.replace("its attention module", "it") if obstacle else ExactMultiheadAttention
 
 
-# Blocks come last, since they need the stand-ins inside them.
-_ORDER = (ATTENTION, "exact", "fused")
-# fusion/finders.py adds "fused", and stored/roles.py adds "exact". Trainable layers need no finder,
-# since they are chosen as packed ones are.
+# stored/roles.py adds "exact". Trainable layers need no finder, since they are chosen as packed
+# ones are.
 FINDERS: dict[str, Finder] = {ATTENTION: find_attention}
+# stored/blocks.py adds a role that files have, with the one that took its place.
+RENAMED: dict[str, str] = {}
 
 
 def _can_emulate(module: nn.Module) -> bool:
@@ -128,7 +128,7 @@ def checked_roles(stored: Mapping[str, object]) -> Roles:
     """For those that come from a file."""
     roles: Roles = {}
     for role, modules in stored.items():
-        if role not in (*FINDERS, TRAINABLE, MODE):
+        if role not in (*FINDERS, *RENAMED, TRAINABLE, MODE):
             raise ValueError(f"the role {role!r} is unknown; it may be from a newer torch_fakelowp")
         if not isinstance(modules, dict) or {*map(type, modules.values())} - {
             str,
@@ -139,7 +139,9 @@ def checked_roles(stored: Mapping[str, object]) -> Roles:
         for entry in modules.values():
             if isinstance(entry, dict):
                 config_from_dict(entry)
-        roles[role] = modules
+        if role in RENAMED:
+            modules = {name: None for name, entry in modules.items() if entry is None}
+        roles.setdefault(RENAMED.get(role, role), {}).update(modules)
     return roles
 
 
@@ -163,7 +165,7 @@ def _unshare_activations(model: nn.Module) -> None:
 
 
 def give_roles(model: nn.Module, roles: Roles) -> None:
-    """Once the model has its layers and their weights, since a stand-in may try itself out."""
+    """Once the model has its layers."""
     if TRAINABLE in roles:
         make_trainable(model, roles[TRAINABLE])
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -173,7 +175,7 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
         enter_mode(modules[name])
     modules = dict(model.named_modules(remove_duplicate=False))
     places = _places_in(model)
-    for role in _ORDER:
+    for role in FINDERS:
         for name, entry in roles.get(role, {}).items():
             reason = entry if isinstance(entry, str) else None
             if name not in modules:

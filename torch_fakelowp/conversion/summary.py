@@ -10,10 +10,10 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
-from ..exactness.forward import has_our_forward, is_fused, runner_of
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import loans_of
+from ..program.runner import has_our_forward, is_fused, runner_of
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey, join
@@ -51,8 +51,8 @@ class WeightSummary:
 class ModuleSummary:
     """A module that our operators can run. ``reason`` says why they do not.
 
-    ``role`` is ``"fused"`` (a block) or ``"attention"``. A model that release 0.2 optimized has
-    ``"exact"`` too, for a norm or a function.
+    ``role`` is ``"attention"``. A model that release 0.2 optimized has ``"exact"`` too, for a norm
+    or a function, and ``"fused"`` for a block that it left.
     """
 
     name: str
@@ -77,9 +77,10 @@ class Summary:
         nbytes: the size of the layers' weights, with a shared one counted once.
         other_weights: all the rest that have two or more dimensions.
         converted_share: how much of all these weights is converted, by their size in float.
-        modules: the blocks and attention modules that were considered.
+        modules: the attention modules that were considered.
         inexact: the operators without an exact form that the model's calls have run so far.
         exactness: a line on that.
+        program: a line on whether the last call of a fused model ran as a program, or why not.
     """
 
     layers: list[LayerSummary]
@@ -89,6 +90,7 @@ class Summary:
     modules: tuple[ModuleSummary, ...] = ()
     inexact: list[str] = field(default_factory=list, hash=False)
     exactness: str = ""
+    program: str = ""
 
     def __repr__(self) -> str:
         rows = [["layer", "in", "out", "weight", "runs as"]]
@@ -115,7 +117,7 @@ class Summary:
         for role, (*_, words) in _ROLE_WORDS.items():
             if reasons := [module.reason for module in self.modules if module.role == role]:
                 total += f"\n{reasons.count(None)} of {len(reasons)} {words}"
-        return f"{format_table(rows, '<>>><')}\n{total}\n{self.exactness}".rstrip()
+        return f"{format_table(rows, '<>>><')}\n{total}\n{self.exactness}\n{self.program}".rstrip()
 
 
 def format_share(share: float) -> str:
@@ -211,6 +213,14 @@ def _exactness(survey: Survey) -> tuple[list[str], str]:
     return [], "exact: the same bits on every CPU, thread count and batch"
 
 
+def _program(model: nn.Module) -> str:
+    runner = runner_of(model)
+    if runner is None or not runner.has_run:
+        return ""
+    why = runner.calls.why_python
+    return f"its last call ran as Python: {why}" if why else "its last call ran as a program"
+
+
 def summary(model: nn.Module) -> Summary:
     """Every layer of ``model``, with its config or why it was left, and every other weight."""
     survey = Survey(model)
@@ -234,4 +244,5 @@ def summary(model: nn.Module) -> Summary:
         sum(converted.values()) / max(sum(in_float.values()), 1),
         tuple(_summarize_modules(survey)),
         *_exactness(survey),
+        _program(model),
     )

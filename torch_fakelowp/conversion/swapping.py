@@ -7,8 +7,8 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from ..display.progress import progress
-from ..exactness.forward import attributes_without_mode, is_fused, leave_mode_in
 from ..layers.packed import PackedModule
+from ..program.runner import attributes_without_mode, is_fused, leave_mode_in
 from ..schemes.rotation import pack_together
 from .finding import REASON, UNFINISHED
 from .fusing import enter_mode

@@ -14,14 +14,14 @@ from .graphs import last_exported_node, use_twins_after
 _library = ctypes.PyDLL(library_path())
 
 
-def _native(name: str, result: Any, *arguments: Any) -> Any:
+def native_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((f"fakelowp_{name}", _library))
 
 
-is_exact = _native("is_exact", ctypes.c_bool)
-set_exact = _native("set_exact", None, ctypes.c_bool)
-count_notes = _native("count_notes", ctypes.c_int64)
-_inexact_since = _native("inexact_since", ctypes.c_char_p, ctypes.c_int64)
+is_exact = native_function("is_exact", ctypes.c_bool)
+set_exact = native_function("set_exact", None, ctypes.c_bool)
+count_notes = native_function("count_notes", ctypes.c_int64)
+_inexact_since = native_function("inexact_since", ctypes.c_char_p, ctypes.c_int64)
 
 
 def inexact_since(count: int) -> list[str]:
@@ -44,7 +44,7 @@ def _wrap_saving_hooks() -> None:
         hooks._push_saved_tensors_default_hooks(pack, partial(_unpack_in_mode, unpack))
 
 
-_native("on_saving_hooks", None, type(_wrap_saving_hooks))(_wrap_saving_hooks)
+native_function("on_saving_hooks", None, type(_wrap_saving_hooks))(_wrap_saving_hooks)
 
 
 class _Scopes(threading.local):

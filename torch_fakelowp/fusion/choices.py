@@ -6,19 +6,15 @@ from torch import nn
 
 from ..conversion.choices import Chooser
 from ..conversion.decision import Decision
-from ..conversion.families import inherited_family
 from ..conversion.finding import Survey
 from ..conversion.fusing import MODE
+from ..conversion.groups import groups_among
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.kinds.conv import CONV
 from ..conversion.planning import Roles, Swap
-from ..conversion.roles import choose_roles
 from ..conversion.selection import Patterns, Selection
-from ..exactness.forward import is_fused
+from ..program.runner import is_fused
 from ..schemes import Int4Config, Int8Config
-from . import finders  # noqa: F401  (it adds a role)
-from .block import FUSED
-from .dataflow import is_leaf
 from .sensitive import sensitive_layers
 
 _VOCABULARY = "a table or an output head, which would lose too much from 4 bits"
@@ -49,20 +45,6 @@ def _narrow_to_four_bits(decision: Decision) -> None:
             decision.swaps[found] = Swap.of(found, Int4Config())
 
 
-def _keep_excluded_code_running(survey: Survey, selection: Selection, roles: Roles) -> None:
-    """A block of convolutions would follow an inner module's code, and never call it again."""
-    fused = roles.get(FUSED, {})
-    for module, names in survey.modules.items():
-        for name in () if is_leaf(module) else filter(selection.is_left_out, names):
-            outer = name
-            while outer:
-                outer = outer.rpartition(".")[0]
-                if fused.get(outer, "") is None and not inherited_family(
-                    survey.model.get_submodule(outer)
-                ):
-                    fused[outer] = f"it holds {name}, which is excluded"
-
-
 def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decision:
     survey = Survey(model, EVERY_KIND)
     if any(found.trainable for found in survey.layers):
@@ -71,23 +53,20 @@ def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decisio
             "to_float(model)"
         )
     selection = Selection(survey, Int8Config(), exclude=exclude, kinds=EVERY_KIND)
-    roles = choose_roles(survey, [FUSED], lambda *module: selection.choose_for(*module).reason)
     layers = {found.layer for found in survey.layers if not found.config}
     has_more = any(m._parameters and m not in layers for m in survey.modules)
-    _keep_excluded_code_running(survey, selection, roles)
-    decision, chooser = (
-        Decision(survey, selection, roles=roles, is_chosen=True),
-        Chooser(survey, selection, fuses=True),
-    )
-    decision.settle_layers(chooser.choose)
+    roles: Roles = {}
+    decision = Decision(survey, selection, roles=roles, is_chosen=True)
+    decision.settle_layers(Chooser(survey, selection, fuses=True).choose)
     # Otherwise there is nothing to do, which is an error.
     if decision.swaps or (has_more and not is_fused(model)):
         roles[MODE] = {"": None}
     if bits == 4:
         _narrow_to_four_bits(decision)
     swaps = {found.name: swap for found, swap in decision.swaps.items()}
-    for group in chooser.groups:
-        if len(group) > 1 and swaps.keys() >= set(group):
-            for name in group:
-                swaps[name].group = group
+    for group in groups_among(
+        found for found, swap in decision.swaps.items() if swap.config.rotates
+    ):
+        for name in group:
+            swaps[name].group = group
     return decision

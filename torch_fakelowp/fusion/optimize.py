@@ -51,7 +51,8 @@ def _decide_on_four_bits(model: nn.Module, exclude: Patterns, batches: list[Batc
 def fuse(model: nn.Module, *, attention: str = "float32", inplace: bool = False) -> nn.Module:
     """Returns ``model`` with the same weights, in a form that runs under `exact` by itself.
 
-    So does any of its modules that is called directly, and so do its scripts and traces.
+    So does any of its modules that is called directly, and so do its scripts and traces. Without
+    gradients, it runs as a native program once it has been called a few times.
 
     Args:
         attention: the arithmetic of ``scaled_dot_product_attention``.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules.module import Module
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
@@ -17,13 +18,17 @@ from ..conversion.fusing import enter_mode
 from ..conversion.restoring import to_float
 from ..conversion.roles import checked_roles, give_roles, roles_of
 from ..conversion.states import take_stored_forms
-from ..exactness.forward import is_fused
 from ..layers.packed import has_packed_layers
+from ..layers.watching import runs_only_its_forward
 from ..native.library import ops
+from ..program.calls import leaving_out
+from ..program.runner import is_fused
 from ..stored.sentence_folders import restore_activation
 from .folders import ROLES, check_loads, replacing_model
 
 _init, _save = BaseModel.__init__, BaseModel.save
+_encode = SentenceTransformer.encode
+_ENCODE = inspect.signature(_encode)
 _save_static = StaticEmbedding.save
 _save_torch_weights = Module.save_torch_weights
 _load_torch_weights = Module.load_torch_weights.__func__
@@ -33,8 +38,19 @@ _load_torch_weights = Module.load_torch_weights.__func__
 def init(self: Any, *args: Any, **kwargs: Any) -> None:
     """Pooling has no file to say that it was fused, so it follows the model's first module."""
     _init(self, *args, **kwargs)
-    if len(self) > 0 and any(map(is_fused, self[0].modules())):
+    if len(self) > 0 and any(map(is_fused, (self[0], *self[0].children()))):
         enter_mode(self)
+
+
+@wraps(_encode)
+def encode(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A program can skip the padding if it knows that only the pooled vectors will be read."""
+    if not is_fused(self) or not runs_only_its_forward(self):
+        return _encode(self, *args, **kwargs)
+    given = _ENCODE.bind(self, *args, **kwargs).arguments if args[1:] else kwargs
+    is_pooled = given.get("output_value", "sentence_embedding") == "sentence_embedding"
+    with leaving_out(*["token_embeddings"] * is_pooled):
+        return _encode(self, *args, **kwargs)
 
 
 def _write_roles(module: Any, folder: str) -> bool:
@@ -108,6 +124,7 @@ def _pack_after(load: Callable[..., Any]) -> Any:
 
 
 BaseModel.__init__, BaseModel.save = init, save
+SentenceTransformer.encode = encode
 StaticEmbedding.save = save_static
 Module.save_torch_weights = save_torch_weights
 Module.load_torch_weights = classmethod(load_torch_weights)

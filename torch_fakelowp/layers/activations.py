@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..exactness.forward import is_fused
+from ..program.runner import is_fused
 from .stand_ins import qualified_name
 
 # In the exact mode.

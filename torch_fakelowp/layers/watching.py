@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn.modules import module as torch_module
 
-from ..exactness.forward import own_forward
+from ..program.runner import own_forward
 
 GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
 

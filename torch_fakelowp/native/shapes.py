@@ -252,7 +252,7 @@ def _float_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> T
 
 @_register("conv_block")
 def _conv_block(x: Tensor, packed: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    channels_last = all(rest[12:])  # the last argument, which is left out when it is True
+    channels_last = all(rest[12:13])  # an argument that may be left out when it is True
     shape = _patched(x, packed.shape[0] - 1, *rest[:4])
     return _empty_images(shape, channels_last, x, packed, bias, *_tensors_in(rest))
 
@@ -324,7 +324,21 @@ def _like_x(x: Tensor, *rest: Any, **_: Any) -> Tensor:
     return _empty(x.shape, x.dtype, x, *_tensors_in(rest))
 
 
-@_register("attention")
+@_register("fused_linear")
+def _fused_linear(x: Tensor, weights: list[Tensor], *rest: Any) -> list[Tensor]:
+    has_one_result = any(rest[2:4])  # it is gated or chained
+    widths = [w.shape[0] - (w.dtype == torch.uint8) for w in weights[-1 if has_one_result else 0 :]]
+    residual = rest[4:5]
+    rows = torch.broadcast_shapes(*(each.shape[:-1] for each in _tensors_in(x, residual)))
+    return [_empty((*rows, n), x.dtype, x, *_tensors_in(weights, rest)) for n in widths]
+
+
+@_register("rope")
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _empty(x.transpose(1, 2).shape, x.dtype, x, cos, sin).transpose(1, 2)
+
+
+@_register("attention", "written_attention")
 def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> Tensor:
     batch, heads, queries, _size = query.shape
     shape = (batch, queries, heads, value.shape[3])

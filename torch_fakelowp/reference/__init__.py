@@ -36,7 +36,14 @@ from .rotated import (
     unrotate,
 )
 from .tensor_core import TENSOR_CORES, tensor_core_linear, tensor_core_matmul
-from .transformer import attention, attention_weights, emulated_attention, rotary_tables
+from .transformer import (
+    attention,
+    attention_weights,
+    emulated_attention,
+    rope,
+    rotary_tables,
+    written_attention,
+)
 
 __all__ = [
     "GROUP_SIZE",
@@ -81,6 +88,7 @@ __all__ = [
     "quantize_table",
     "quantize_weight",
     "recurrence",
+    "rope",
     "rotary_tables",
     "rotated_conv",
     "rotated_int8_linear",
@@ -92,4 +100,5 @@ __all__ = [
     "unpack_centered",
     "unrotate",
     "wide_sine",
+    "written_attention",
 ]

@@ -1,4 +1,4 @@
-"""Attention and rotary positions. A block operator only chains these and the other references."""
+"""Attention and rotary positions. A fused operator only chains these and the other references."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from .common import Floats, as_float32, fused_multiply_add, quiet
 from .floats import float_linear
 from .functions import power_of_two
+from .reductions import softmax
 from .tensor_core import fp8_scales
 
 _LOG2_OF_E = np.float32(1.44269502)
@@ -92,6 +93,29 @@ def attention(
         return _mix(_masked(float_linear(q, k), seen, causal, window), v)
 
     return _by_head(query, key, value, mask, attend)
+
+
+@quiet
+def written_attention(
+    query: Any, key: Any, value: Any, addends: Any = (), scale: float = 1.0, divide: bool = False
+) -> Floats:
+    """With the shapes of `attention`. Each step is rounded, as when a model writes them out."""
+    query, key, value = map(as_float32, (query, key, value))
+    shape, sharers = (*query.shape[:3], key.shape[2]), query.shape[1] // key.shape[1]
+    y = np.zeros((shape[0], shape[2], shape[1], value.shape[3]), np.float32)
+    for sequence, head in np.ndindex(shape[:2]):
+        scores = float_linear(query[sequence, head], key[sequence, head // sharers])
+        scores = scores / np.float32(scale) if divide else scores * np.float32(scale)
+        for addend in addends:
+            scores = scores + np.broadcast_to(as_float32(addend), shape)[sequence, head]
+        y[sequence, :, head] = float_linear(softmax(scores), value[sequence, head // sharers].T)
+    return y
+
+
+@quiet
+def rope(x: Any, cos: Any, sin: Any) -> Floats:
+    first, second = np.split(as_float32(x), 2, -1)
+    return as_float32(x) * as_float32(cos) + np.concatenate([-second, first], -1) * as_float32(sin)
 
 
 @quiet

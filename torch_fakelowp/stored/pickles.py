@@ -14,7 +14,7 @@ from ..layers import attention, linear
 from ..layers.exact_attention import ExactAttention
 from ..layers.packed import NOTES, PackedModule
 from ..native import description
-from . import torch_stand_ins, transformers_stand_ins
+from . import blocks, torch_stand_ins, transformers_stand_ins
 
 State = dict[str, Any]
 Migration = Callable[[Any, State], State]
@@ -80,6 +80,13 @@ _EARLIER_PATHS: dict[str, ModuleType] = {
     "modules": linear,
     "opaque_weight": sys.modules[__name__],
     "report": report,
+    **dict.fromkeys(
+        (
+            f"fusion.{name}"
+            for name in ("encoder_layer", "image_block", "operands", "transformers_block")
+        ),
+        blocks,
+    ),
     "fusion.exact": torch_stand_ins,
     "fusion.exact_transformers": transformers_stand_ins,
 }

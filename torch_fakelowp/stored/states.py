@@ -7,8 +7,8 @@ from torch import nn
 from ..conversion.finding import Survey
 from ..conversion.roles import choose_roles, give_roles
 from ..conversion.states import AFTER_LOADING
-from ..exactness.forward import is_fused
 from ..layers.packed import PackedModule
+from ..program.runner import is_fused
 from .torch_stand_ins import EXACT
 
 _UP_TO_RELEASE_0_2 = 1

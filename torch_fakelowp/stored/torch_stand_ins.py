@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..fusion.parts import NormOperands
 from ..layers.nested import is_nested, map_rows
 from ..layers.stand_ins import StandIn
 
@@ -18,9 +17,6 @@ EXACT = "exact"
 
 class ExactNorm(StandIn):
     _role = EXACT
-
-    def _operands(self) -> NormOperands:
-        raise NotImplementedError
 
 
 class ExactFunction(StandIn):
@@ -43,9 +39,6 @@ class ExactFunction(StandIn):
 class ExactLayerNorm(ExactNorm, nn.LayerNorm):
     _original_type = nn.LayerNorm
 
-    def _operands(self) -> NormOperands:
-        return NormOperands(self.weight, self.bias, self.eps, True)
-
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if is_nested(input):
@@ -58,14 +51,11 @@ class ExactLayerNorm(ExactNorm, nn.LayerNorm):
 class ExactRMSNorm(ExactNorm, nn.RMSNorm):
     _original_type = nn.RMSNorm
 
-    def _epsilon(self, like: Tensor | None) -> float:
+    def _epsilon(self, like: Tensor) -> float:
         eps = self.eps
         if eps is not None:
             return float(eps)
-        return 2.0**-52 if like is not None and like.dtype == torch.float64 else 2.0**-23
-
-    def _operands(self) -> NormOperands:
-        return NormOperands(self.weight, None, self._epsilon(self.weight), False)
+        return 2.0**-52 if like.dtype == torch.float64 else 2.0**-23
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102

@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..conversion.families import LLAMAS, in_transformers
-from ..fusion.parts import NormOperands
 from ..layers.stand_ins import StandIn, qualified_name
 from .torch_stand_ins import EXACT, ExactFunction, ExactNorm
 
@@ -34,11 +32,10 @@ class ExactActivation(ExactFunction):
 
 
 class ExactLlamaNorm(ExactNorm):
-    def _operands(self: Any) -> NormOperands:
-        return NormOperands(self.weight, None, self.variance_epsilon, False)
-
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return torch.ops.fakelowp.norm(hidden_states, *self._operands())
+        return torch.ops.fakelowp.norm(
+            hidden_states, self.weight, None, self.variance_epsilon, False
+        )
 
 
 class _PowersInFloat64(TorchFunctionMode):
@@ -98,12 +95,17 @@ class ExactHead(StandIn):
             return self._original_type.forward(self, *args, **kwargs)
 
 
+def _in_transformers(model: str, part: str) -> str:
+    return f"transformers.models.{model.lower()}.modeling_{model.lower()}.{model}{part}"
+
+
+_LLAMAS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _STAND_INS: dict[str, type[StandIn]] = {
     **dict.fromkeys(_FUNCTIONS, ExactActivation),
-    **{in_transformers(model, "RMSNorm"): ExactLlamaNorm for model in LLAMAS},
-    **{in_transformers(model, "RotaryEmbedding"): ExactRotary for model in LLAMAS},
-    in_transformers("Roberta", "LMHead"): ExactHead,
-    in_transformers("Roberta", "ClassificationHead"): ExactHead,
+    **{_in_transformers(model, "RMSNorm"): ExactLlamaNorm for model in _LLAMAS},
+    **{_in_transformers(model, "RotaryEmbedding"): ExactRotary for model in _LLAMAS},
+    _in_transformers("Roberta", "LMHead"): ExactHead,
+    _in_transformers("Roberta", "ClassificationHead"): ExactHead,
 }
 
 

@@ -1,5 +1,6 @@
 #include "ops/exact/mode.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/GradMode.h>
 
@@ -59,6 +60,15 @@ void fakelowp_set_exact(bool is_on) {
 }
 
 void fakelowp_on_saving_hooks(void (*wrap)()) { wrap_saving_hooks = wrap; }
+
+// Whether nothing but our mode would see or change this thread's operators: no tracer, no autocast,
+// no transform of torch.func and no mode in Python.
+bool fakelowp_is_unobserved() {
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  return (keys.included_ - c10::default_included_set).remove(kKey).empty() &&
+         keys.excluded_.has(c10::DispatchKey::AutocastCPU) && !keys.excluded_.has(kKey) &&
+         !at::impl::torch_function_mode_enabled();
+}
 
 int64_t fakelowp_count_notes() { return notes; }
 

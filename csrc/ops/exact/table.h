@@ -13,6 +13,7 @@
 
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 
 #include "ops/registration.h"
@@ -86,7 +87,10 @@ class Ours {
   template <typename... Arguments>
   Tensor operator()(const Arguments&... arguments) const {
     c10::Stack stack{c10::IValue(arguments)...};
-    op_.schema().checkAndNormalizeInputs(stack);  // which adds the defaults
+    // The schema's own check would add these too, but it fixes an optional tensor's symbolic sizes.
+    for (const c10::Argument& rest : std::span(op_.schema().arguments()).subspan(stack.size())) {
+      stack.push_back(rest.default_value().value_or(c10::IValue()));
+    }
     op_.callBoxed(stack);
     return std::move(stack.back()).toTensor();
   }

@@ -6,7 +6,7 @@ from itertools import takewhile
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ...exactness.forward import own_forward
+from ...program.runner import own_forward
 from ..references import is_own_forward
 
 _STATE_HOOKS = (

@@ -1,0 +1,126 @@
+#include "programs.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "drivers/fused_linear.h"
+#include "drivers/rotary.h"
+#include "drivers/written_attention.h"
+#include "runtime/team.h"
+
+namespace fakelowp::testing {
+namespace {
+
+// A task that fails has to reach the leader, and to leave the team fit for the next.
+void check_that_a_failure_arrives(const Threads& team) {
+  try {
+    team.parallel_for(team.count, [](int64_t index) { require(index != 1, "on purpose"); });
+  } catch (const Error&) {
+    return;
+  }
+  fail("a task's failure was lost");
+}
+
+template <typename Body>
+void in_a_team(const Cpu& cpu, const Body& body) {
+  run_with_team(cpu.threads, [&] {
+    Threads team = own_team().value_or(cpu.threads);
+    team.fork_cycles = cpu.threads.fork_cycles;
+    if (team.count > 1) check_that_a_failure_arrives(team);
+    body(Cpu{cpu.kernels, team});
+  });
+}
+
+struct Rows {
+  Rows(int64_t rows, int64_t columns)
+      : values(rows * columns + 1),
+        in(float_rows(values.data(), rows, columns)),
+        out{values.data(), Dtype::kFloat32, columns} {}
+
+  std::vector<float> values;
+  Input in;
+  Output out;
+};
+
+// As many sequences as divide the rows, of which each has another length.
+std::vector<int64_t> lengths_for(int64_t rows) {
+  const int64_t count = rows % 5 == 0 ? 5 : rows % 2 == 0 ? 2 : 1;
+  std::vector<int64_t> lengths(count);
+  for (int64_t i = 0; i < count; ++i) lengths[i] = rows / count * (4 - i) / 4;
+  return lengths;
+}
+
+}  // namespace
+
+// First the weight twice side by side. Then it is its own gate, before a small last layer.
+Run run_fused_linear(AnyProduct (*open)(Packed)) {
+  return [=](const Cpu& given, Packed packed, const Operands& operands) {
+    const Layer layers[] = {{open(packed), operands.bias}, {open(packed), {}}};
+    const int64_t rows = operands.x.rows;
+    const int64_t width = operands.y.columns;
+    if (operands.x.columns == 0 || width == 0) {
+      return layers[0].weight.run(given, operands.x, {0, width}, {.y = operands.y});
+    }
+    Rows mixing(width, width);
+    Random random(width);
+    for (float& value : mixing.values) value = random.value() / 8;
+    const Layer last{unpacked_product(mixing.in), operands.bias};
+    const std::vector<int64_t> lengths = lengths_for(rows);
+    const NormOptions norm{{}, {}, 1e-5F, rows % 2 == 0};
+    Rows first(rows, width);
+    Rows second(rows, width);
+    in_a_team(given, [&](const Cpu& cpu) {
+      const Output both[] = {first.out, second.out};
+      fused_linear(cpu, {.x = operands.x, .layers = layers, .y = both, .norm = norm});
+      fused_linear(cpu, {.x = operands.x,
+                         .layers = layers,
+                         .y = {&second.out, 1},
+                         .function = Function::kTanh,
+                         .is_gated = true,
+                         .residual = first.in,
+                         .lengths = lengths});
+      fused_linear(cpu, {.x = operands.x,
+                         .layers = std::span(layers).first(1),
+                         .y = {&operands.y, 1},
+                         .function = Function::kRelu,
+                         .last = &last,
+                         .residual = second.in,
+                         .norm = norm,
+                         .is_norm_first = false});
+    });
+  };
+}
+
+// The product is one head of each sequence. It is turned, and then goes through both attentions.
+void run_padded_attention(const Cpu& given, Packed packed, const Operands& operands) {
+  const AnyProduct weight = rotated_product(open_rotated(packed));
+  const int64_t rows = operands.x.rows;
+  const int64_t width = operands.y.columns;
+  Rows product(rows, width);
+  weight.run(given, operands.x, {0, width}, {.bias = operands.bias, .y = product.out});
+  for (float& value : product.values) value = std::abs(value) < 1e3F ? value : 1;
+  write_floats(product.values.data(), width, {0, rows}, {0, width}, operands.y);
+  if (rows == 0 || width < 2) return;
+  const std::vector<int64_t> lengths = lengths_for(rows);
+  const int64_t sequences = std::ssize(lengths);
+  const int64_t positions = rows / sequences;
+  const auto heads = [&](const Rows& source, int64_t size) {
+    return Heads{source.in.part({0, positions}, {0, size}), sequences, 1,
+                 positions * source.in.row_stride, 0};
+  };
+  const Heads all = heads(product, width);
+  const Heads even = heads(product, width / 2 * 2);
+  Heads bias = all;
+  bias.first = {all.first.data, Dtype::kFloat32, positions, positions, 0, width};
+  Rows turned(rows, even.first.columns);
+  Rows mixed(rows, width);
+  in_a_team(given, [&](const Cpu& cpu) {
+    apply_rope(cpu.threads, even, even, even, turned.values.data());
+    attention(cpu, heads(turned, even.first.columns), even, all,
+              {.scale = 1e-4F, .causal = rows % 3 == 0, .lengths = lengths}, mixed.out);
+    written_attention(cpu, all, all, heads(mixed, width), {300, true, {&bias, 1}, lengths},
+                      operands.y);
+  });
+}
+
+}  // namespace fakelowp::testing

@@ -1,0 +1,12 @@
+// The drivers that only a traced program calls, run by a team as a program runs them.
+#pragma once
+
+#include "drivers/any_product.h"
+#include "schemes.h"
+
+namespace fakelowp::testing {
+
+Run run_fused_linear(AnyProduct (*open)(Packed));
+void run_padded_attention(const Cpu& cpu, Packed packed, const Operands& operands);
+
+}  // namespace fakelowp::testing

@@ -1,0 +1,228 @@
+"""Decides for each call of a module whether it runs as a program, runs as Python, or is traced.
+
+Calls with one signature go through these steps. The first two run as Python. The third does too,
+and is watched for effects. If it has none, the fourth is traced, and later ones run its program.
+A call that no program takes starts the same steps again, after a wait that doubles each time.
+"""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..exactness.mode import native_function
+from .arguments import Arguments
+from .dependencies.snapshot import Snapshot
+from .exported import trace_fused
+from .graph import Untraceable
+from .program import Missed, Program, compile_program, recorder_for, trace
+
+_FIRST_WAIT = 2
+_MOST_PROGRAMS = 6  # for one signature
+_MOST_SIGNATURES = 32
+# So many calls pay for a trace, and so many as Python show that a module's children should try.
+_PAYING_CALLS, _CALLS_BEFORE_CHILDREN = 64, 8
+_WARMING = "it is not traced yet"
+
+_is_unobserved = native_function("is_unobserved", ctypes.c_bool)
+# Each function gets the arguments of an outermost call. hf/cache.py adds one.
+PREPARERS: list[Callable[[tuple[Any, ...]], None]] = []
+
+
+class _Thread(threading.local):
+    depth = 0
+    # While a module may still get a program, its children run as Python.
+    allows_programs = True
+    unread: frozenset[str] = frozenset()
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def leaving_out(*keys: str) -> Iterator[None]:
+    """Says that nothing will read these entries of the dict that a fused model returns."""
+    before, _thread.unread = _thread.unread, frozenset(keys)
+    try:
+        yield
+    finally:
+        _thread.unread = before
+
+
+@contextmanager
+def as_python() -> Iterator[None]:
+    """Within it, fused models run no programs, so that a test can compare the two."""
+    before, _thread.allows_programs = _thread.allows_programs, False
+    try:
+        yield
+    finally:
+        _thread.allows_programs = before
+
+
+@dataclass
+class _Signature:
+    programs: list[Program] = field(default_factory=list)  # the last one used comes first
+    wait: int = _FIRST_WAIT
+    python_calls: int = 0  # since the last attempt to trace
+    program_calls: int = 0
+    is_pure: bool = False  # as the last call that was watched has shown
+    # Why the last attempt failed, and what would have to change for another to be worth it.
+    refusal: tuple[str, Snapshot] | None = None
+
+
+class Calls:
+    """``why_python`` is about the last call, and is ``None`` if that ran as a program."""
+
+    def __init__(self) -> None:
+        self.why_python: str | None = _WARMING
+        self._signatures: dict[Any, _Signature] = {}
+        self._python_calls = 0  # in a row
+
+    def forget(self) -> None:
+        self._signatures = {}
+
+    def make(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        depth, allowed = _thread.depth, _thread.allows_programs
+        if not allowed or (depth > 0 and not module._modules):
+            self.why_python = "it was called by a module that runs as Python"
+            return call(*args, **kwargs)
+        try:
+            _thread.depth, _thread.allows_programs = depth + 1, False
+            return self._choose(module, call, args, kwargs, depth == 0)
+        finally:
+            _thread.depth, _thread.allows_programs = depth, allowed
+
+    def _choose(
+        self, module: nn.Module, call: Any, args: Any, kwargs: Any, is_outermost: bool
+    ) -> Any:
+        if not _is_unobserved() or torch.autograd.forward_ad._current_level >= 0:
+            self.why_python = "autocast, a tracer, a transform or a mode of torch is active"
+            if torch.jit.is_tracing():
+                return trace_fused(module, partial(call, *args, **kwargs))
+            return call(*args, **kwargs)
+        for prepare in PREPARERS if is_outermost else ():
+            prepare((*args, *kwargs.values()))
+        try:
+            arguments = Arguments(args, kwargs)
+        except Untraceable as error:
+            self.why_python = str(error)
+            return self._run_python(call, args, kwargs)
+        unread = _thread.unread if is_outermost else frozenset()
+        modes = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+        )
+        state = self._state_for((type(module), unread, modes, arguments.signature))
+        for program in state.programs:
+            if not program.snapshot.holds():
+                state.programs = [other for other in state.programs if other is not program]
+                self.why_python = "something that its code reads has changed"
+                continue
+            try:
+                return self._run(state, program, arguments)
+            except Missed as miss:
+                self.why_python = f"its program does not fit this call: {miss}"
+        if _needs_gradients(module, arguments):
+            self.why_python = "it needs gradients; call it under torch.no_grad()"
+            return call(*args, **kwargs)
+        if not self._is_due(state):
+            return self._run_python(call, args, kwargs)
+        if state.is_pure:
+            return self._trace(state, module, call, arguments, unread)
+        return self._watch(state, module, call, arguments)
+
+    def _run_python(self, call: Any, args: Any, kwargs: Any) -> Any:
+        self._python_calls += 1
+        _thread.allows_programs = self._python_calls > _CALLS_BEFORE_CHILDREN
+        return call(*args, **kwargs)
+
+    def _state_for(self, key: Any) -> _Signature:
+        state = self._signatures.get(key)
+        if state is None:
+            kept = list(self._signatures.items())
+            if len(kept) >= _MOST_SIGNATURES:
+                kept.remove(min(kept, key=lambda entry: bool(entry[1].programs)))
+            self._signatures = dict([*kept, (key, state := _Signature())])
+        if not state.programs:
+            self.why_python = state.refusal[0] if state.refusal else _WARMING
+        return state
+
+    def _run(self, state: _Signature, program: Program, arguments: Arguments) -> Any:
+        result = program.run(arguments)
+        self.why_python, self._python_calls = None, 0
+        state.program_calls += 1
+        if state.program_calls % _PAYING_CALLS == 0:
+            state.wait = max(state.wait // 2, _FIRST_WAIT)
+        if state.programs[:1] != [program]:
+            state.programs = [program, *(other for other in state.programs if other is not program)]
+        return result
+
+    def _is_due(self, state: _Signature) -> bool:
+        state.python_calls += 1
+        if state.python_calls <= state.wait:
+            return False
+        if len(state.programs) >= _MOST_PROGRAMS:
+            if state.python_calls > max(state.program_calls, _PAYING_CALLS):
+                reason = "its code takes other steps for most inputs"
+                state.refusal, state.programs = (reason, state.programs[0].snapshot), []
+            return False
+        if sys.getprofile() is not None:  # which would count a trace as the model's time
+            return False
+        return state.refusal is None or not state.refusal[1].holds()
+
+    def _end_attempt(self, state: _Signature, reason: str | None, snapshot: Snapshot) -> None:
+        state.is_pure, state.python_calls, state.program_calls = False, 0, 0
+        state.refusal = None if reason is None else (reason, snapshot)
+        if reason is not None or not state.programs[1:]:
+            state.wait *= 2
+        if reason is not None:
+            self.why_python, self._python_calls = reason, _CALLS_BEFORE_CHILDREN
+
+    def _watch(self, state: _Signature, module: nn.Module, call: Any, arguments: Arguments) -> Any:
+        recorder = recorder_for(module, arguments)
+        with recorder.watching():
+            result = call(*arguments.containers[0], **arguments.containers[1])
+        state.is_pure = recorder.reason is None
+        if not state.is_pure:
+            self._end_attempt(state, recorder.reason, recorder.snapshot)
+        return result
+
+    def _trace(
+        self, state: _Signature, module: nn.Module, call: Any, arguments: Arguments, unread: Any
+    ) -> Any:
+        recorder = recorder_for(module, arguments)
+        try:
+            result, graph, results = trace(call, recorder, arguments, unread)
+        except (Untraceable, Exception) as error:
+            reason = _reason_for(error)
+        else:
+            try:
+                if recorder.reason is None:
+                    program = compile_program(graph, recorder, results, arguments)
+                    state.programs = [program, *state.programs]
+            except RuntimeError as error:  # an operator takes a type that programs do not have
+                recorder.refuse(_reason_for(error))
+            self._end_attempt(state, recorder.reason, recorder.snapshot)
+            return result
+        # If the fault is the call's own, this raises it again, and the next call can be traced.
+        result = call(*arguments.containers[0], **arguments.containers[1])
+        self._end_attempt(state, reason, recorder.snapshot)
+        return result
+
+
+def _needs_gradients(module: nn.Module, arguments: Arguments) -> bool:
+    tensors = chain(arguments.tensors, module.parameters())
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _reason_for(error: BaseException) -> str:
+    return str(error) if isinstance(error, Untraceable) else f"tracing it raised {error!r}"

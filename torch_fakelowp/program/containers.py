@@ -1,0 +1,68 @@
+"""Reads and builds tuples, lists, dicts and plain objects, without running their classes' code."""
+
+import enum
+from collections import OrderedDict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .dependencies.opaque import count_slots, has_state_in_c, is_open_to_change
+
+# A float is not among them, since two that are equal may differ in the sign of a zero.
+CONSTANTS = frozenset(
+    {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.memory_format}
+)
+
+
+class Contents(NamedTuple):
+    keys: Any  # of a dict
+    items: Any
+    names: Any  # of the attributes
+    values: Any
+
+
+@lru_cache(maxsize=1024)
+def base_of(cls: Any) -> Any:
+    """The type that stores such a container's items, or ``None`` if it is no container."""
+    if issubclass(cls, (nn.Module, enum.Enum)) or count_slots(cls):
+        return None
+    base = next((b for b in (tuple, list, OrderedDict, dict) if issubclass(cls, b)), object)
+    return None if base is object and (has_state_in_c(cls) or not cls.__dictoffset__) else base
+
+
+def contents_of(x: Any) -> Contents:
+    cls: Any = type(x)
+    base, attributes = base_of(cls), vars(x) if cls.__dictoffset__ else {}
+    is_mapping = base in (dict, OrderedDict)
+    items = base.values(x) if is_mapping else () if base is object else base.__iter__(x)
+    keys = base.keys(x) if is_mapping else ()
+    return Contents([*keys], [*items], [*attributes], [*attributes.values()])
+
+
+@lru_cache(maxsize=1024)
+def _allocator_of(cls: Any) -> Any:
+    return next(base for base in cls.__mro__ if not is_open_to_change(base)).__new__
+
+
+def create(cls: Any, items: list[Any]) -> Any:
+    """Only a tuple gets its items here. The others get them from `fill`."""
+    if not issubclass(cls, tuple):
+        return _allocator_of(cls)(cls)
+    is_in_c = cls is torch.Size or hasattr(cls, "n_fields")
+    return cls(items) if is_in_c else tuple.__new__(cls, items)
+
+
+def fill(x: Any, keys: Any, items: Any, names: Any, values: Any) -> None:
+    cls: Any = type(x)
+    base = base_of(cls)
+    if base is list:
+        list.__setitem__(x, slice(None), items)
+    elif base is dict or base is OrderedDict:
+        base.clear(x)
+        for key, item in zip(keys, items, strict=True):
+            base.__setitem__(x, key, item)
+    if cls.__dictoffset__:
+        x.__dict__.clear()
+        x.__dict__.update(zip(names, values, strict=True))

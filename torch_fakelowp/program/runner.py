@@ -1,0 +1,225 @@
+"""Has a module enter the exact mode and run its programs, and changes neither class nor code.
+
+The module gets an attribute ``forward``, which hides its class's. Hooks would not do: they miss
+Ctrl-C, and wrappers such as peft's call ``forward`` directly.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..exactness.caches import shared_caches
+from ..exactness.compiling import compiled_only_inline
+from ..exactness.graphs import FUSED_MARK, SCRIPT_HOOK, compile_with_twins, last_exported_node
+from ..exactness.mode import count_notes, exact, inexact_since, is_exact, set_exact
+from .calls import Calls
+from .dependencies.reach import Unwatched
+from .exported import fuse_exported
+
+# Where a module keeps the attribute ``forward`` that it had before, if it had one.
+_EARLIER = "_fakelowp_forward"
+# Python looks for each of these on the instance first. They are all bound to the module's runner.
+_METHODS = ("forward", "__reduce_ex__", "__deepcopy__", SCRIPT_HOOK)
+
+
+class Runner(Unwatched):
+    """The object to which the attributes that a fused module gets are bound.
+
+    It holds its module weakly, or a dropped model would have to wait for the garbage collector.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module, self._outlive_module)
+        self._class, self._state = type(module), vars(module)
+        self._is_method = isinstance(inspect.getattr_static(type(module), "forward"), FunctionType)
+        self._caches = shared_caches(self._class)  # type: ignore[arg-type]
+        self.has_run, self.inexact = False, set[str]()
+        self.calls = Calls()
+
+    def _outlive_module(self, _: object) -> None:
+        """Breaks the cycles through the module's attributes. At exit, no global can be used."""
+        self.calls.forget()
+        for name, value in list(self._state.items()):
+            if type(value) is type(self.module) and getattr(value, "__self__", None) is self:
+                del self._state[name]
+
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:  # as in `fuse(model).forward(x)`
+            module = object.__new__(self._class)
+            vars(module).update(self._state)
+        return module
+
+    @compiled_only_inline  # so that torch.compile takes the whole call with its mode, or none of it
+    def run(
+        self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            with exact():
+                return function(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return _run_exported(partial(function, *args, **kwargs))
+        # Without a context manager, which Ctrl-C could interrupt between its steps.
+        was_exact, count = is_exact(), count_notes()
+        try:
+            set_exact(True)
+            for shared in self._caches:
+                shared.cache_clear()
+            return self.calls.make(module, function, args, kwargs)
+        finally:
+            set_exact(was_exact)
+            for shared in self._caches:
+                shared.cache_clear()
+            self.has_run = True
+            if count_notes() != count:
+                self.inexact.update(inexact_since(count))
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        # A runner that has been replaced is called only from within that earlier `forward`.
+        if _EARLIER in module.__dict__ and runner_of(module) is self:
+            return self.run(module, module.__dict__[_EARLIER], args, kwargs)
+        if self._is_method:
+            return self.run(module, partial(type(module).forward, module), args, kwargs)
+        code = inspect.getattr_static(type(module), "forward")  # such as a static method
+        return self.run(
+            module, code.__get__(module) if hasattr(code, "__get__") else code, args, kwargs
+        )
+
+    def __reduce__(self) -> Any:
+        return Runner, (self.module(),)
+
+    def reduce_module(self, protocol: Any) -> Any:
+        """Every copy gets a runner of its own, or a shallow one would call the original."""
+        module = _without_methods(self.module())
+        reduced: Any = type(module).__reduce_ex__(module, protocol)
+        return _create_fused, reduced[:2], *reduced[2:]
+
+    def copy_module(self, memo: dict[int, Any]) -> nn.Module:
+        """For a class that copies itself in its own way, as fx's does."""
+        module: Any = self.module()
+        copy = type(module).__deepcopy__(module, memo)
+        enter_mode_in(copy)
+        return copy
+
+    def prepare_script(self) -> nn.Module:
+        module = self.module()
+        return prepare_script(getattr(type(module), SCRIPT_HOOK, lambda same: same)(module))
+
+
+def _run_exported(call: Callable[[], Any]) -> Any:
+    """Only the outermost module's graph is fused, and only if it needs no gradient."""
+    start = None if is_exact() or torch.is_grad_enabled() else last_exported_node()
+    with exact():
+        result = call()
+    if start is not None:
+        fuse_exported(start)
+    return result
+
+
+def _bound_forward(runner: Runner, code: Any) -> MethodType:
+    """A true method with the signature of ``code``, which libraries look at."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # accelerate binds this function anew, to the module.
+        return (self if isinstance(self, Runner) else Runner(self)).forward(*args, **kwargs)
+
+    # It gets no `__wrapped__`, which accelerate would follow to take the mode off.
+    if isinstance(code, FunctionType):
+        update_wrapper(forward, code, ("__module__", "__qualname__", "__doc__", "__annotations__"))
+        vars(forward)["__signature__"] = inspect.signature(code)
+        del vars(forward)["__wrapped__"]
+    return MethodType(forward, runner)
+
+
+def _create_fused(create: Callable[..., nn.Module], arguments: Any) -> nn.Module:
+    module = create(*arguments)
+    enter_mode_in(module)
+    return module
+
+
+def _is_ours(attribute: Any) -> bool:
+    return isinstance(attribute, MethodType) and isinstance(attribute.__self__, Runner)
+
+
+def _without_methods(module: nn.Module) -> nn.Module:
+    """A shallow copy. The order of its attributes, which TorchScript counts, is the same."""
+    copy = object.__new__(type(module))
+    own = vars(module).items()
+    vars(copy).update({name: x for name, x in own if not (name in _METHODS and _is_ours(x))})
+    return copy
+
+
+def _as_torchscript_sees(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+    """A shallow copy of the whole tree, in which ``forward`` is the class's again."""
+    if module not in copies and not isinstance(module, torch.jit.ScriptModule):
+        copy = copies[module] = _without_methods(module)
+        vars(copy).update(attributes_without_mode(module))
+        copy._modules = {
+            name: child if child is None else _as_torchscript_sees(child, copies)
+            for name, child in module._modules.items()
+        }
+    return copies.get(module, module)
+
+
+def prepare_script(model: nn.Module) -> nn.Module:
+    """torch.jit.script goes on with the model itself, and finds its methods compiled already."""
+    compile_with_twins(_as_torchscript_sees(model, {}))
+    if has_our_forward(model):  # whose source TorchScript still reads
+        vars(model)["forward"].__func__.__wrapped__ = type(model).forward
+    return model
+
+
+def is_fused(module: nn.Module) -> bool:
+    return FUSED_MARK in module.__dict__
+
+
+def has_our_forward(module: nn.Module) -> bool:
+    """A fused module loses it if something replaces its ``forward``."""
+    return _is_ours(module.__dict__.get("forward"))
+
+
+def runner_of(module: nn.Module) -> Runner | None:
+    """It is found through a method that no library replaces."""
+    method = module.__dict__.get("__reduce_ex__")
+    return None if method is None else method.__self__
+
+
+def own_forward(module: nn.Module) -> Any:
+    """The attribute ``forward`` that the user or another library gave it, if any."""
+    forward = module.__dict__.get("forward")
+    return module.__dict__.get(_EARLIER) if _is_ours(forward) else forward
+
+
+def attributes_without_mode(module: nn.Module) -> dict[str, Any]:
+    state = {name: value for name, value in vars(module).items() if not _is_ours(value)}
+    state.pop(FUSED_MARK, None)
+    if (earlier := state.pop(_EARLIER, None)) is not None:
+        state.setdefault("forward", earlier)
+    return state
+
+
+def enter_mode_in(module: nn.Module) -> None:
+    if has_our_forward(module):
+        return
+    state, runner = vars(module), Runner(module)
+    if "forward" in state:
+        state[_EARLIER] = state["forward"]
+    state["forward"] = _bound_forward(runner, type(module).forward)
+    state.update({FUSED_MARK: True, "__reduce_ex__": runner.reduce_module})
+    if hasattr(type(module), "__deepcopy__"):
+        state["__deepcopy__"] = runner.copy_module
+    state.setdefault(SCRIPT_HOOK, runner.prepare_script)
+
+
+def leave_mode_in(module: nn.Module) -> None:
+    state = attributes_without_mode(module)
+    for name in vars(module).keys() - state.keys():
+        del vars(module)[name]
+    vars(module).update(state)
