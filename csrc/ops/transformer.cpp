@@ -11,6 +11,7 @@
 #include "ops/head_views.h"
 #include "ops/options.h"
 #include "ops/plain_gradients.h"
+#include "ops/program/memory.h"
 #include "ops/registration.h"
 #include "ops/torch_threads.h"
 #include "runtime/partition.h"
@@ -126,7 +127,14 @@ struct AttentionTensors {
             " and key ", key.sizes(), ", expected them to differ at most in the last dimension");
     require(!given_lengths || scores[2] == scores[3], "there are ", scores[2], " queries and ",
             scores[3], " keys, but with lengths there have to be equally many");
-    result = empty({scores[0], scores[2], scores[1], value.size(3)}, query.scalar_type());
+    const HeadShape shape{scores[0], scores[2], scores[1], value.size(3)};
+    // Each query is read before its own result is written, so the two can lie in the same place.
+    const bool lies_as_result = query.storage_offset() == 0 && query.size(3) == shape[3] &&
+                                query.strides() == Sizes{shape[1] * shape[2] * shape[3], shape[3],
+                                                         shape[2] * shape[3], 1} &&
+                                !query.is_same(key) && !query.is_same(value);
+    result = program::planned_tensor(shape, query.scalar_type(), lies_as_result ? query : Tensor());
+    if (!result.defined()) result = at::detail::empty_cpu(shape, query.scalar_type());
     y = view_output(result, scores[1] * value.size(3));
   }
 

@@ -225,4 +225,7 @@ def _needs_gradients(module: nn.Module, arguments: Arguments) -> bool:
 
 
 def _reason_for(error: BaseException) -> str:
-    return str(error) if isinstance(error, Untraceable) else f"tracing it raised {error!r}"
+    if isinstance(error, Untraceable):
+        return str(error)
+    first_line = str(error).partition("\n")[0]
+    return f"tracing it raised {type(error).__name__}({first_line!r})"

@@ -1,6 +1,5 @@
 """Turns a graph into the instructions of csrc/ops/program, and plans their memory."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import reduce
@@ -8,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .graph import Graph, Memory, Node, Value
-from .numbers import Atom, Number, example_of
+from .graph import Graph, Node, Value
+from .memory import NO_SLOT, plan_slots
+from .numbers import Atom, Number
 
-_NO_SLOT = -1
 # In the order in which torch numbers them.
 _FORMATS = (
     torch.contiguous_format,
@@ -113,36 +112,6 @@ class _Lowering:
         )
 
 
-def _plan_slots(graph: Graph, instructions: list[_Instruction]) -> dict[Value, int]:
-    """Each result of our operators takes the free slot that is nearest to it in size."""
-    last_use: dict[Memory, _Instruction] = {}
-    for instruction in instructions:
-        for x in instruction.operands + instruction.results:
-            if isinstance(x, Value):
-                last_use[x.memory] = instruction
-    escaping, slots = graph.escaping(), dict[Value, int]()
-    sizes: list[float] = []
-    free: list[int] = []
-    ending: dict[_Instruction, list[int]] = defaultdict(list)
-    freed: list[int] = []
-    for instruction in instructions:
-        for x in instruction.results if instruction.name.startswith("fakelowp::") else ():
-            if x.dtype is None or x.memory in escaping or instruction.name == "fakelowp::_append":
-                continue
-            size = math.log1p(math.prod(map(example_of, x.sizes)) * x.dtype.itemsize)
-            slot = min(reversed(free), key=lambda slot: abs(sizes[slot] - size), default=len(sizes))
-            if free:
-                free.remove(slot)
-            else:
-                sizes.append(size)
-            sizes[slot], slots[x] = max(sizes[slot], size), slot
-            ending[last_use[x.memory]].append(slot)
-        freed += ending[instruction]
-        if "::" in instruction.name:  # a list holds its tensors until its operator has run
-            free, freed = free + freed, []
-    return slots
-
-
 def _holds_tensors(x: Value | _Instruction | int) -> bool:
     return (
         x.dtype is not None
@@ -164,14 +133,14 @@ def lower(graph: Graph) -> Any:
     for x, instruction in last_use.items():
         if _holds_tensors(x) and x not in kept:
             instruction.released.append(x)
-    slots = _plan_slots(graph, instructions)
+    slots = plan_slots(graph)
     results = (x for each in instructions for x in each.results)
     registers = {x: register for register, x in enumerate([*lowering.inputs, *results])}
     for each in instructions:
         operands, released = (
             [registers.get(x, x) for x in some] for some in (each.operands, each.released)
         )
-        own_slots = [slots.get(x, _NO_SLOT) for x in each.results]
+        own_slots = [slots.get(x, NO_SLOT) for x in each.results]
         lowering.program.add_instruction(each.name, each.overload, operands, own_slots, released)
     lowering.program.set_outputs(*([registers[x] for x in some] for some in outputs))
     return lowering.program

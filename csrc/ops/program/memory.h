@@ -22,7 +22,9 @@ class Slots {
   Slots(const Slots&) = delete;
   Slots& operator=(const Slots&) = delete;
 
-  c10::Storage take(int64_t slot, size_t bytes);
+  c10::Storage take(int64_t slot, size_t bytes, const at::Tensor& donor);
+  // Frees those that hold no result, if together they are too large to be kept anyway.
+  void trim();
 
  private:
   std::vector<c10::Storage> storages_;
@@ -37,7 +39,9 @@ class ResultsInSlots {
   ResultsInSlots& operator=(const ResultsInSlots&) = delete;
 };
 
-// A contiguous tensor in the next of those slots. It is undefined if there is none.
-at::Tensor planned_tensor(at::IntArrayRef shape, at::ScalarType dtype);
+// A contiguous tensor in the next of those slots. It is undefined if there is none. `donor` is an
+// operand that the result may overwrite, if the plan gives them one slot.
+at::Tensor planned_tensor(at::IntArrayRef shape, at::ScalarType dtype,
+                          const at::Tensor& donor = {});
 
 }  // namespace fakelowp::ops::program
