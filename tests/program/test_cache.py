@@ -93,6 +93,16 @@ def test_it_can_be_saved_cropped_and_written_to(batch, tmp_path):
     assert not torch.equal(output_of(fast, tokens[:, -1:], **with_cache(cache)), expected[:, -1:])
 
 
+def test_a_layer_that_was_taken_out_and_an_empty_update():
+    fast = flp.optimize(tiny("llama"))
+    cache = transformers.DynamicCache(config=fast.config)
+    layer = cache.layers[0]
+    output_of(fast, inputs_for("llama", 1, 4), past_key_values=cache)
+    assert layer.get_seq_length() == 4
+    nothing = layer.keys[:, :, :0]
+    assert_same_bits(cache.update(nothing, nothing, 0)[0], layer.keys)
+
+
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
 def test_generating_from_a_padded_batch(family, options):

@@ -7,7 +7,7 @@ from helpers import assert_same_bits, tiny_bert
 from programs import WARM_CALL, assert_as_plain, is_program, module_of, warm
 
 import torch_fakelowp as flp
-from torch_fakelowp.program import program
+from torch_fakelowp.program import tracing
 
 transformers = pytest.importorskip("transformers")
 TOKENS = inputs_for("bert", 4, 12)
@@ -17,13 +17,13 @@ MASK = (torch.arange(12) < torch.tensor([[12], [1], [7], [3]])).long()
 @pytest.fixture
 def skipping(monkeypatch):
     """For each program that is made, how many of its operators take lengths."""
-    counts, lower = [], program.lower
+    counts, lower = [], tracing.lower
 
     def counted(graph):
         counts.append(sum(bool(node.args.get("lengths")) for node in graph.nodes))
         return lower(graph)
 
-    monkeypatch.setattr(program, "lower", counted)
+    monkeypatch.setattr(tracing, "lower", counted)
     return counts
 
 
@@ -115,3 +115,13 @@ def test_sentence_transformers(pooling, tmp_path, skipping):
             tokens[0]["token_embeddings"],
         )
     assert [count > 0 for count in skipping] == [True, False]
+
+    class Reader(library.SentenceTransformer):
+        def __call__(self, *args, **kwargs):
+            tokens = super().__call__(*args, **kwargs)["token_embeddings"]
+            return {"sentence_embedding": tokens[:, -1]}
+
+    model = flp.optimize(Reader(modules=parts, device="cpu"))
+    expected = model.encode(texts)
+    for _ in range(WARM_CALL):
+        assert_same_bits(model.encode(texts), expected)

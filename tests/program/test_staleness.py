@@ -4,14 +4,17 @@ import collections
 import contextvars
 import datetime
 import functools
+import gc
 import itertools
 import logging
+import operator
 import os
 import random
 import threading
 import time
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -52,6 +55,15 @@ def places():
         ),
         "slot": ("self.slotted.value", "self.slotted.value = v"),
         "computed name": ("getattr(self, 'part_' + str(1)).value", "self.part_1.value = v"),
+        "stored name": ("getattr(self, self.key).deep[0]", "self.named.deep[0] = v"),
+        "dotted name": ("attrgetter('far.away.value')(self)", "self.far.away.value = v"),
+        "tensor's attribute": ("getattr(self.gain, 'scale', 1)", "self.gain.scale = v"),
+        "function's attribute": ("getattr(with_default, 'scale', 1)", "with_default.scale = v"),
+        "passed module": ("(lambda m: m.passed)(library)", "library.passed = v"),
+        "missing global": ("getattr(library, 'extra', 1)", "library.extra = v"),
+        "constant": ("torch.tensor([self.single])", "self.single.fill_(v)"),
+        "flag": ("self.matrix.requires_grad", "self.matrix.requires_grad ^= True"),
+        "layout": ("self.matrix.is_contiguous()", "self.matrix.data = self.matrix.data.T"),
         "missing attribute": ("getattr(self, 'optional', 1)", "self.optional = v"),
         "method": ("self.method()", "type(self).method = lambda _, v=v: v"),
         "own method": ("self.shadowed_method()", "self.shadowed_method = lambda v=v: v"),
@@ -88,7 +100,7 @@ def places():
 def build(names):
     """A module whose forward reads these places, and the globals of its code."""
     space, library = types.SimpleNamespace, types.ModuleType("library")
-    library.value = library.other = 1
+    library.value = library.other = library.passed = 1
     base = type("Base", (nn.Module,), {"inherited": 1, "shadowed": 1})
     scope = {"torch": torch, "nn": nn, "os": os, "Space": space, "Base": base, "library": library}
     scope |= {"NUMBER": 1, "TABLE": {"key": 1}, "LOCAL": threading.local()}
@@ -98,7 +110,7 @@ def build(names):
         "enclosed": (lambda v: lambda: v)(1),
         "bound": functools.partial(lambda value: value, value=1),
     }
-    scope["LOCAL"].value = 1
+    scope["LOCAL"].value, scope["attrgetter"] = 1, operator.attrgetter
     steps = "".join(f"\n    x = (x * {places()[name][0]}).sin() + x" for name in names)
     exec(f"def forward(self, x):{steps}\n    return x", scope)
     members = {"shared": 1, "method": lambda _: 1, "shadowed_method": lambda _: 1, "computed": 1}
@@ -107,11 +119,9 @@ def build(names):
     self.items, self.members, self.queue = [[0, 1]], {1}, collections.deque([1])
     self.ordered, self.part_1 = collections.OrderedDict(a=1, b=2, c=3), space(value=1)
     self.slotted, self.library, self.child = Slotted(), library, nn.Identity()
-    self.slotted.value, self.gain, self.steps = (
-        1,
-        torch.tensor(1.0),
-        torch.ones(2, dtype=torch.int64),
-    )
+    self.key, self.named, self.far = "named", space(deep=[1]), space(away=space(value=1))
+    self.slotted.value, self.gain, self.single = 1, torch.tensor(1.0), torch.tensor(1.0)
+    self.steps, self.matrix = torch.ones(2, dtype=torch.int64), torch.ones(2, 2)
     return flp.fuse(self.eval(), inplace=True), scope
 
 
@@ -161,7 +171,7 @@ def test_a_patched_function_of_torch(monkeypatch):
         assert not torch.equal(assert_as_plain(model, X), before)
 
 
-CALLS = 0
+CALLS = ROWS = 0
 
 
 def count_globally(_):
@@ -175,10 +185,22 @@ def count_in_place(self):
     return self.total.clone()
 
 
+def count_in_data(self):
+    self.total.data = self.total.data + 1
+    return self.total
+
+
+def count_in_gradient(self):
+    self.total.grad = torch.ones(()) + (self.total.grad or 0)
+    return self.total.grad
+
+
 @pytest.mark.parametrize(
     "step",
     [
         count_globally,
+        count_in_data,
+        count_in_gradient,
         count_in_place,
         lambda self: setattr(self, "count", self.count + 1) or self.count,
         lambda self: self.seen.append(1) or len(self.seen),
@@ -224,6 +246,18 @@ def test_torchs_random_numbers_are_drawn_as_by_the_code():
 
 
 @torch.no_grad()
+def test_a_trace_that_fails_draws_and_counts_nothing():
+    layers = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(8))
+    outcomes = []
+    for model in (flp.fuse(layers.eval()).train(), layers.train()):
+        torch.manual_seed(0)
+        for _ in range(WARM_CALL):
+            model(X)
+        outcomes.append((torch.rand(()).item(), model[1].num_batches_tracked.item()))
+    assert outcomes[0] == outcomes[1]
+
+
+@torch.no_grad()
 def test_code_that_prints_warns_or_logs_does_so_each_time(capsys, caplog):
     sayings = (print, warnings.warn, logging.getLogger(__name__).warning)
     with warnings.catch_warnings(record=True) as warned:
@@ -242,7 +276,7 @@ def test_an_effect_on_a_rare_branch_happens_once_whenever_it_comes(first_call):
     def forward(self, x):
         if x.sum() > 1:
             self.rare += 1
-            self.last = x
+            self.last = x.add_(0)
         return x + 1
 
     model = module_of(forward, rare=0)
@@ -254,10 +288,24 @@ def test_an_effect_on_a_rare_branch_happens_once_whenever_it_comes(first_call):
 
 @torch.no_grad()
 def test_a_size_that_the_code_keeps_is_a_plain_number():
-    model = module_of(lambda self, x: setattr(self, "rows", x.shape[0]) or x + 1)
+    def forward(self, x):
+        global ROWS
+        self.rows = self.listed[0] = ROWS = x.shape[0]
+        return x + 1
+
+    model = module_of(forward, listed=[0])
     for rows in [3] * WARM_CALL + [2]:
         model(X[:rows])
-        assert (type(model.rows), model.rows) == (int, rows)
+        assert [(type(n), n) for n in (model.rows, model.listed[0], ROWS)] == [(int, rows)] * 3
+
+
+def test_a_replaced_weight_is_freed_whichever_kind_of_call_follows():
+    model = module_of(lambda self, x: x * self.gain, gain=torch.ones(8))
+    warm(model, X)
+    old, model.gain = weakref.ref(model.gain), torch.ones(8)
+    warm(model, X[0])
+    gc.collect()
+    assert old() is None
 
 
 @torch.no_grad()

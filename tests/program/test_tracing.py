@@ -115,8 +115,8 @@ def test_random_chains_of_steps(names, sizes):
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, trace = [], calls.trace
-    monkeypatch.setattr(calls, "trace", lambda *args: made.append(1) or trace(*args))
+    made, trace = [], calls.Tracing
+    monkeypatch.setattr(calls, "Tracing", lambda *args: made.append(1) or trace(*args))
     return made
 
 
@@ -206,6 +206,53 @@ def test_arguments_that_are_one_tensor_or_other_constants():
         (TABLE, TABLE, torch.abs),
     ] * 2:
         warm(model, *arguments)
+
+
+def test_an_argument_that_is_a_weight_or_needs_gradients():
+    def forward(self, x):
+        return x * (2 if x is self.own else 3 if x.requires_grad else 4)
+
+    model = module_of(forward, own=TABLE.clone())
+    warm(model, TABLE)
+    assert_as_plain(model, model.own)
+    warm(model, TABLE.clone().requires_grad_())
+
+
+def test_an_integer_attribute_of_any_size():
+    model = module_of(lambda _, request: request.x * (request.key % 7))
+    for key in (1, 2**63 + 5):
+        warm(model, types.SimpleNamespace(x=TABLE, key=key))
+
+
+def factor_or_zeros(x):
+    try:
+        return torch.linalg.cholesky(x)
+    except RuntimeError:
+        return torch.zeros_like(x)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (factor_or_zeros, "catches an operator's error"),
+        (lambda x: x * (2 if type(x) is torch.Tensor else 3), "another result"),
+        (lambda x: (x + 1).requires_grad_(), "another result"),
+        (lambda x: collections.defaultdict(list, x=x), "defaultdict"),
+        (lambda x: x * x.nbytes, "x.nbytes"),
+    ],
+)
+def test_what_a_trace_would_get_wrong_runs_as_python(step, reason):
+    model = module_of(lambda _, x: step(x))
+    for _ in range(WARM_CALL):
+        assert_as_plain(model, -torch.eye(2))
+    assert reason in flp.summary(model).program
+    assert_as_plain(model, torch.eye(2))
+
+
+def test_the_sign_of_a_zero_that_is_read():
+    model = module_of(lambda _, x: torch.ones(1) * math.copysign(1, x[0].item()))
+    for zero in (-0.0, 0.0):
+        warm(model, torch.tensor([zero]))
 
 
 @torch.no_grad()

@@ -71,7 +71,8 @@ class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):  # type: ign
 
 def _can_append(past: Tensor, added: Tensor) -> bool:
     needs_gradient = torch.is_grad_enabled() and (past.requires_grad or added.requires_grad)
-    return added.dim() == 4 and past.dtype == added.dtype and past.is_cpu and not needs_gradient
+    fits = added.dim() == 4 and added.numel() > 0 and past.dtype == added.dtype
+    return fits and past.is_cpu and not needs_gradient
 
 
 _GROWING: dict[type, type] = {
@@ -86,7 +87,7 @@ def _let_caches_grow(arguments: tuple[Any, ...]) -> None:
         for index, layer in enumerate(cache.layers) if type(cache) is DynamicCache else ():
             if type(layer) in _GROWING:
                 cache.layers[index] = object.__new__(_GROWING[type(layer)])
-                vars(cache.layers[index]).update(vars(layer))
+                cache.layers[index].__dict__ = vars(layer)  # for whoever still holds that one
 
 
 PREPARERS.append(_let_caches_grow)

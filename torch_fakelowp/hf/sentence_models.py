@@ -45,7 +45,8 @@ def init(self: Any, *args: Any, **kwargs: Any) -> None:
 @wraps(_encode)
 def encode(self: Any, *args: Any, **kwargs: Any) -> Any:
     """A program can skip the padding if it knows that only the pooled vectors will be read."""
-    if not is_fused(self) or not runs_only_its_forward(self):
+    is_called_plainly = type(self).__call__ is SentenceTransformer.__call__
+    if not is_fused(self) or not is_called_plainly or not runs_only_its_forward(self):
         return _encode(self, *args, **kwargs)
     given = _ENCODE.bind(self, *args, **kwargs).arguments if args[1:] else kwargs
     is_pooled = given.get("output_value", "sentence_embedding") == "sentence_embedding"

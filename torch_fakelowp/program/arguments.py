@@ -14,6 +14,7 @@ from .graph import PLAIN_TENSORS, Untraceable
 from .numbers import Number
 
 _MOST_ITEMS = 10_000
+_INT64 = range(-(2**63), 2**63)
 
 
 @lru_cache(maxsize=1024)
@@ -50,7 +51,7 @@ class Arguments:
                 signature.append(places[id(x)])
             elif cls in PLAIN_TENSORS and not x.__dict__:
                 places[id(x)] = len(places)
-                signature += Tensor, x.dtype, x.ndim
+                signature += Tensor, x.dtype, x.ndim, x.requires_grad
                 self.tensors.append(x)
             elif (base := base_of(cls)) is None or (base is object and not x.__dict__):
                 if isinstance(x, Tensor):
@@ -69,7 +70,7 @@ class Arguments:
                     queue += base.values(x)
                 for name, value in x.__dict__.items() if cls.__dictoffset__ else ():
                     signature.append(name)
-                    if type(value) is int:
+                    if type(value) is int and value in _INT64:
                         signature.append(Number)
                         self.numbers.append(value)
                     elif type(value) is list and value and _is_opaque(value[0].__class__):
@@ -94,6 +95,8 @@ class Arguments:
 
         for x in self.containers:
             keys, items, names, values = contents_of(x)
-            values = [next(unused) if type(v) is int else copy_of(v) for v in values]
+            values = [
+                next(unused) if type(v) is int and v in _INT64 else copy_of(v) for v in values
+            ]
             fill(copy_of(x), keys, [copy_of(item) for item in items], names, values)
         return [copies[id(x)] for x in self.containers]

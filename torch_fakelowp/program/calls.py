@@ -1,8 +1,8 @@
 """Decides for each call of a module whether it runs as a program, runs as Python, or is traced.
 
-Calls with one signature go through these steps. The first two run as Python. The third does too,
-and is watched for effects. If it has none, the fourth is traced, and later ones run its program.
-A call that no program takes starts the same steps again, after a wait that doubles each time.
+Of the calls with one signature, the first three run as Python, the fourth is traced, and later ones
+run its program. Calls that no program takes wait for a trace in the same way. That wait grows after
+an attempt that fails or is the first, and shrinks again while programs are running.
 """
 
 import ctypes
@@ -23,13 +23,14 @@ from .arguments import Arguments
 from .dependencies.snapshot import Snapshot
 from .exported import trace_fused
 from .graph import Untraceable
-from .program import Missed, Program, compile_program, recorder_for, trace
+from .program import Missed, Program
+from .tracing import Tracing
 
-_FIRST_WAIT = 2
+_FIRST_WAIT = 3
 _MOST_PROGRAMS = 6  # for one signature
 _MOST_SIGNATURES = 32
-# So many calls pay for a trace, and so many as Python show that a module's children should try.
-_PAYING_CALLS, _CALLS_BEFORE_CHILDREN = 64, 8
+_PAYING_CALLS = 64  # of a program, which save about as much time as its trace took
+_CALLS_BEFORE_CHILDREN = 8  # as Python in a row, after which a module's children try for programs
 _WARMING = "it is not traced yet"
 
 _is_unobserved = native_function("is_unobserved", ctypes.c_bool)
@@ -73,7 +74,6 @@ class _Signature:
     wait: int = _FIRST_WAIT
     python_calls: int = 0  # since the last attempt to trace
     program_calls: int = 0
-    is_pure: bool = False  # as the last call that was watched has shown
     # Why the last attempt failed, and what would have to change for another to be worth it.
     refusal: tuple[str, Snapshot] | None = None
 
@@ -136,9 +136,11 @@ class Calls:
             return call(*args, **kwargs)
         if not self._is_due(state):
             return self._run_python(call, args, kwargs)
-        if state.is_pure:
-            return self._trace(state, module, call, arguments, unread)
-        return self._watch(state, module, call, arguments)
+        self._drop_stale_programs()
+        tracing = Tracing(module, arguments, unread)
+        result = tracing.run(call)  # if the call is at fault, the next one can be traced
+        self._end_attempt(state, tracing)
+        return result
 
     def _run_python(self, call: Any, args: Any, kwargs: Any) -> Any:
         self._python_calls += 1
@@ -179,53 +181,24 @@ class Calls:
             return False
         return state.refusal is None or not state.refusal[1].holds()
 
-    def _end_attempt(self, state: _Signature, reason: str | None, snapshot: Snapshot) -> None:
-        state.is_pure, state.python_calls, state.program_calls = False, 0, 0
-        state.refusal = None if reason is None else (reason, snapshot)
-        if reason is not None or not state.programs[1:]:
-            state.wait *= 2
-        if reason is not None:
+    def _drop_stale_programs(self) -> None:
+        """They would keep replaced weights alive until their own signature is called again."""
+        for state in self._signatures.values():
+            state.programs = [program for program in state.programs if program.snapshot.holds()]
+            if state.refusal is not None and not state.refusal[1].holds():
+                state.refusal = None
+
+    def _end_attempt(self, state: _Signature, tracing: Tracing) -> None:
+        state.python_calls, state.program_calls, state.refusal = 0, 0, None
+        if tracing.program is None or not state.programs:
+            state.wait = 2 * state.wait - 1
+        if tracing.program is not None:
+            state.programs = [tracing.program, *state.programs]
+        elif reason := tracing.recorder.reason:
+            state.refusal = reason, tracing.recorder.snapshot
             self.why_python, self._python_calls = reason, _CALLS_BEFORE_CHILDREN
-
-    def _watch(self, state: _Signature, module: nn.Module, call: Any, arguments: Arguments) -> Any:
-        recorder = recorder_for(module, arguments)
-        with recorder.watching():
-            result = call(*arguments.containers[0], **arguments.containers[1])
-        state.is_pure = recorder.reason is None
-        if not state.is_pure:
-            self._end_attempt(state, recorder.reason, recorder.snapshot)
-        return result
-
-    def _trace(
-        self, state: _Signature, module: nn.Module, call: Any, arguments: Arguments, unread: Any
-    ) -> Any:
-        recorder = recorder_for(module, arguments)
-        try:
-            result, graph, results = trace(call, recorder, arguments, unread)
-        except (Untraceable, Exception) as error:
-            reason = _reason_for(error)
-        else:
-            try:
-                if recorder.reason is None:
-                    program = compile_program(graph, recorder, results, arguments)
-                    state.programs = [program, *state.programs]
-            except RuntimeError as error:  # an operator takes a type that programs do not have
-                recorder.refuse(_reason_for(error))
-            self._end_attempt(state, recorder.reason, recorder.snapshot)
-            return result
-        # If the fault is the call's own, this raises it again, and the next call can be traced.
-        result = call(*arguments.containers[0], **arguments.containers[1])
-        self._end_attempt(state, reason, recorder.snapshot)
-        return result
 
 
 def _needs_gradients(module: nn.Module, arguments: Arguments) -> bool:
     tensors = chain(arguments.tensors, module.parameters())
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-
-
-def _reason_for(error: BaseException) -> str:
-    if isinstance(error, Untraceable):
-        return str(error)
-    first_line = str(error).partition("\n")[0]
-    return f"tracing it raised {type(error).__name__}({first_line!r})"

@@ -29,7 +29,10 @@ def base_of(cls: Any) -> Any:
     if issubclass(cls, (nn.Module, enum.Enum)) or count_slots(cls):
         return None
     base = next((b for b in (tuple, list, OrderedDict, dict) if issubclass(cls, b)), object)
-    return None if base is object and (has_state_in_c(cls) or not cls.__dictoffset__) else base
+    if base is object:
+        return None if has_state_in_c(cls) or not cls.__dictoffset__ else base
+    # A defaultdict has more than its items.
+    return base if base is tuple or _base_in_c(cls) is base else None
 
 
 def contents_of(x: Any) -> Contents:
@@ -42,14 +45,14 @@ def contents_of(x: Any) -> Contents:
 
 
 @lru_cache(maxsize=1024)
-def _allocator_of(cls: Any) -> Any:
-    return next(base for base in cls.__mro__ if not is_open_to_change(base)).__new__
+def _base_in_c(cls: Any) -> Any:
+    return next(base for base in cls.__mro__ if not is_open_to_change(base))
 
 
 def create(cls: Any, items: list[Any]) -> Any:
     """Only a tuple gets its items here. The others get them from `fill`."""
     if not issubclass(cls, tuple):
-        return _allocator_of(cls)(cls)
+        return _base_in_c(cls).__new__(cls)
     is_in_c = cls is torch.Size or hasattr(cls, "n_fields")
     return cls(items) if is_in_c else tuple.__new__(cls, items)
 

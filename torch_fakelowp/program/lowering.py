@@ -43,12 +43,8 @@ class _Lowering:
         for stage, node in enumerate(graph.nodes, 1):
             self._stage_of.update(dict.fromkeys(node.results, 2 * stage))
         for weight in graph.weights:
-            self._builtin(
-                "guard_form",
-                weight,
-                self._constant(weight.dtype),
-                self._list("List[int]", list(weight.sizes)),
-            )
+            lists = (self._list("List[int]", list(x)) for x in (weight.sizes, weight.strides))
+            self._builtin("guard_form", weight, self._constant(weight.dtype), *lists)
         for number, expected in graph.guards.expected.items():
             self._builtin("guard", self.operand(number), self._constant(expected))
         for stage, node in enumerate(graph.nodes, 1):

@@ -7,6 +7,8 @@ A number is a polynomial in atoms, such as ``size(x, 1)`` or ``a // b``. That fo
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple, Union
 
 Scalar = Union[int, float, "Number"]
@@ -31,7 +33,8 @@ class Number:
 
     def __init__(self, terms: Terms) -> None:
         self.terms, self._hash = terms, hash(frozenset(terms.items()))
-        self.example = sum(n * math.prod(a.example for a in atoms) for atoms, n in terms.items())
+        products = (n * math.prod(a.example for a in atoms) for atoms, n in terms.items())
+        self.example = reduce(add, products)  # `sum` would turn -0.0 into 0.0
 
     def __hash__(self) -> int:
         return self._hash

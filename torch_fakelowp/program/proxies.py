@@ -230,7 +230,13 @@ class TensorProxy(Tensor):
     def __new__(cls, tracer: Any, value: Value, real: Tensor) -> "TensorProxy":
         sizes = [proxy_for(tracer.graph.guards, size) for size in value.sizes]
         self: TensorProxy = Tensor._make_wrapper_subclass(
-            cls, sizes, [0] * len(sizes), dtype=real.dtype, device=real.device, storage_size=0
+            cls,
+            sizes,
+            [0] * len(sizes),
+            dtype=real.dtype,
+            device=real.device,
+            requires_grad=real.requires_grad,
+            storage_size=0,
         )
         self.tracer, self.traced_value, self.real_tensor = tracer, value, real
         return self

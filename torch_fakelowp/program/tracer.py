@@ -58,6 +58,7 @@ class Tracer:
 
     def __init__(self, recorder: Recorder) -> None:
         self.graph, self.refuse = Graph(), recorder.refuse
+        self.has_made_constants = False
         self._recorder = recorder
         self._weights: dict[int, Value] = {}
         self._input_sizes: dict[tuple[int, ...], Any] = {}
@@ -118,6 +119,9 @@ class Tracer:
         try:
             with _C._ForceDispatchKeyGuard(*self._keys):
                 return self._record(op, given)
+        except Exception:  # the first run has come through, so the code is about to catch this
+            self.refuse("it catches an operator's error")
+            raise
         finally:
             sys.settrace(watching)
 
@@ -126,17 +130,20 @@ class Tracer:
             raise Untraceable(f"it calls more than {MOST_OPERATORS:,} operators, too many to trace")
         first = next(iter(given.values()), None)
         if op is aten.lift_fresh.default:  # from torch.tensor(...)
+            self.has_made_constants = True
             return self._add(Node(aten.clone.default, {"self": given["self"].clone()}), first, {})
         node = Node(op, {name: _map(self.traced, x) for name, x in given.items()})
         is_off = node.args.get("dropout_p") == 0 or node.args.get("train") is False
         if node.name == "detach_" or (node.name == "dropout_" and is_off):
             return first
+        if node.name == "_has_compatible_shallow_copy_type":
+            raise Untraceable("it assigns to a tensor's data")
         if node.name == "resolve_conj" and type(first) is not TensorProxy:  # as `tolist` does first
             self.refuse("it turns a weight into a list")
         node.has_effect = torch.Tag.nondeterministic_seeded in op.tags and not is_off
         self.graph.draws |= node.has_effect
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in given.values()):
-            raise Untraceable("it needs gradients")
+            raise Untraceable("it turns on gradients or autocast")
         reals = {name: _map(_real, x) for name, x in given.items()}
         if op._schema.is_mutable or _updates_statistics(node.args):
             self._record_write(node, first, reals)
@@ -191,7 +198,7 @@ class Tracer:
         if real is None:
             return None
         if isinstance(real, (int, float)):
-            number = atom("value", value, example=real + 0)
+            number = atom("value", value, example=int(real) if isinstance(real, bool) else real)
             if node.name == "item" and not isinstance(real, bool):
                 return proxy_for(guards, number)
             guards.value_of(number)

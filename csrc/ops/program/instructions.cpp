@@ -63,7 +63,8 @@ IValue compare(Operands x) {
 }
 
 IValue guard(Operands x) {
-  require(compare<std::equal_to<>>(x).toBool(), "a guard failed");
+  const bool has_same_sign = std::signbit(real_of(x[0])) == std::signbit(real_of(x[1]));
+  require(compare<std::equal_to<>>(x).toBool() && has_same_sign, "a guard failed");
   return {};
 }
 
@@ -72,8 +73,9 @@ IValue guard_form(Operands x) {
   const at::Tensor& tensor = x[0].toTensor();
   const auto is_equal = [](int64_t size, const IValue& given) { return size == given.toInt(); };
   require(tensor.scalar_type() == x[1].toScalarType() &&
-              std::ranges::equal(tensor.sizes(), x[2].toListRef(), is_equal),
-          "a weight has another shape or type");
+              std::ranges::equal(tensor.sizes(), x[2].toListRef(), is_equal) &&
+              std::ranges::equal(tensor.strides(), x[3].toListRef(), is_equal),
+          "a weight has another shape, layout or type");
   return {};
 }
 
@@ -100,7 +102,7 @@ Builtin find_builtin(std::string_view name) {
       {"eq", {2, compare<std::equal_to<>>}},
       {"lt", {2, compare<std::less<>>}},
       {"guard", {2, guard}},
-      {"guard_form", {3, guard_form}},
+      {"guard_form", {4, guard_form}},
       {"List[int]", {Builtin::kAnyNumber, list_of<int64_t>}},
       {"List[bool]", {Builtin::kAnyNumber, list_of<bool>}},
       {"List[float]", {Builtin::kAnyNumber, list_of<double>}},

@@ -24,7 +24,7 @@ _TORCH_SETTER = re.compile(
 _TORCH_GETTER = re.compile(r"_?(is|get|are|len)_")
 # Each gives away a tensor's values or its address without calling an operator, or needs autograd.
 BEHIND_THE_TRACER = frozenset(
-    "numpy data_ptr untyped_storage _version _base backward register_hook".split()
+    "numpy data_ptr untyped_storage _version _base backward register_hook grad".split()
 )
 # Their objects have state in C, which either never changes or changes no result.
 _HARMLESS_TYPES = re.compile(

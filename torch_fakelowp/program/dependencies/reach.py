@@ -85,6 +85,7 @@ class Reach:
         # The keys are names, and the ids of the code objects that have run.
         self._reached: set[str | int] = {"forward", "_fakelowp_forward", "__call__", "__getattr__"}
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)
+        self._strings: dict[str, set[str]] = defaultdict(set)  # the values of each attribute
 
     def has_seen(self, x: Any) -> bool:
         return id(x) in self._seen
@@ -102,6 +103,12 @@ class Reach:
         for name in names:
             self._reached.add(name)
             self._follow(self._waiting.pop(name, []))
+
+    def add_computed_names(self, pieces: Iterable[str], attributes: Iterable[str]) -> None:
+        """Those that ``f"scale_{i}"`` may give, and those that ``self.key`` does."""
+        ends, waiting = tuple(pieces), [name for name in self._waiting if isinstance(name, str)]
+        self.add_names(name for name in waiting if name.startswith(ends) or name.endswith(ends))
+        self.add_names([name for each in attributes for name in self._strings[each]])
 
     def add_code(self, code: CodeType) -> None:
         self._reached.add(id(code))
@@ -133,6 +140,8 @@ class Reach:
         if issubclass(cls, type):
             return self._open_class(x, is_named, is_new)
         if issubclass(cls, ModuleType):
+            if is_new:
+                self.snapshot.add_dict(vars(x))
             return self._attributes(_members_of(x), True) if is_named else []
         if cls is MethodType and isinstance(x.__self__, Unwatched):
             return []
@@ -194,14 +203,15 @@ class Reach:
         cls = type(x)
         if not cls.__dictoffset__ or issubclass(cls, threading.local):
             return []
-        # Most of these have no attributes of their own, and a model has thousands of them.
-        is_usually_bare = cls in (OrderedDict, FunctionType, *PLAIN_TENSORS)
-        if is_usually_bare and not vars(x).keys() - {"__wrapped__", "_is_hf_initialized"}:
+        if cls is OrderedDict and not vars(x):  # a model has thousands, for its hooks
             return []
         if is_new:
             self.snapshot.add_dict(vars(x))
-            if id(x) != self._root:  # which its own programs must not keep alive
-                self.snapshot.add_instance(x)
+        if cls is FunctionType or cls in PLAIN_TENSORS:  # most have no attributes of their own
+            if not vars(x).keys() - {"__wrapped__", "_is_hf_initialized"}:
+                return []
+        elif is_new and id(x) != self._root:  # which its own programs must not keep alive
+            self.snapshot.add_instance(x)
         others = vars(x).keys() - _STOCK_ATTRIBUTES if is_named or isinstance(x, nn.Module) else ()
         return [*((vars(x)[name], False) for name in others), *self._attributes(vars(x), is_named)]
 
@@ -226,6 +236,8 @@ class Reach:
         found: Found = []
         for name, value in list(members.items()):
             (found if name in self._reached else self._waiting[name]).append((value, is_named))
+            if type(value) is str:
+                self._strings[name].add(value)
         return found
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import resolve_name
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -65,8 +66,8 @@ class Recorder:
             sys.settrace(before)
             if was_collecting:
                 gc.enable()
-        for setting in self.reach.settings:  # only now, since the code may change one for a while
-            self.snapshot.add_getter(setting)
+        while self.reach.settings:  # only now, since the code may change one for a while
+            self.snapshot.add_getter(self.reach.settings.pop())
         if not self.snapshot.holds():
             name = self.snapshot.changed_name()
             self.refuse(f"its code changes {repr(name) if name else 'an object that outlives it'}")
@@ -99,20 +100,33 @@ class Recorder:
         return self._on_line
 
     def _read(self, line: Line, frame: FrameType) -> None:
-        namespace, look_up = frame.f_globals, self.reach.look_up
-        if hidden := line.attributes & BEHIND_THE_TRACER:
+        reach, namespace = self.reach, frame.f_globals
+        names = line.attributes | line.strings  # a string may be given to getattr
+        if hidden := names & BEHIND_THE_TRACER:
             self.refuse(f"it uses a tensor's {min(hidden)}")
-        found = [look_up(namespace, name) for name in line.globals]
-        found += [look_up(vars(builtins), name) for name in line.globals - namespace.keys()]
+        for name, *attributes in line.chains:
+            x = reach.look_up(namespace, name)
+            x = x if name in namespace else reach.look_up(vars(builtins), name)
+            while isinstance(x, ModuleType) and attributes:
+                x = reach.look_up(vars(x), attributes.pop(0))
+            if isinstance(x, ModuleType) and x.__name__.partition(".")[0] == "torch":
+                self.snapshot.add_dict(vars(x))
+                self._search([x], line.strings)
+            else:
+                reach.visit([x])
+            if x is getattr or x is attrgetter:
+                reach.add_computed_names(line.strings, line.attributes)
         for name in line.imports:
             name = resolve_name(name, namespace.get("__package__"))
-            found += [look_up(sys.modules, each) for each in (name, name.partition(".")[0])]
-        # A Python module is searched only for this line's names. Any others would lead everywhere.
-        names = {*line.attributes, *(frame.f_code.co_names if line.imports else ())}
+            found = [reach.look_up(sys.modules, each) for each in (name, name.partition(".")[0])]
+            self._search(found, {*frame.f_code.co_names})
+        reach.add_names(names)
+
+    def _search(self, found: list[Any], names: set[str]) -> None:
+        """Searches Python modules only for these names, since all would lead everywhere."""
         modules: set[ModuleType] = set()
         for x in found:
             if isinstance(x, ModuleType) and x not in modules:
                 modules.add(x)
-                found += [look_up(vars(x), name) for name in names & vars(x).keys()]
+                found += [self.reach.look_up(vars(x), name) for name in names & vars(x).keys()]
         self.reach.visit(x for x in found if not isinstance(x, ModuleType))
-        self.reach.add_names(line.attributes)

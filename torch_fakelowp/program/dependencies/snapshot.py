@@ -81,6 +81,17 @@ class Snapshot:
     def add_getter(self, getter: Callable[[], Any]) -> None:
         self._getters.append((getter, getter()))
 
+    def replace_values(self, replacement_of: Callable[[Any], Any]) -> None:
+        """Those of attributes, globals and lists."""
+        places: list[tuple[Any, Any, Any]] = [
+            *zip(self._namespaces, self._names, self._now()["names"], strict=True),
+            *((x, *entry) for x, _ in self.dicts for entry in dict.items(x)),
+            *((x, *entry) for x in self._containers if type(x) is list for entry in enumerate(x)),
+        ]
+        for container, key, value in places:
+            if (replacement := replacement_of(value)) is not value:
+                container[key] = replacement
+
     def changed_name(self) -> str | None:
         """That of an attribute or a global, if one is among the changes."""
         for entries, before in self.dicts:
