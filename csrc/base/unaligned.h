@@ -9,7 +9,7 @@ namespace fakelowp {
 template <typename T>
 T read(const void* source) {
   T value;
-  std::memcpy(&value, source, sizeof value);
+  std::memcpy(static_cast<void*>(&value), source, sizeof value);
   return value;
 }
 

@@ -204,7 +204,7 @@ class Call : public torch::CustomClassHolder {
     stack_.clear();
     for (const int64_t index : step.operands) stack_.push_back(read(index));
     if (step.op) {
-      call_operator(step);
+      call_operator(*step.op, step);
       store_results(step.results);
     } else if (IValue result = step.builtin.run(stack_); !step.results.empty()) {
       registers_[step.results[0]] = std::move(result);
@@ -212,15 +212,15 @@ class Call : public torch::CustomClassHolder {
     for (const int64_t index : step.released) registers_[index] = IValue();
   }
 
-  void call_operator(const Instruction& step) {
+  void call_operator(const c10::OperatorHandle& op, const Instruction& step) {
     for (const int64_t index : step.tensor_arguments) {
       IValue& argument = stack_[index];
       if (argument.isScalar()) argument = at::native::wrapped_scalar_tensor(argument.toScalar());
     }
-    if (!step.is_ours) return step.op->callBoxed(stack_);
+    if (!step.is_ours) return op.callBoxed(stack_);
     const exact::OutsideMode outside;
     const ResultsInSlots planned(slots_, step.slots);
-    step.op->callBoxed(stack_);
+    op.callBoxed(stack_);
   }
 
   // Each tensor of a list gets a register.
