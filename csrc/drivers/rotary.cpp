@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/wide_vectors.h"
 #include "runtime/scratch.h"
 
 namespace fakelowp {
@@ -33,6 +34,17 @@ CosSin cos_and_sin(double angle) {
   return quadrant == 3 ? CosSin{sin, -cos} : CosSin{cos, sin};
 }
 
+// The target may be the head itself.
+void turn_pairs(const float* head, int64_t half, const float* cos, const float* sin,
+                float* target) {
+  for (int64_t k = 0; k < half; ++k) {
+    const float first = head[k];
+    const float second = head[k + half];
+    target[k] = first * cos[k] - second * sin[k];
+    target[k + half] = second * cos[k + half] + first * sin[k + half];
+  }
+}
+
 }  // namespace
 
 void rotary_row(int64_t position, std::span<const float> frequencies, float scale, float* cos,
@@ -46,13 +58,7 @@ void rotary_row(int64_t position, std::span<const float> frequencies, float scal
 }
 
 void apply_rope(float* head, int64_t count, const float* cos, const float* sin) {
-  const int64_t half = count / 2;
-  for (int64_t k = 0; k < half; ++k) {
-    const float first = head[k];
-    const float second = head[k + half];
-    head[k] = first * cos[k] - second * sin[k];
-    head[k + half] = second * cos[k + half] + first * sin[k + half];
-  }
+  turn_pairs(head, count / 2, cos, sin, head);
 }
 
 void apply_rope(const Threads& threads, const Heads& x, const Heads& cos, const Heads& sin,
@@ -64,16 +70,21 @@ void apply_rope(const Threads& threads, const Heads& x, const Heads& cos, const 
     Scratch scratch;
     auto* cosines = scratch.take<float>(features.end);
     auto* sines = scratch.take<float>(features.end);
+    auto* copy = scratch.take<float>(features.end);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t sequence = row / positions;
       const Range position{row % positions, row % positions + 1};
       read_floats(cos.of(sequence, 0), position, features, cosines, 0);
       read_floats(sin.of(sequence, 0), position, features, sines, 0);
-      for (int64_t head = 0; head < x.count; ++head) {
-        float* target = y + row * width + head * features.end;
-        read_floats(x.of(sequence, head), position, features, target, 0);
-        apply_rope(target, features.end, cosines, sines);
-      }
+      on_wide_vectors([&] {
+        for (int64_t head = 0; head < x.count; ++head) {
+          const Input source = x.of(sequence, head).part(position);
+          float* __restrict target = y + row * width + head * features.end;
+          if (!source.has_float_rows()) read_floats(source, {0, 1}, features, copy, 0);
+          turn_pairs(source.has_float_rows() ? static_cast<const float*>(source.data) : copy,
+                     features.end / 2, cosines, sines, target);
+        }
+      });
     }
   });
 }

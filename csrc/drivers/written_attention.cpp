@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/wide_vectors.h"
 #include "drivers/head_panels.h"
 #include "format/header.h"
 
@@ -16,16 +17,24 @@ void scores_to_weights(const FloatingKernels& kernels, const WrittenSteps& steps
                        int64_t head, int64_t query, std::span<float> scores, float* buffer) {
   const int64_t count = std::ssize(scores);
   const float scale = steps.scale;
-  if (steps.divides) {
-    for (float& score : scores) score /= scale;
-  } else {
-    for (float& score : scores) score *= scale;
+  // Heads of 64 divide by 8, and multiplying by the inverse of a power of two rounds alike.
+  int exponent = 0;
+  if (steps.divides && (std::frexp(scale, &exponent) != 0.5F || !std::isnormal(1 / scale))) {
+    on_wide_vectors([=] {
+      for (float& score : scores) score /= scale;
+    });
+  } else if (const float factor = steps.divides ? 1 / scale : scale; factor != 1) {
+    on_wide_vectors([=] {
+      for (float& score : scores) score *= factor;
+    });
   }
   for (const Heads& addend : steps.addends) {
     const Input row = addend.of(sequence, head).part({query, query + 1});
     if (!row.has_float_rows()) read_floats(row, {0, 1}, {0, count}, buffer, 0);
     const float* terms = row.has_float_rows() ? static_cast<const float*>(row.data) : buffer;
-    for (int64_t key = 0; key < count; ++key) scores[key] += terms[key];
+    on_wide_vectors([=] {
+      for (int64_t key = 0; key < count; ++key) scores[key] += terms[key];
+    });
   }
   const int64_t padded = round_up(count, kPanelWidth);
   std::fill(scores.data() + count, scores.data() + padded, -INFINITY);
