@@ -29,14 +29,19 @@ def _twin_of(qualified_name: str) -> Any:
     return getattr(twins, overload or "default", None)
 
 
+def export_tracer() -> Any:
+    recorder: Any = torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
+    return None if recorder is None else recorder.tracer
+
+
 def last_exported_node() -> Any:
     """Where torch.export's graph ends so far, or ``None`` if it is not recording.
 
     It records an operator before the mode sees it, so the nodes have to be changed afterwards.
     """
-    recorder: Any = torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
+    tracer = export_tracer()
     # The nodes are a ring, which starts and ends at the root.
-    return None if recorder is None else recorder.tracer.graph._root.prev
+    return None if tracer is None else tracer.graph._root.prev
 
 
 def _value_of(argument: Any) -> Any:

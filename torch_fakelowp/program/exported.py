@@ -14,9 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ..exactness.graphs import export_tracer
 from .graph import PLAIN_TENSORS, Graph, Node, Value, defaults_of, values_in
 from .rewrites import LINEAR_REWRITES, apply_rewrites
 from .rewrites.linear import FUSED
+
+aten = torch.ops.aten
 
 
 def _operator_named(name: str) -> Any:
@@ -73,7 +76,7 @@ class _Copy:
 
 
 def fuse_exported(start: Any) -> None:
-    """The nodes of torch.export's graph after this one. It drops those that are left unused."""
+    """The nodes of torch.export's graph after this one."""
     copy, symbols = _Copy(), dict[str, int]()
 
     def ours(x: Any) -> Any:
@@ -118,6 +121,28 @@ def fuse_exported(start: Any) -> None:
         # Each result keeps its node, which the tracer will go on using.
         for index, result in enumerate(results):
             result.target, result.args, result.kwargs = operator.getitem, (call, index), {}
+    kept = {None, *copy.graph.nodes}
+    _hollow_out([node for node, value in copy.values.items() if value.node not in kept])
+
+
+def _hollow_out(replaced: list[Any]) -> None:
+    """torch.export keeps unused nodes, and may yet ask one for a size. So each stays, as a view."""
+    held = {entry.proxy.node for entry in export_tracer().tensor_tracker.values()}
+    hollow = set()
+    for node in reversed(replaced):
+        is_read = node in held or any(
+            user not in hollow and user.target is not aten.sym_size.int for user in node.users
+        )
+        if is_read or not node.args or not isinstance(first := node.args[0], torch.fx.Node):
+            continue
+        own, other = (each.meta.get("val") for each in (node, first))
+        are_rows = isinstance(own, Tensor) and isinstance(other, Tensor) and own.dim() > 0
+        if are_rows and type(own.shape[-1]) is int and str(own.shape[:-1]) == str(other.shape[:-1]):
+            hollow.add(node)
+    for node in filter(hollow.__contains__, replaced):
+        node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+        node.meta["val"] = node.args[0].meta["val"]
+        node.meta.pop("tensor_meta", None)
 
 
 def _nodes_in(block: Any) -> list[Any]:
