@@ -135,6 +135,7 @@ def main() -> int:
                 programs["as one program" if report.is_one_program() else "as Python"] += 1
                 line += f", {report.why_python or f'{report.compared} calls as a program'}"
                 line += f", {report.python_calls} Python calls"
+                line += ", quantized cache" * report.has_quantized_cache
             Path(folder, name).unlink(missing_ok=True)
             print(f"{verdict}: {line}", flush=True)
         for each in (pool, plainest):

@@ -27,6 +27,7 @@ struct Range {
 
   constexpr bool operator==(const Range&) const = default;
   constexpr int64_t size() const { return end - begin; }
+  constexpr Range minus(int64_t origin) const { return {begin - origin, end - origin}; }
   constexpr Range clipped_to(Range other) const {
     const int64_t first = std::max(begin, other.begin);
     return {first, std::max(first, std::min(end, other.end))};

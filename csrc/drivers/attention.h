@@ -32,8 +32,10 @@ struct AttentionOptions {
   // The queries stand at the last keys' positions, and see no later key.
   bool causal = false;
   int64_t window = 0;  // if not 0, a causal query sees only so many keys
-  // If there are any, each sequence has only so many queries and keys. The rest of y is zeros.
+  // If there are any, each sequence has only so many queries and keys. The rest of y is left.
   std::span<const int64_t> lengths = {};
+  // For integer attention. If not 0, a scaled score s becomes softcap * tanh(s / softcap).
+  float softcap = 0;
 };
 
 // Consecutive query heads share a key head, and each has at least one feature. y has a row for each
@@ -41,12 +43,14 @@ struct AttentionOptions {
 void attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const Heads& values,
                const AttentionOptions& options, const Output& y);
 
-// Both kinds of attention take this many rows at a time through all their steps.
+// The same in integers. Keys and values may each be uint8 rows from drivers/quantized_heads.h.
+void integer_attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const Heads& values,
+                       const AttentionOptions& options, const Output& y);
+
+// All kinds of attention take this many rows at a time through all their steps.
 constexpr int64_t kAttentionBlockRows = 24;
 
 // How many of a head's rows make one job.
 int64_t attention_job_rows(const Threads& threads, int64_t heads, int64_t rows);
-
-void clear_padded_rows(std::span<const int64_t> lengths, int64_t positions, const Output& y);
 
 }  // namespace fakelowp

@@ -1,7 +1,6 @@
 #include "drivers/fused_linear.h"
 
 #include <array>
-#include <cstring>
 #include <vector>
 
 #include "base/float_environment.h"
@@ -174,16 +173,11 @@ void run_picked_rows(const Cpu& cpu, const FusedLinear& call, const Norm* norm,
   }
 }
 
-// Returns the other rows.
-std::vector<int64_t> clear_padding(const FusedLinear& call) {
+std::vector<int64_t> unpadded_rows(const FusedLinear& call) {
   const int64_t positions = call.x.rows / std::ssize(call.lengths);
   std::vector<int64_t> wanted;
   for (int64_t row = 0; row < call.x.rows; ++row) {
-    const bool is_wanted = row % positions < call.lengths[row / positions];
-    if (is_wanted) wanted.push_back(row);
-    for (size_t i = 0; i < call.y.size() && !is_wanted; ++i) {
-      std::memset(call.y[i].address(row, 0), 0, width_of(call, i) * size_of(call.y[i].dtype));
-    }
+    if (row % positions < call.lengths[row / positions]) wanted.push_back(row);
   }
   return wanted;
 }
@@ -202,7 +196,7 @@ void fused_linear(const Cpu& cpu, const FusedLinear& call) {
   const AnyProduct& first = call.layers[0].weight;
   const double cycles = static_cast<double>(first.inputs * first.outputs) /
                         cpu.kernels.integer.multiply_rotated.tuning.products_per_cycle;
-  const auto wanted = call.lengths.empty() ? std::vector<int64_t>() : clear_padding(call);
+  const auto wanted = call.lengths.empty() ? std::vector<int64_t>() : unpadded_rows(call);
   if (call.lengths.empty() || std::ssize(wanted) == call.x.rows) {
     for_each_chunk(cpu, call.x.rows, cycles,
                    [&](const Cpu& own, Range rows) { run_rows(own, call, norm, rows); });

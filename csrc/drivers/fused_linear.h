@@ -32,7 +32,7 @@ struct FusedLinear {
   std::optional<NormOptions> norm = std::nullopt;
   bool is_norm_first = true;
   // If there are any, x is sequences of equal length, and only so many rows of each are computed.
-  // The others are zeros.
+  // The others are left as they are.
   std::span<const int64_t> lengths = {};
 };
 

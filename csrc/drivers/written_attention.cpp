@@ -55,7 +55,6 @@ void written_attention(const Cpu& cpu, const Heads& queries, const Heads& keys, 
   const double cycles =
       static_cast<double>(keys.first.rows * (size + width) * (std::min(positions, job_rows) + 4)) /
       kernels.multiply_float32.tuning.products_per_cycle;
-  clear_padded_rows(steps.lengths, positions, y);
   run_jobs(cpu.threads, heads * ceil_div(positions, job_rows), cycles, [&](int64_t index) {
     const int64_t sequence = index % heads / queries.count;
     const int64_t head = index % queries.count;

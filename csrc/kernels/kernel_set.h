@@ -1,4 +1,4 @@
-// The table of kernels that each instruction set fills in, in three families. A set may take a
+// The table of kernels that each instruction set fills in, in four families. A set may take a
 // whole family, or single kernels, from another.
 //
 // A kernel never allocates or starts threads, and gives the same bits in every set.
@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "base/matrix.h"
+#include "kernels/attention_arguments.h"
 #include "kernels/bag_arguments.h"
 #include "kernels/floating_arguments.h"
 #include "kernels/image_arguments.h"
@@ -106,6 +107,21 @@ struct FloatingKernels {
   }
 };
 
+// Integer attention's steps, in order. They agree on which keys make a pair.
+struct AttentionKernels {
+  void (*quantize[3])(Sheet<const float> rows, Sheet<uint8_t> target);  // by HeadKind
+  void (*make_key_panels)(QuantizedHead keys, PairPanels panels, float* scales);
+  void (*make_value_panels)(QuantizedHead values, PairPanels panels);
+  void (*score)(const ScoreArgs& args);
+  void (*cap_scores)(Sheet<float> scores, float factor);  // to tanh(score) * factor
+  // Turns each row of scores into pairs of weights, and gives the factor for the row's results.
+  void (*weigh)(Sheet<float> scores, const float* value_scales, float* factors);
+  void (*mix)(const MixArgs& args);
+  void (*store)(const MixedRows& args);
+  int64_t key_multiple;  // at which a row of scores starts and ends
+  double products_per_cycle;
+};
+
 // From sums to results.
 struct StoreKernels {
   IntegerStoreKernels<uint32_t> narrow;
@@ -123,6 +139,7 @@ struct KernelSet {
   IntegerKernels integer;
   FloatingKernels floating;
   StoreKernels store;
+  AttentionKernels attention;
 };
 
 // The sets that this processor can run, slowest first.

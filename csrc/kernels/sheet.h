@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
+
+#include "base/index.h"
 
 namespace fakelowp {
 
@@ -14,6 +17,14 @@ struct Sheet {
   int64_t stride = 0;
 
   T* row(int64_t index) const { return data + index * stride; }
+  Sheet part(Range some_columns) const {
+    return {data + some_columns.begin, rows, some_columns.size(), stride};
+  }
+  operator Sheet<const T>() const  // NOLINT(google-explicit-constructor)
+    requires(!std::is_const_v<T>)
+  {
+    return {data, rows, columns, stride};
+  }
 };
 
 }  // namespace fakelowp

@@ -1,6 +1,7 @@
 // The operators are compiled as one unit, since torch's headers take far longer than they do. So
 // their private names have to differ.
 // NOLINTBEGIN(bugprone-suspicious-include)
+#include "ops/attention.cpp"
 #include "ops/bags.cpp"
 #include "ops/blocks.cpp"
 #include "ops/cache.cpp"

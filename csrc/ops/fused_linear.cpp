@@ -64,7 +64,7 @@ std::vector<Tensor> fused_linear_op(const Tensor& given, at::TensorList weights,
                                     const OptionalTensor& lengths, std::string_view activations,
                                     std::optional<std::string_view> accumulate, int64_t spill,
                                     int64_t chunk, bool bias_first, std::string_view gpu,
-                                    int64_t promote) {
+                                    int64_t promote, bool zeros) {
   return named("fused_linear", [&] {
     const Tensor x = with_rows_for(given, residual);
     require(x.dim() > 0 && (!lengths || x.dim() == 3), "x has shape ", x.sizes(),
@@ -109,6 +109,7 @@ std::vector<Tensor> fused_linear_op(const Tensor& given, at::TensorList weights,
                    choose<bool>("norm", *norm, {{"layer", true}, {"rms", false}})};
     }
     if (lengths) call.lengths = view_lengths(lengths, x.size(0), x.size(1));
+    for (size_t i = 0; zeros && i < results.size(); ++i) clear_padding(results[i], call.lengths);
     fused_linear(current_cpu(), call);
     return results;
   });
@@ -122,7 +123,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
       "fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, str? function=None, "
       "bool gated=False, bool chained=False, Tensor? residual=None, str? norm=None, "
       "Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1e-05, bool norm_first=True, "
-      "Tensor? lengths=None, " FLP_SCHEME_OPTIONS ") -> Tensor[]");
+      "Tensor? lengths=None, " FLP_SCHEME_OPTIONS ", bool zeros=True) -> Tensor[]");
 }
 
 }  // namespace fakelowp::ops

@@ -9,6 +9,7 @@
 #include <ATen/ops/silu.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/options.h"
 #include "ops/tensor_views.h"
@@ -74,6 +75,25 @@ Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments) {
                                           arguments[6].toOptional<double>(), /*enable_gqa=*/true)
       .transpose(1, 2)
       .contiguous();
+}
+
+Tensor plain_integer_attention(c10::ArrayRef<c10::IValue> arguments) {
+  TORCH_CHECK(arguments[1].toTensor().is_floating_point() &&
+                  arguments[2].toTensor().is_floating_point() && arguments[7].isNone(),
+              "fakelowp::integer_attention: with lengths, or with keys or values that are "
+              "quantized already, it has no gradient");
+  if (arguments[8].isNone()) return plain_attention(arguments);
+  const Tensor query = in_type_of(arguments[0], arguments[0]);
+  const auto for_each_query_head = [&](size_t index) {
+    const Tensor x = in_type_of(arguments[index], arguments[0]);
+    return x.repeat_interleave_symint(query.sym_size(1) / x.sym_size(1), 1);
+  };
+  const double cap = arguments[8].toDouble();
+  const auto size = static_cast<double>(query.sym_size(3).guard_int(__FILE__, __LINE__));
+  const double scale = arguments[6].toOptional<double>().value_or(1 / std::sqrt(size));
+  const Tensor scores = query.matmul(for_each_query_head(1).mT()).mul(scale / cap).tanh();
+  const Tensor weights = plain_attention_weights({scores, mask_for_aten(arguments), false, cap});
+  return weights.matmul(for_each_query_head(2)).transpose(1, 2).contiguous();
 }
 
 Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments) {

@@ -12,7 +12,8 @@ using PlainForm = at::Tensor (*)(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_norm(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_function(c10::ArrayRef<c10::IValue> arguments);
 at::Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments);
-at::Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments);
+at::Tensor plain_integer_attention(c10::ArrayRef<c10::IValue> arguments);
+Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments);
 
 // A tensor with the values of one, and the place in autograd's graph of the other.
 at::Tensor with_values(const at::Tensor& differentiable, const at::Tensor& values);

@@ -3,6 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/util/accumulate.h>
 
+#include <cstring>
+
 #include "base/error.h"
 #include "base/float_environment.h"
 #include "ops/program/memory.h"
@@ -74,6 +76,14 @@ std::span<const int64_t> view_lengths(const OptionalTensor& lengths, int64_t seq
             ", expected a number from 0 to ", positions);
   }
   return all;
+}
+
+void clear_padding(const Tensor& y, std::span<const int64_t> lengths) {
+  for (int64_t i = 0; i < std::ssize(lengths) && y.numel() > 0; ++i) {
+    const int64_t row_bytes = y.stride(1) * y.element_size();
+    std::memset(static_cast<char*>(y.mutable_data_ptr()) + (i * y.size(1) + lengths[i]) * row_bytes,
+                0, (y.size(1) - lengths[i]) * row_bytes);
+  }
 }
 
 Tensor checked_rows(const char* op, const Tensor& indices, int64_t rows) {

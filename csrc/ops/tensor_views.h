@@ -29,6 +29,8 @@ Tensor checked_rows(const char* op, const Tensor& indices, int64_t rows);
 // Of each sequence in a padded batch.
 std::span<const int64_t> view_lengths(const OptionalTensor& lengths, int64_t sequences,
                                       int64_t positions);
+// Of a new result that has the sequences first, and then their positions.
+void clear_padding(const Tensor& y, std::span<const int64_t> lengths);
 // A contiguous form of a floating-point tensor.
 Tensor as_float32(const Tensor& tensor, const char* name);
 Packed view_packed(const Tensor& packed);

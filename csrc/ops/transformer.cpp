@@ -1,17 +1,12 @@
 // What a transformer does between its products, with the same bits on every CPU.
 #include <ATen/ops/empty_like.h>
 
-#include <cmath>
-
-#include "drivers/attention_weights.h"
 #include "drivers/pointwise.h"
 #include "drivers/rotary.h"
-#include "drivers/written_attention.h"
 #include "format/any_weight.h"
 #include "ops/head_views.h"
 #include "ops/options.h"
 #include "ops/plain_gradients.h"
-#include "ops/program/memory.h"
 #include "ops/registration.h"
 #include "ops/torch_threads.h"
 #include "runtime/partition.h"
@@ -109,86 +104,6 @@ Tensor rope(const Tensor& x, const Tensor& cos, const Tensor& sin) {
   });
 }
 
-// What both kinds of attention take and give.
-struct AttentionTensors {
-  AttentionTensors(const Tensor& query, const Tensor& key, const Tensor& value,
-                   const OptionalTensor& given_lengths)
-      : queries(view_heads(query, "query")),
-        keys(view_heads(key, "key")),
-        values(view_heads(value, "value")),
-        scores{queries.sequences, queries.count, queries.first.rows, keys.first.rows},
-        lengths(view_lengths(given_lengths, scores[0], scores[2])) {
-    require(keys.sequences == queries.sequences && key.size(3) == query.size(3) &&
-                key.size(3) > 0 && keys.count > 0 && queries.count % keys.count == 0,
-            "key has shape ", key.sizes(), " and query ", query.sizes(),
-            ", expected the same batch and features, and a whole number of query heads for each "
-            "key head");
-    require(key.sizes().slice(0, 3) == value.sizes().slice(0, 3), "value has shape ", value.sizes(),
-            " and key ", key.sizes(), ", expected them to differ at most in the last dimension");
-    require(!given_lengths || scores[2] == scores[3], "there are ", scores[2], " queries and ",
-            scores[3], " keys, but with lengths there have to be equally many");
-    const HeadShape shape{scores[0], scores[2], scores[1], value.size(3)};
-    // Each query is read before its own result is written, so the two can lie in the same place.
-    const bool lies_as_result = query.storage_offset() == 0 && query.size(3) == shape[3] &&
-                                query.strides() == Sizes{shape[1] * shape[2] * shape[3], shape[3],
-                                                         shape[2] * shape[3], 1} &&
-                                !query.is_same(key) && !query.is_same(value);
-    result = program::planned_tensor(shape, query.scalar_type(), lies_as_result ? query : Tensor());
-    if (!result.defined()) result = at::detail::empty_cpu(shape, query.scalar_type());
-    y = view_output(result, scores[1] * value.size(3));
-  }
-
-  Heads queries;
-  Heads keys;
-  Heads values;
-  HeadShape scores;
-  std::span<const int64_t> lengths;
-  Tensor result;
-  Output y;
-};
-
-Tensor attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
-                    const OptionalTensor& mask, bool causal, int64_t window,
-                    std::optional<double> scale, const OptionalTensor& lengths) {
-  return named("attention", [&] {
-    const AttentionTensors given(query, key, value, lengths);
-    AttentionOptions options =
-        attention_options(scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))), mask,
-                          causal, window, given.scores);
-    options.lengths = given.lengths;
-    attention(current_cpu(), given.queries, given.keys, given.values, options, given.y);
-    return given.result;
-  });
-}
-
-Tensor written_attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
-                            at::TensorList addends, double scale, bool divide,
-                            const OptionalTensor& lengths) {
-  return named("written_attention", [&] {
-    const AttentionTensors given(query, key, value, lengths);
-    require(key.size(2) > 0, "key has shape ", key.sizes(), ", expected at least one position");
-    std::vector<Heads> terms;
-    for (const Tensor& addend : addends) {
-      terms.push_back(view_broadcast(addend, "an addend", given.scores));
-    }
-    written_attention(current_cpu(), given.queries, given.keys, given.values,
-                      {to_float32(scale), divide, terms, given.lengths}, given.y);
-    return given.result;
-  });
-}
-
-Tensor attention_weights_op(const Tensor& scores, const OptionalTensor& mask, bool causal,
-                            double scale) {
-  return named("attention_weights", [&] {
-    const Heads heads = view_heads(scores, "scores");
-    const HeadShape shape{heads.sequences, heads.count, heads.first.rows, heads.first.columns};
-    const AttentionOptions options = attention_options(scale, mask, causal, 0, shape);
-    Tensor y = empty(scores.sizes(), scores.scalar_type());
-    attention_weights(current_cpu(), heads, options, view_output(y, heads.first.columns));
-    return y;
-  });
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
@@ -202,19 +117,7 @@ TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   define<rotary_tables>(library,
                         "rotary_tables(Tensor positions, Tensor frequencies, float scale=1.0) "
                         "-> (Tensor cos, Tensor sin)");
-  define_like<attention_op, plain_attention>(
-      library,
-      "attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, "
-      "bool causal=False, int window=0, float? scale=None, Tensor? lengths=None) -> Tensor");
-  define<written_attention_op>(
-      library,
-      "written_attention(Tensor query, Tensor key, Tensor value, Tensor[] addends, "
-      "float scale=1.0, bool divide=False, Tensor? lengths=None) -> Tensor");
   define<rope>(library, "rope(Tensor x, Tensor cos, Tensor sin) -> Tensor");
-  define_like<attention_weights_op, plain_attention_weights>(
-      library,
-      "attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, "
-      "float scale=1.0) -> Tensor");
 }
 
 }  // namespace fakelowp::ops

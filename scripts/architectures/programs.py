@@ -28,6 +28,7 @@ class ProgramReport:
     why_python: str | None
     python_calls: int
     compared: int = 0
+    has_quantized_cache: bool = False
 
     def is_one_program(self) -> bool:
         return self.why_python is None and self.python_calls < MOST_PYTHON_CALLS
@@ -101,4 +102,5 @@ def compare_programs(tiny: TinyModel, optimized: Any) -> ProgramReport:
     for step in step_inputs(model, tiny.inputs) if tiny.inputs.keys() & _TEXT else ():
         with suppress(StopIteration, AttributeError):  # it has no cache
             outputs = _compare(model, step(outputs), report)
+    report.has_quantized_cache = any(x.dtype == torch.uint8 for x in _tensors_in(outputs))
     return report

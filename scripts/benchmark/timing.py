@@ -75,11 +75,13 @@ def time_on_each_count(calls: Mapping[str, Call], seconds: float) -> list[dict[s
     return times
 
 
-def time_in_long_turns(runs: Mapping[str, Timed], threads: int, seconds: float) -> dict[str, float]:
+def time_in_long_turns(
+    runs: Mapping[str, Timed], threads: int, seconds: float, rounds: int = 5
+) -> dict[str, float]:
     """For libraries with threads of their own, which go on spinning for a while after a call."""
     use_threads(threads)
     turns: dict[str, list[float]] = {name: [] for name in runs}
-    for order in _rounds(list(runs), 5, seconds):
+    for order in _rounds(list(runs), rounds, seconds):
         for name in order:
             time.sleep(0.02)
             times = _repeat(runs[name], LONG_TURN_SECONDS)

@@ -129,7 +129,7 @@ def _random(label: str, folder: Path) -> tuple[dict[str, Entrant], Tensor]:
     return entrants, torch.randint(1000, 20000, (2048,))
 
 
-def _prepare(model: Any, tokens: Tensor, cached: int, count: int) -> Timed:
+def prepare_work(model: Any, tokens: Tensor, cached: int, count: int) -> Timed:
     """Fills the cache with the first tokens. What it returns reads the rest, and generates."""
     if isinstance(model, LlamaCpp):
         model.use_threads(max(THREADS))
@@ -159,7 +159,7 @@ def measure_decoder(
     results = []
     for work, (cached, read, count) in WORK.items():
         runs = {
-            name: _prepare(model, tokens[: cached + read], cached, count)
+            name: prepare_work(model, tokens[: cached + read], cached, count)
             for name, model in (in_torch | llamas).items()
         }
         results.append(Result(label, work, [], errors))

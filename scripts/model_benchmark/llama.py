@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
-_CONTEXT = 1280
 
 
 def _interleaved(weight: Tensor, heads: int) -> Tensor:
@@ -62,14 +61,15 @@ def write_gguf(model: Any, form: str, path: Path) -> None:
 class LlamaCpp:
     """Its C interface, with nothing around it but the choice of the likeliest token."""
 
-    def __init__(self, path: Path, flash_attention: bool) -> None:
+    def __init__(self, path: Path, flash_attention: bool, context: int = 1280) -> None:
         llama_cpp.llama_log_set(_SILENCE, None)
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.flash_attn_type = _CONTEXT, int(flash_attention)
+        options.n_ctx, options.flash_attn_type = context, int(flash_attention)
+        options.n_batch = max(options.n_batch, context)
         self._context = llama_cpp.llama_init_from_model(self._model, options)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(
             llama_cpp.llama_model_get_vocab(self._model)

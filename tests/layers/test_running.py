@@ -116,6 +116,12 @@ def opcheck_cases():
             (heads.clone().requires_grad_(), heads[:, :1], heads[:, 1:]),
             {"causal": True},
         ),
+        "integer_attention": (
+            (heads.clone().requires_grad_(), heads[:, :1], heads[:, 1:]),
+            {"causal": True, "softcap": 2.0},
+        ),
+        "quantize_heads": ((heads[..., :7], "keys"), {}),
+        "dequantize_heads": ((ops.quantize_heads(heads, "values"), "values", 16), {}),
         "written_attention": ((heads, heads[:, :1], heads[:, 1:], [X[0, :1]]), {"scale": 0.5}),
         "rope": ((heads, heads[0, 0], heads[0, 1]), {}),
         "fused_linear": ((X, [square] * 3, [], "silu", True, True, X[None]), {"norm": "rms"}),

@@ -167,7 +167,7 @@ def test_resizing_the_vocabulary(family, tmp_path):
     assert_same_bits(output_of(fast, x), before)
     assert fast.resize_token_embeddings(VOCABULARY + 7).num_embeddings == VOCABULARY + 7
     after = output_of(fast, x)
-    assert relative_error(after[..., :VOCABULARY], before) < 0.01
+    assert relative_error(after[..., :VOCABULARY], before) < 0.015
     assert (len(flp.summary(fast).layers), after.shape[-1]) == (layers, VOCABULARY + 7)
     is_shared = fast.get_input_embeddings().packed is fast.get_output_embeddings().packed
     assert is_shared == fast.config.tie_word_embeddings
@@ -216,6 +216,8 @@ def test_graphs_are_fused_and_have_the_same_bits(family, way):
         output_of(graph, x)
     fused = sum(event.name == "fakelowp::fused_linear" for event in profile.events())
     assert 6 <= fused <= 9 or way == "compile"
+    is_alone = [event.name == "fakelowp::rotated_int8_linear" for event in profile.events()]
+    assert sum(is_alone) <= 1 or way == "compile"  # no layer is computed twice
     assert_same_bits(output_of(fast, x), expected)
 
 
@@ -261,7 +263,7 @@ def test_other_models_get_layers_tables_and_attention(name):
     with torch.profiler.profile() as profile:
         y = output_of(fast, x, **options)
     counts = {event.key: event.count for event in profile.key_averages()}
-    assert (counts["fakelowp::attention"], counts["fakelowp::embedding"] > 0) == (3, True)
+    assert (counts["fakelowp::integer_attention"], counts["fakelowp::embedding"] > 0) == (3, True)
     assert fast.get_output_embeddings().packed is fast.get_decoder().embed_tokens.packed
     assert relative_error(y, output_of(model, x, **options)) < 0.04
 
@@ -350,3 +352,21 @@ def test_a_norm_without_a_weight_checks_its_width(norm):
     fast = flp.fuse(norm(8, elementwise_affine=False))
     with pytest.raises(RuntimeError, match="normalized_shape"):
         fast(torch.ones(2, 9))
+
+
+@torch.no_grad()
+def test_an_exported_step_that_is_fused_away_can_still_be_a_result():
+    class Both(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = torch.nn.Linear(32, 64), torch.nn.Linear(64, 32)
+
+        def forward(self, x):
+            hidden = self.up(x).relu()
+            return self.down(hidden) + x, hidden
+
+    fast, x = flp.fuse(flp.convert(Both(), flp.Int8Config())), torch.randn(5, 32)
+    shapes = [{0: torch.export.Dim("rows")}]
+    graph = torch.export.export(torch.nn.Sequential(fast), (x,), dynamic_shapes=shapes).module()
+    for a, b in zip(graph(x[:3]), fast(x[:3]), strict=True):
+        assert_same_bits(a, b)

@@ -1,9 +1,11 @@
 #include "programs.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
 #include "drivers/fused_linear.h"
+#include "drivers/quantized_heads.h"
 #include "drivers/rotary.h"
 #include "drivers/written_attention.h"
 #include "runtime/team.h"
@@ -72,6 +74,7 @@ Run run_fused_linear(AnyProduct (*open)(Packed)) {
     in_a_team(given, [&](const Cpu& cpu) {
       const Output both[] = {first.out, second.out};
       fused_linear(cpu, {.x = operands.x, .layers = layers, .y = both, .norm = norm});
+      std::ranges::fill(second.values, 0.0F);  // which its padding then keeps
       fused_linear(cpu, {.x = operands.x,
                          .layers = layers,
                          .y = {&second.out, 1},
@@ -114,11 +117,61 @@ void run_padded_attention(const Cpu& given, Packed packed, const Operands& opera
   bias.first = {all.first.data, Dtype::kFloat32, positions, positions, 0, width};
   Rows turned(rows, even.first.columns);
   Rows mixed(rows, width);
+  write_floats(mixed.values.data(), width, {0, rows}, {0, width}, operands.y);  // for its padding
   in_a_team(given, [&](const Cpu& cpu) {
     apply_rope(cpu.threads, even, even, even, turned.values.data());
     attention(cpu, heads(turned, even.first.columns), even, all,
               {.scale = 1e-4F, .causal = rows % 3 == 0, .lengths = lengths}, mixed.out);
     written_attention(cpu, all, all, heads(mixed, width), {300, true, {&bias, 1}, lengths},
+                      operands.y);
+  });
+}
+
+// x is the queries and the keys, and its product is the values. Extreme rows are hidden as keys.
+void run_integer_attention(const Cpu& cpu, Packed packed, const Operands& operands) {
+  const Input& x = operands.x;
+  const int64_t width = operands.y.columns;
+  const Rows values(x.rows, width);
+  const Output& first = x.columns == 0 || width == 0 ? operands.y : values.out;
+  rotated_product(open_rotated(packed))
+      .run(cpu, x, {0, width}, {.bias = operands.bias, .y = first});
+  if (x.columns == 0 || width == 0) return;
+  std::vector<uint8_t> visible(x.rows + 1);
+  for (int64_t row = 0; row < x.rows; ++row) visible[row] = row % 7 == 4 ? 0 : 1;
+  const bool is_causal = x.rows % 2 == 0;
+  integer_attention(cpu, {x, 1, 1}, {x, 1, 1}, {values.in, 1, 1},
+                    {.scale = 0.01F,
+                     .mask = {{visible.data(), Dtype::kUInt8, x.rows, x.rows, 0, 1}, 1, 1},
+                     .causal = is_causal,
+                     .window = is_causal ? 50 : 0,
+                     .softcap = x.rows % 3 == 1 ? 5.0F : 0},
+                    operands.y);
+}
+
+// The first of the product's rows attend to a quantized cache, which the threads have to share.
+void run_long_cache(const Cpu& given, Packed packed, const Operands& operands) {
+  const int64_t rows = operands.x.rows;
+  const int64_t width = operands.y.columns;
+  Rows product(rows, width);
+  rotated_product(open_rotated(packed)).run(given, operands.x, {0, width}, {.y = product.out});
+  write_floats(product.values.data(), width, {0, rows}, {0, width}, operands.y);
+  if (rows == 0 || width == 0 || width > 40) return;
+  const int64_t positions = 1100 + rows;
+  Rows cache(positions, width);
+  Random random(width);
+  for (float& value : cache.values) value = random.value();
+  std::vector<uint8_t> keys(positions * key_row_bytes(width));
+  std::vector<uint8_t> values(positions * value_row_bytes(width));
+  const auto quantized = [&](const std::vector<uint8_t>& bytes) {
+    const int64_t size = std::ssize(bytes) / positions;
+    return Heads{{bytes.data(), Dtype::kUInt8, positions, size, size, 1}, 1, 1};
+  };
+  in_a_team(given, [&](const Cpu& cpu) {
+    quantize_heads(cpu, HeadKind::kKeys, {cache.in, 1, 1}, keys.data());
+    dequantize_heads(cpu.threads, HeadKind::kKeys, quantized(keys), cache.out);
+    quantize_heads(cpu, HeadKind::kValues, {cache.in, 1, 1}, values.data());
+    integer_attention(cpu, {product.in.part({0, std::min<int64_t>(rows, 3)}), 1, 1},
+                      quantized(keys), quantized(values), {.scale = 0.1F, .causal = true},
                       operands.y);
   });
 }

@@ -8,5 +8,7 @@ namespace fakelowp::testing {
 
 Run run_fused_linear(AnyProduct (*open)(Packed));
 void run_padded_attention(const Cpu& cpu, Packed packed, const Operands& operands);
+void run_integer_attention(const Cpu& cpu, Packed packed, const Operands& operands);
+void run_long_cache(const Cpu& cpu, Packed packed, const Operands& operands);
 
 }  // namespace fakelowp::testing

@@ -389,6 +389,8 @@ std::vector<Scheme> make_schemes() {
       {"fused linear, sparse", sparse({}, false), run_fused_linear(any_sparse), kBFloat16},
       {"fused linear, centered", from_floats(pack_with_common_row), run_fused_linear(any_centered)},
       {"padded attention", rotated(0.1F), run_padded_attention},
+      {"integer attention", rotated(), run_integer_attention},
+      {"integer attention, long cache", rotated(0.1F), run_long_cache},
   };
 }
 

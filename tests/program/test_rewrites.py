@@ -35,7 +35,7 @@ def test_a_block_is_three_products_and_attention(family):
     block = {name: count for name, count in (two - one).items() if name not in VIEWS}
     extras = {"rope": 2} if family in ("llama", "mistral", "qwen2", "qwen3") else {}
     extras |= {"qwen3": {"norm": 2}, "gpt2": {"aten::split": 1}}.get(family, {})
-    assert block == {"fused_linear": 3, "attention": 1} | extras
+    assert block == {"fused_linear": 3, "integer_attention": 1} | extras
 
 
 def with_blocks(family, count):

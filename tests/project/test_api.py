@@ -40,7 +40,7 @@ _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
 _use_isa(str name) -> ()
 _without_reserve(Tensor(a) x) -> Tensor(a)
 apply_function(Tensor x, str function) -> Tensor
-attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None, Tensor? lengths=None) -> Tensor
+attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None, Tensor? lengths=None, bool zeros=True) -> Tensor
 attention_block(Tensor x, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 attention_weights(Tensor scores, Tensor? mask=None, *, bool causal=False, float scale=1.) -> Tensor
 average_pixels(Tensor x) -> Tensor
@@ -49,6 +49,7 @@ batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? 
 cached_attention_block(Tensor x, Tensor(a!) keys, Tensor(b!) values, Tensor[] packed, Tensor[] biases, Tensor? norm_weight, Tensor? norm_bias, float eps, bool center, bool norm_first, int head_size, float scale, Tensor? mask=None, bool causal=False, int window=0, Tensor? cos=None, Tensor? sin=None, Tensor? query_norm=None, Tensor? key_norm=None) -> Tensor
 conv(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
 conv_block(Tensor x, Tensor packed, Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups=1, Tensor? mean=None, Tensor? variance=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, str? function=None, Tensor? addend=None, bool channels_last=True, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor
+dequantize_heads(Tensor x, str kind, int features) -> Tensor
 elementary(Tensor x, str function, Tensor? other=None) -> Tensor
 embedding(Tensor indices, Tensor packed, int features) -> Tensor
 embedding_bag(Tensor indices, Tensor packed, int features, Tensor? offsets=None, str mode="sum", Tensor? per_sample_weights=None, bool include_last_offset=False, int? padding_idx=None) -> Tensor
@@ -63,7 +64,7 @@ fp16_fc(Tensor x, Tensor weight, Tensor? bias=None, *, int axis=1, int axis_w=1,
 fp16_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str accumulate="fp16", int chunk=128, bool bias_first=False, bool relu=False) -> Tensor
 fp16_matmul(Tensor a, Tensor b, *, str accumulate="fp16", int chunk=0, bool clamp=True) -> Tensor
 fp16_pack(Tensor weight, *, bool clamp=True) -> Tensor
-fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, str? function=None, bool gated=False, bool chained=False, Tensor? residual=None, str? norm=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, bool norm_first=True, Tensor? lengths=None, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> Tensor[]
+fused_linear(Tensor x, Tensor[] weights, Tensor[] biases, str? function=None, bool gated=False, bool chained=False, Tensor? residual=None, str? norm=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05, bool norm_first=True, Tensor? lengths=None, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0, bool zeros=True) -> Tensor[]
 grouped_matmul(Tensor x, Tensor weights, Tensor ends) -> Tensor
 int4_linear(Tensor x, Tensor packed, Tensor? bias=None, *, bool relu=False) -> Tensor
 int4_pack(Tensor weight, Tensor? factors=None, Tensor? moments=None) -> Tensor
@@ -71,10 +72,12 @@ int8_linear(Tensor x, Tensor packed, Tensor? bias=None, *, str activations="grou
 int8_linear_quantized(Tensor x, float x_scale, int x_zero_point, Tensor packed, Tensor? bias=None, *, float? y_scale=None, int y_zero_point=0, str accumulate="int32", int spill=256, bool relu=False) -> Tensor
 int8_matmul(Tensor x, Tensor packed, *, int x_zero_point=0, str accumulate="int32", int spill=256) -> Tensor
 int8_pack(Tensor weight, Tensor? scale=None, Tensor? zero_point=None, *, int groups=1, int[]? blocking=None, int? outlier_bits=None) -> Tensor
+integer_attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, *, bool causal=False, int window=0, float? scale=None, Tensor? lengths=None, float? softcap=None, bool zeros=True) -> Tensor
 interpolate(Tensor x, int dim, SymInt size, bool cubic=False, bool align_corners=False, bool antialias=False, float? scale=None) -> Tensor
 max_pool(Tensor x, int[] kernel_size, int[] stride, int[] padding, int[] dilation) -> Tensor
 mean(Tensor x, int dim) -> Tensor
 norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool center=True) -> Tensor
+quantize_heads(Tensor x, str kind) -> Tensor
 recurrence(Tensor from_inputs, Tensor packed, Tensor? bias, str cell, Tensor hidden, Tensor? memory=None, Tensor? projection=None, Tensor? batch_sizes=None, bool reverse=False, str activations="group", str? accumulate=None, int spill=256, int chunk=128, bool bias_first=False, str gpu="H100", int promote=0) -> (Tensor y, Tensor hidden, Tensor memory)
 rope(Tensor x, Tensor cos, Tensor sin) -> Tensor
 rotary_tables(Tensor positions, Tensor frequencies, float scale=1.) -> (Tensor cos, Tensor sin)
@@ -92,7 +95,7 @@ tensor_core_matmul(Tensor a, Tensor b, Tensor? c=None, *, str gpu="H100", str in
 tensor_core_pack(Tensor weight, *, str inputs="fp16") -> Tensor
 unpack(Tensor packed) -> Tensor
 unpack_quantized(Tensor packed) -> (Tensor values, Tensor scale, Tensor zero_point)
-written_attention(Tensor query, Tensor key, Tensor value, Tensor[] addends, float scale=1., bool divide=False, Tensor? lengths=None) -> Tensor""",
+written_attention(Tensor query, Tensor key, Tensor value, Tensor[] addends, float scale=1., bool divide=False, Tensor? lengths=None, bool zeros=True) -> Tensor""",
     )
 
 
@@ -124,12 +127,12 @@ choose_overrides(model, config, batches, *, max_error, kinds=None)
 compare(reference, converted, /, *args, **kwargs)
 convert(model, config=None, *, include=None, exclude=None, overrides=None, inplace=False, kinds=('linear',), calibration=None, trainable=False)
 describe(packed, *, verify=False)
-exact()
+exact(*, attention=None)
 fuse(model, *, attention='float32', inplace=False)
 isa()
 library_path()
 load(model, path)
-optimize(model, *, bits=8, calibration=None, exclude=None, inplace=False)
+optimize(model, *, bits=8, attention='int', calibration=None, exclude=None, inplace=False)
 prune(model, sparsity, *, block=(1, 4), calibration=None, include=None, exclude=None, kinds=('linear', 'experts'))
 save(model, path)
 summary(model)

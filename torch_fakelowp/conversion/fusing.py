@@ -1,17 +1,25 @@
 """Has a whole model enter the exact mode, and says which of a model's parts do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 from torch.jit import ScriptModule
 
+from ..exactness.graphs import INTEGER_MARK
 from ..layers.product import PackedProduct
 from ..program.runner import enter_mode_in, is_fused
 from .buffers import recompute_buffers
 from .finding import Survey
+from .planning import Roles
 
 # The role of a module that enters the mode, as all those inside it do.
 MODE = "mode"
+# The role of a module whose attention is in integers, as is that of all those inside it. One of
+# those that has float32 again is listed with a reason.
+INTEGERS = "integer_attention"
+# Each gets a module, and whether its attention is now in integers. hf/soft_caps.py adds one.
+ON_SETTING_ATTENTION: list[Callable[[nn.Module, bool], None]] = []
 
 
 def _needs_mode(module: nn.Module) -> bool:
@@ -34,3 +42,35 @@ def outermost_in_mode(survey: Survey) -> Iterator[str]:
         if is_fused(module) and module not in covered:
             covered.update(module.modules())
             yield names[0]
+
+
+def has_integer_attention(module: nn.Module) -> bool:
+    return INTEGER_MARK in module.__dict__
+
+
+def set_attention(model: nn.Module, in_integers: bool) -> None:
+    for module in filter(is_fused, model.modules()):
+        if in_integers:
+            vars(module)[INTEGER_MARK] = True
+        else:
+            vars(module).pop(INTEGER_MARK, None)
+        for follow in ON_SETTING_ATTENTION:
+            follow(module, in_integers)
+
+
+def changes_of_attention(survey: Survey) -> dict[str, Any]:
+    """The entries of the role, with each module before those inside it."""
+    changes: dict[str, str | None] = {}
+    in_integers: set[nn.Module] = set()
+    for module, names in survey.modules.items():
+        if has_integer_attention(module) and module not in in_integers:
+            in_integers.update(module.modules())
+            changes[names[0]] = None
+        elif is_fused(module) and not has_integer_attention(module) and module in in_integers:
+            in_integers.difference_update(module.modules())
+            changes[names[0]] = "float32"
+    return changes
+
+
+def roles_for_fusing(attention: str) -> Roles:
+    return {role: {"": None} for role in ([MODE, INTEGERS] if attention == "int" else [MODE])}

@@ -1,8 +1,8 @@
 """Decides which modules get a stand-in, lists those that have one, and puts them in place.
 
 A role is what a stand-in does: "attention" or "trainable", and in stored models "exact". A
-module that was considered for a role and left has the reason instead. The role "mode" needs no
-stand-in.
+module that was considered for a role and left has the reason instead. The roles "mode" and
+"integer_attention" need no stand-in.
 """
 
 import copy
@@ -28,7 +28,14 @@ from ..layers.trainable.loans import LENDS, end_loans
 from ..program.runner import is_fused, leave_mode_in, own_forward
 from ..schemes import config_from_dict
 from .finding import Survey
-from .fusing import MODE, enter_mode, outermost_in_mode
+from .fusing import (
+    INTEGERS,
+    MODE,
+    changes_of_attention,
+    enter_mode,
+    outermost_in_mode,
+    set_attention,
+)
 from .kinds.attention import AttentionKind
 from .planning import Roles
 from .swapping import put
@@ -62,7 +69,7 @@ def _can_emulate(module: nn.Module) -> bool:
 def _attends_in_float(module: nn.Module) -> bool:
     if isinstance(module, StandIn):
         return _can_emulate(module)
-    return writes_out_attention(type(module))  # type: ignore[arg-type]
+    return writes_out_attention(type(module))
 
 
 def _emulation_entry(
@@ -121,6 +128,8 @@ def roles_of(survey: Survey) -> Roles:
             roles.setdefault(TRAINABLE, {})[names[0]] = None
     if in_mode := list(outermost_in_mode(survey)):
         roles[MODE] = dict.fromkeys(in_mode)
+    if changes := changes_of_attention(survey):
+        roles[INTEGERS] = changes
     return roles
 
 
@@ -128,7 +137,7 @@ def checked_roles(stored: Mapping[str, object]) -> Roles:
     """For those that come from a file."""
     roles: Roles = {}
     for role, modules in stored.items():
-        if role not in (*FINDERS, *RENAMED, TRAINABLE, MODE):
+        if role not in (*FINDERS, *RENAMED, TRAINABLE, MODE, INTEGERS):
             raise ValueError(f"the role {role!r} is unknown; it may be from a newer torch_fakelowp")
         if not isinstance(modules, dict) or {*map(type, modules.values())} - {
             str,
@@ -173,6 +182,9 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
     for name in roles.get(MODE, {}).keys() & modules.keys():
         _unshare_activations(modules[name])
         enter_mode(modules[name])
+        set_attention(modules[name], False)
+    for name in sorted(roles.get(INTEGERS, {}).keys() & modules.keys(), key=len):
+        set_attention(modules[name], roles[INTEGERS][name] is None)
     modules = dict(model.named_modules(remove_duplicate=False))
     places = _places_in(model)
     for role in FINDERS:
@@ -206,6 +218,7 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
 
 
 def take_back_roles(model: nn.Module) -> None:
+    set_attention(model, False)
     for module in list(model.modules()):
         vars(module).pop(_LEFT, None)
         leave_mode_in(module)

@@ -10,6 +10,13 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
+from ..layers.emulated_attention import (
+    AttentionStandIn,
+    calls_torchs_attention,
+    implementation_of,
+    looks_up_its_attention,
+    writes_out_attention,
+)
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import loans_of
@@ -17,7 +24,7 @@ from ..program.runner import has_our_forward, is_fused, runner_of
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey, join
-from .fusing import MODE
+from .fusing import INTEGERS, MODE, has_integer_attention
 from .kinds.embedding import is_quantized_table
 from .kinds.recurrent import is_quantized_recurrent
 from .roles import roles_of
@@ -81,6 +88,7 @@ class Summary:
         inexact: the operators without an exact form that the model's calls have run so far.
         exactness: a line on that.
         program: a line on whether the last call of a fused model ran as a program, or why not.
+        attention: a line on whether attention is in integers, if any of it was asked to be.
     """
 
     layers: list[LayerSummary]
@@ -91,6 +99,7 @@ class Summary:
     inexact: list[str] = field(default_factory=list, hash=False)
     exactness: str = ""
     program: str = ""
+    attention: str = ""
 
     def __repr__(self) -> str:
         rows = [["layer", "in", "out", "weight", "runs as"]]
@@ -117,7 +126,8 @@ class Summary:
         for role, (*_, words) in _ROLE_WORDS.items():
             if reasons := [module.reason for module in self.modules if module.role == role]:
                 total += f"\n{reasons.count(None)} of {len(reasons)} {words}"
-        return f"{format_table(rows, '<>>><')}\n{total}\n{self.exactness}\n{self.program}".rstrip()
+        lines = format_table(rows, "<>>><"), total, self.attention, self.exactness, self.program
+        return "\n".join(filter(None, lines))
 
 
 def format_share(share: float) -> str:
@@ -191,7 +201,7 @@ def other_weights(survey: Survey) -> list[tuple[str, nn.Module, Tensor]]:
 
 def _summarize_modules(survey: Survey) -> Iterator[ModuleSummary]:
     for role, entries in roles_of(survey).items():
-        for name, entry in entries.items() if role not in (TRAINABLE, MODE) else ():
+        for name, entry in entries.items() if role not in (TRAINABLE, MODE, INTEGERS) else ():
             module = survey.model.get_submodule(name)
             if isinstance(module, StandIn):
                 yield ModuleSummary(name, role, module._why_idle(), module._config())
@@ -211,6 +221,27 @@ def _exactness(survey: Survey) -> tuple[list[str], str]:
     if not any(runner.has_run for runner in runners):
         return [], "not called yet; a call will show whether all its operators are exact"
     return [], "exact: the same bits on every CPU, thread count and batch"
+
+
+def _stays_in_float(module: nn.Module) -> bool:
+    if isinstance(module, AttentionStandIn):
+        return True
+    if looks_up_its_attention(module):
+        return implementation_of(module) == "eager"
+    # A module that has both ways, as Falcon's does, chooses by its config.
+    can_call = calls_torchs_attention(type(module)) and implementation_of(module) != "eager"
+    return writes_out_attention(type(module)) and not can_call
+
+
+def _attention(survey: Survey) -> str:
+    asked = {m: names[0] for m, names in survey.modules.items() if has_integer_attention(m)}
+    if left := [name or "(model)" for module, name in asked.items() if _stays_in_float(module)]:
+        return (
+            f"attention stays in float in {len(left)} module(s), such as {left[0]!r}, which "
+            "compute it without scaled_dot_product_attention"
+        )
+    has_attention = any("attention" in type(module).__name__.lower() for module in asked)
+    return "attention is in integers" if has_attention else ""
 
 
 def _program(model: nn.Module) -> str:
@@ -245,4 +276,5 @@ def summary(model: nn.Module) -> Summary:
         tuple(_summarize_modules(survey)),
         *_exactness(survey),
         _program(model),
+        _attention(survey),
     )

@@ -11,7 +11,7 @@ from ..layers.packed import PackedModule
 from ..program.runner import attributes_without_mode, is_fused, leave_mode_in
 from ..schemes.rotation import pack_together
 from .finding import REASON, UNFINISHED
-from .fusing import enter_mode
+from .fusing import enter_mode, has_integer_attention, set_attention
 from .kinds import HostKind
 from .planning import Plan, Swap
 
@@ -89,7 +89,7 @@ def replace_module(root: nn.Module, names: list[str], new: nn.Module, is_held: b
         return root
     leave_mode_in(new)  # which it has if it was made as a copy of the old one
     carry_over(old, new)
-    was_fused = is_fused(old)
+    was_fused, in_integers = is_fused(old), has_integer_attention(old)
     if not is_held:
         root = put(root, names, new)
     else:
@@ -97,6 +97,7 @@ def replace_module(root: nn.Module, names: list[str], new: nn.Module, is_held: b
         object.__setattr__(old, "__dict__", vars(new))
     if was_fused:
         enter_mode(root.get_submodule(names[0]))
+        set_attention(root.get_submodule(names[0]), in_integers)
     return root
 
 

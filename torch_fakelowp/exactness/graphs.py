@@ -18,14 +18,23 @@ SCRIPT_HOOK = "__prepare_scriptable__"
 # TorchScript shares compiled methods among the modules that have the same attributes. This one
 # keeps a fused module apart from any other of its class.
 FUSED_MARK = "_fakelowp_is_fused"
+# A fused module has this one too if its attention is in integers.
+INTEGER_MARK = "_fakelowp_attends_in_integers"
+# These have a second twin, such as ``fakelowp::_exact_int_scaled_dot_product_attention``.
+ATTENDING = (
+    "scaled_dot_product_attention",
+    "_native_multi_head_attention",
+    "_transformer_encoder_layer_fwd",
+)
 
 
 @cache
-def _twin_of(qualified_name: str) -> Any:
+def twin_of(qualified_name: str, in_integers: bool) -> Any:
     """Of an operator such as ``aten::softmax.int``, or ``None``."""
     namespace, _, name = qualified_name.partition("::")
     name, _, overload = name.partition(".")
-    twins = getattr(ops, f"_exact_{name}", None) if namespace == "aten" else None
+    prefix = "_exact_int_" if in_integers and name in ATTENDING else "_exact_"
+    twins = getattr(ops, prefix + name, None) if namespace == "aten" else None
     return getattr(twins, overload or "default", None)
 
 
@@ -58,17 +67,17 @@ def _needs_twin(node: Any) -> bool:
     )
 
 
-def use_twins_after(node: Any) -> None:
+def use_twins_after(node: Any, in_integers: bool) -> None:
     while node is not None and (node := node.next).op != "root":
         if isinstance(node.target, torch._ops.OpOverload) and _needs_twin(node):
-            node.target = _twin_of(node.target.name()) or node.target
+            node.target = twin_of(node.target.name(), in_integers) or node.target
 
 
-def _use_twins_in(block: Any, graph: Any) -> None:
+def _use_twins_in(block: Any, graph: Any, in_integers: bool) -> None:
     for node in list(block.nodes()):
         for inner in node.blocks():
-            _use_twins_in(inner, graph)
-        if twin := _twin_of(node.schema().partition("(")[0]):
+            _use_twins_in(inner, graph, in_integers)
+        if twin := twin_of(node.schema().partition("(")[0], in_integers):
             call = graph.create(twin._schema.name, list(node.inputs()), node.outputsSize())
             for new, old in zip(call.insertBefore(node).outputs(), node.outputs(), strict=True):
                 new.copyMetadata(old)
@@ -84,4 +93,4 @@ def compile_with_twins(model: nn.Module) -> None:
         for name in module._c._method_names() if hasattr(module, FUSED_MARK) else ():
             graph = module._c._get_method(name).graph
             torch._C._jit_pass_inline(graph)  # since all models share functions such as F.softmax
-            _use_twins_in(graph, graph)
+            _use_twins_in(graph, graph, hasattr(module, INTEGER_MARK))

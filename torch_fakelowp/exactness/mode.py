@@ -20,8 +20,20 @@ def native_function(name: str, result: Any, *arguments: Any) -> Any:
 
 is_exact = native_function("is_exact", ctypes.c_bool)
 set_exact = native_function("set_exact", None, ctypes.c_bool)
+_attends_in_integers = native_function("attends_in_integers", ctypes.c_bool)
+attend_in_integers = native_function("attend_in_integers", None, ctypes.c_bool)
 count_notes = native_function("count_notes", ctypes.c_int64)
 _inexact_since = native_function("inexact_since", ctypes.c_char_p, ctypes.c_int64)
+
+
+def attends_in_integers() -> bool:
+    """A trace may call this, since the answer follows from the attributes of its modules."""
+    return _attends_in_integers()
+
+
+def check_attention(attention: object) -> None:
+    if attention not in ("int", "float32"):
+        raise ValueError(f"attention is {attention!r}, expected 'int' or 'float32'")
 
 
 def inexact_since(count: int) -> list[str]:
@@ -29,8 +41,8 @@ def inexact_since(count: int) -> list[str]:
     return _inexact_since(count).decode().split()
 
 
-def _unpack_in_mode(unpack: Any, packed: Any) -> Any:
-    with exact():
+def _unpack_in_mode(unpack: Any, attention: str, packed: Any) -> Any:
+    with exact(attention=attention):
         return unpack(packed)
 
 
@@ -41,7 +53,8 @@ def _wrap_saving_hooks() -> None:
     pack, unpack = hooks._top_saved_tensors_default_hooks(False)
     if getattr(unpack, "func", None) is not _unpack_in_mode:
         hooks._pop_saved_tensors_default_hooks()
-        hooks._push_saved_tensors_default_hooks(pack, partial(_unpack_in_mode, unpack))
+        attention = "int" if attends_in_integers() else "float32"
+        hooks._push_saved_tensors_default_hooks(pack, partial(_unpack_in_mode, unpack, attention))
 
 
 native_function("on_saving_hooks", None, type(_wrap_saving_hooks))(_wrap_saving_hooks)
@@ -49,23 +62,27 @@ native_function("on_saving_hooks", None, type(_wrap_saving_hooks))(_wrap_saving_
 
 class _Scopes(threading.local):
     def __init__(self) -> None:
-        self.open: list[tuple[bool, Any]] = []
+        self.open: list[tuple[bool, bool, Any]] = []
 
 
 _scopes = _Scopes()
 
 
 @torch.fx.node.has_side_effect
-def _enter() -> None:
-    _scopes.open.append((is_exact(), last_exported_node()))
+def _enter(attention: str | None) -> None:
+    _scopes.open.append((is_exact(), attends_in_integers(), last_exported_node()))
     set_exact(True)
+    if attention is not None:
+        attend_in_integers(attention == "int")
 
 
 @torch.fx.node.has_side_effect
 def _leave() -> None:
-    was_exact, start = _scopes.open.pop()
+    was_exact, was_in_integers, start = _scopes.open.pop()
+    in_integers = attends_in_integers()
     set_exact(was_exact)
-    use_twins_after(start)
+    attend_in_integers(was_in_integers)
+    use_twins_after(start, in_integers)
 
 
 @constant_result
@@ -80,9 +97,16 @@ class exact:
     CPU, thread count and batch. Gradients work, and are torch's.
 
     An operator without an exact form runs as torch has it, and is listed in `inexact`.
+
+    Args:
+        attention: the arithmetic of ``scaled_dot_product_attention``, ``"float32"`` or ``"int"``.
+            By default it is float32, or that of the fused module whose code this is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, attention: str | None = None) -> None:
+        if attention is not None:
+            check_attention(attention)
+        self._attention = attention
         self._found: set[str] = set()
         self._starts: dict[int, list[int]] = {}  # by thread, the count of notes at each entry
 
@@ -98,7 +122,7 @@ class exact:
             _allow_in_graph()
         else:
             self._starts.setdefault(threading.get_ident(), []).append(count_notes())
-        _enter()
+        _enter(self._attention)
         return self
 
     def __exit__(self, *_: object) -> None:

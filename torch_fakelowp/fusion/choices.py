@@ -7,7 +7,7 @@ from torch import nn
 from ..conversion.choices import Chooser
 from ..conversion.decision import Decision
 from ..conversion.finding import Survey
-from ..conversion.fusing import MODE
+from ..conversion.fusing import roles_for_fusing
 from ..conversion.groups import groups_among
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.kinds.conv import CONV
@@ -45,7 +45,9 @@ def _narrow_to_four_bits(decision: Decision) -> None:
             decision.swaps[found] = Swap.of(found, Int4Config())
 
 
-def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decision:
+def decide(
+    model: nn.Module, exclude: Patterns = None, bits: int = 8, attention: str = "int"
+) -> Decision:
     survey = Survey(model, EVERY_KIND)
     if any(found.trainable for found in survey.layers):
         raise ValueError(
@@ -60,7 +62,7 @@ def decide(model: nn.Module, exclude: Patterns = None, bits: int = 8) -> Decisio
     decision.settle_layers(Chooser(survey, selection, fuses=True).choose)
     # Otherwise there is nothing to do, which is an error.
     if decision.swaps or (has_more and not is_fused(model)):
-        roles[MODE] = {"": None}
+        roles |= roles_for_fusing(attention)
     if bits == 4:
         _narrow_to_four_bits(decision)
     swaps = {found.name: swap for found, swap in decision.swaps.items()}

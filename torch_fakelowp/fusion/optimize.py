@@ -16,9 +16,10 @@ from ..conversion.calibration.rounding import (
 from ..conversion.copying import copy_model
 from ..conversion.decision import Decision, act_on
 from ..conversion.finding import Survey
-from ..conversion.fusing import MODE
+from ..conversion.fusing import roles_for_fusing
 from ..conversion.roles import give_roles
 from ..conversion.selection import Patterns
+from ..exactness.mode import check_attention
 from .choices import decide
 from .sampling import sample_text, why_no_text
 
@@ -28,8 +29,10 @@ def check_bits(bits: object) -> None:
         raise ValueError(f"bits is {bits!r}, expected 8 or 4")
 
 
-def _decide_on_four_bits(model: nn.Module, exclude: Patterns, batches: list[Batch]) -> Decision:
-    decision = decide(model, exclude, bits=4)
+def _decide_on_four_bits(
+    model: nn.Module, exclude: Patterns, attention: str, batches: list[Batch]
+) -> Decision:
+    decision = decide(model, exclude, 4, attention)
     if batches:
         check_calibration_is_used(decision)
     if not layers_to_calibrate(decision) or any(p.is_meta for p in model.parameters()):
@@ -43,7 +46,9 @@ def _decide_on_four_bits(model: nn.Module, exclude: Patterns, batches: list[Batc
     # The 8-bit model is faster than the float one, and gives the same statistics on every CPU.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the 4-bit model will give the same ones
-        observed = act_on("optimize", lambda: decide(model, exclude), inplace=False).eval()
+        observed = act_on(
+            "optimize", lambda: decide(model, exclude, 8, attention), inplace=False
+        ).eval()
     decision.advice = round_with_calibration(decision, observed, batches or sample_text(observed))
     return decision
 
@@ -55,16 +60,15 @@ def fuse(model: nn.Module, *, attention: str = "float32", inplace: bool = False)
     gradients, it runs as a native program once it has been called a few times.
 
     Args:
-        attention: the arithmetic of ``scaled_dot_product_attention``.
+        attention: the arithmetic of ``scaled_dot_product_attention``, ``"float32"`` or ``"int"``.
         inplace: change ``model`` itself. Otherwise the result shares no tensor with it.
     """
-    if attention != "float32":
-        raise ValueError(f"attention is {attention!r}, expected 'float32'")
+    check_attention(attention)
     survey = Survey(model)
     if isinstance(model, ScriptModule):
         raise ValueError("a script cannot be fused; fuse the model first, and then script it")
     model = model if inplace else copy_model(survey, {})
-    give_roles(model, {MODE: {"": None}})
+    give_roles(model, roles_for_fusing(attention))
     return model
 
 
@@ -72,6 +76,7 @@ def optimize(
     model: nn.Module,
     *,
     bits: int = 8,
+    attention: str = "int",
     calibration: Iterable[Any] | None = None,
     exclude: Patterns = None,
     inplace: bool = False,
@@ -82,6 +87,8 @@ def optimize(
 
     Args:
         bits: 8 or 4. With 4, embeddings, the head and the most sensitive layers keep 8.
+        attention: ``"int"`` has ``scaled_dot_product_attention`` sum integers, and transformers'
+            cache hold them. ``"float32"`` keeps both in float.
         calibration: for 4 bits, batches of real inputs, as for `prune`. Without them, a language
             model is calibrated on text that it samples itself.
         exclude: patterns of modules to leave as they are, as for `convert`.
@@ -89,10 +96,13 @@ def optimize(
             result shares no tensor with it.
     """
     check_bits(bits)
+    check_attention(attention)
     if bits == 8:
         if calibration is not None:
             raise ValueError("calibration was given, but 8-bit weights use none")
-        return act_on("optimize", lambda: decide(model, exclude), inplace)
+        return act_on("optimize", lambda: decide(model, exclude, 8, attention), inplace)
     batches = [] if calibration is None else read_batches("calibration", calibration)
     patterns = exclude if exclude is None or isinstance(exclude, str) else list(exclude)
-    return act_on("optimize", lambda: _decide_on_four_bits(model, patterns, batches), inplace)
+    return act_on(
+        "optimize", lambda: _decide_on_four_bits(model, patterns, attention, batches), inplace
+    )

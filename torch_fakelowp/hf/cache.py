@@ -1,10 +1,16 @@
-"""Lets transformers' ``DynamicCache`` grow without being copied for each token.
+"""Lets transformers' ``DynamicCache`` grow in place, and hold what integer attention reads.
 
-When a fused model is given such a cache, its layers are replaced by these. Their keys and values
-are views of longer buffers (see csrc/ops/cache.cpp), and only ``update`` and ``reorder_cache`` see
-them so. Any other reader gets plain contiguous tensors, and a copy or a pickle is a stock layer.
+When a fused model is given such a cache, its layers become these. Their keys and values
+are views of longer buffers (see csrc/ops/cache.cpp). They are quantized as soon as integer
+attention reads them, unless anything else does too, since that would then see other numbers.
+
+Any other reader gets plain contiguous floats, and a pickle is a stock layer. No bit is lost by
+that, because those floats quantize to the same numbers again.
 """
 
+import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,78 +22,198 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
+from ..exactness.deferred import DeferredHeads
+from ..exactness.mode import attends_in_integers
+from ..layers.exact_attention import register_our_sdpa
 from ..layers.weight.functions import is_tracing
 from ..native.library import ops
+from ..native.shapes import features_in_row
 from ..program.calls import PREPARERS
 
+_KINDS = ("keys", "values")
+_QUANTIZABLE = (torch.float32, torch.float16, torch.bfloat16)
+# Only a layer that has been quantized has this attribute.
+_DTYPE = "float_dtype"
+# A cache that was made without a config adds layers of this class as they are needed.
+_NEW_LAYERS = "layer_class_to_replicate"
 
-def _plain_attribute(name: str) -> Any:
-    def get(layer: Any) -> Any:
-        x = vars(layer)[name]
-        # The layer keeps the copy, so that a write to it takes effect.
-        if x is not None and not is_tracing():
-            x = vars(layer)[name] = ops._without_reserve(x)
+
+def _is_quantized(state: dict[str, Any], x: Tensor | None) -> bool:
+    return x is not None and x.dtype == torch.uint8 and _DTYPE in state
+
+
+def _as_floats(state: dict[str, Any], kind: str, x: Any) -> Any:
+    if not _is_quantized(state, x):
         return x
+    return ops.dequantize_heads(x, kind, features_in_row(kind, x.shape[3])).to(state[_DTYPE])
 
-    return property(get, lambda layer, x: vars(layer).__setitem__(name, x))
+
+def _window_of(state: dict[str, Any], x: Tensor) -> Tensor:
+    return x[:, :, 1 - state["sliding_window"] :] if "sliding_window" in state else x
+
+
+class _Handout:
+    """Keys or values on their way to the model. Their layer keeps the form that it asks for."""
+
+    def __init__(self, state: dict[str, Any], kind: str, whole: Tensor) -> None:
+        self._state, self._kind, self._whole = state, kind, whole
+        self._held = state[kind]
+        self._quantized = whole if _is_quantized(state, whole) else None
+        self._floats: Tensor | None = None
+
+    def _keep(self, x: Tensor) -> None:
+        if self._state[self._kind] is self._held:  # or the layer has moved on
+            self._state[self._kind] = self._held = x
+
+    def floats(self) -> Tensor:
+        if self._floats is None:
+            self._floats = _as_floats(self._state, self._kind, self._whole)
+            if self._quantized is not None:
+                self._keep(_window_of(self._state, self._floats))
+        return self._floats
+
+    def quantized(self) -> Tensor:
+        if self._floats is not None:
+            return self._floats  # which may have been written to
+        if self._quantized is None:
+            self._state[_DTYPE] = self._whole.dtype
+            self._quantized = ops.quantize_heads(self._whole, self._kind)
+            self._keep(_compact_window_of(self._state, self._quantized))
+        return self._quantized
+
+    def deferred(self) -> Tensor:
+        *sizes, width = self._whole.shape
+        dtype = self._whole.dtype
+        if self._quantized is not None:
+            width, dtype = features_in_row(self._kind, width), self._state[_DTYPE]
+        return DeferredHeads(self._kind, [*sizes, width], dtype, self.floats, self.quantized)
+
+
+def _compact_window_of(state: dict[str, Any], x: Tensor) -> Tensor:
+    """A view would keep all of a long prompt alive."""
+    return _window_of(state, x).clone() if "sliding_window" in state else x
+
+
+def _plain_attribute(kind: str) -> Any:
+    def get(layer: Any) -> Any:
+        state = vars(layer)
+        x = state[kind]
+        if x is None or is_tracing():
+            return _as_floats(state, kind, x)
+        if _is_quantized(state, x) and attends_in_integers():  # as cross-attention reads them
+            return _Handout(state, kind, x).deferred()
+        # The layer keeps the copy, so that a write to it takes effect.
+        state[kind] = ops._without_reserve(_as_floats(state, kind, x))
+        return state[kind]
+
+    def put(layer: Any, x: Any) -> None:
+        vars(layer)[kind] = x.floats() if type(x) is DeferredHeads else x
+
+    return property(get, put)
+
+
+def _on_stored_form(name: str) -> Any:
+    """For a method that only picks sequences or positions."""
+
+    def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        stock: Any = object.__new__(layer._stock_class)
+        stock.__dict__ = vars(layer)
+        return getattr(stock, name)(*args, **kwargs)
+
+    return method
 
 
 class GrowingLayer(DynamicLayer):  # type: ignore[misc]
-    keys, values = _plain_attribute("keys"), _plain_attribute("values")
+    _stock_class: Any = DynamicLayer
+    keys, values = map(_plain_attribute, _KINDS)
+    crop = _on_stored_form("crop")
+    reorder_cache = _on_stored_form("reorder_cache")
+    batch_select_indices = _on_stored_form("batch_select_indices")
+    batch_repeat_interleave = _on_stored_form("batch_repeat_interleave")
 
     def _has_heads(self) -> bool:
         return self.is_initialized and vars(self)["keys"].dim() == 4
 
+    def _can_append(self, kind: str, added: Tensor) -> bool:
+        state = self.__dict__
+        past = state[kind] if self._has_heads() else added
+        dtype = (
+            state[_DTYPE] if _is_quantized(state, past) and attends_in_integers() else past.dtype
+        )
+        needs_gradient = torch.is_grad_enabled() and (past.requires_grad or added.requires_grad)
+        fits = added.dim() == 4 and added.numel() > 0 and dtype == added.dtype
+        return fits and past.is_cpu and not needs_gradient
+
+    def _append(self, kind: str, added: Tensor) -> Tensor:
+        state = self.__dict__
+        is_quantized = _is_quantized(state, state[kind])
+        whole = ops._append(state[kind], ops.quantize_heads(added, kind) if is_quantized else added)
+        is_prompt = is_quantized and self.is_sliding and added.shape[2] > 1
+        state[kind] = (_compact_window_of if is_prompt else _window_of)(state, whole)
+        return whole
+
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        own = self.__dict__
-        pairs = (own["keys"], key_states), (own["values"], value_states)
-        is_usual = self._has_heads() and not own.get("record_past") and not is_tracing()
-        if not is_usual or not all(_can_append(*pair) for pair in pairs):
+        state, added = self.__dict__, (key_states, value_states)
+        is_usual = not state.get("record_past") and not is_tracing()
+        if not is_usual or not all(map(self._can_append, _KINDS, added)):
             return super().update(key_states, value_states, *args, **kwargs)
-        whole = kept = [ops._append(*pair) for pair in pairs]
-        if self.is_sliding:
-            own["cumulative_length"] += key_states.shape[2]
-            kept = [x[:, :, 1 - own["sliding_window"] :] for x in whole]
-        own["keys"], own["values"] = kept
-        return tuple(whole)
+        if self._has_heads():
+            whole = tuple(map(self._append, _KINDS, added))
+            if self.is_sliding:
+                state["cumulative_length"] += key_states.shape[2]
+        else:
+            whole = super().update(key_states, value_states, *args, **kwargs)
+        has_usual_rows = key_states.dtype == value_states.dtype in _QUANTIZABLE
+        # The size of a quantized key would not tell whether its last feature is a spare one.
+        if not attends_in_integers() or not has_usual_rows or key_states.shape[3] % 2:
+            return whole
+        return tuple(_Handout(state, *each).deferred() for each in zip(_KINDS, whole, strict=True))
 
     def get_seq_length(self) -> int:
         if self.is_sliding or not self._has_heads():
             return super().get_seq_length()
         return vars(self)["keys"].shape[2]
 
-    def reorder_cache(self, beam_idx: Any) -> None:
-        for name in ("keys", "values") if self.get_seq_length() > 0 else ():
-            self.__dict__[name] = vars(self)[name].index_select(0, beam_idx)
+    def _without_reserve(self, kind: str) -> Any:
+        x = vars(self)[kind]
+        return None if x is None else ops._without_reserve(x)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        stock = DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer
-        return stock.__new__, (stock,), vars(self) | {"keys": self.keys, "values": self.values}
+        state = dict(vars(self))
+        state |= {kind: _as_floats(state, kind, self._without_reserve(kind)) for kind in _KINDS}
+        state.pop(_DTYPE, None)
+        return self._stock_class.__new__, (self._stock_class,), state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A shared prefix is copied for each use, and should stay small."""
+        layer: Any = object.__new__(type(self) if _DTYPE in vars(self) else self._stock_class)
+        state = vars(self) | {kind: self._without_reserve(kind) for kind in _KINDS}
+        vars(layer).update(copy.deepcopy(state, memo))
+        return layer
 
 
 class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):  # type: ignore[misc]
-    pass
+    _stock_class = DynamicSlidingWindowLayer
 
 
-def _can_append(past: Tensor, added: Tensor) -> bool:
-    needs_gradient = torch.is_grad_enabled() and (past.requires_grad or added.requires_grad)
-    fits = added.dim() == 4 and added.numel() > 0 and past.dtype == added.dtype
-    return fits and past.is_cpu and not needs_gradient
+_GROWING = {each._stock_class: each for each in (GrowingLayer, GrowingSlidingLayer)}
 
 
-_GROWING: dict[type, type] = {
-    DynamicLayer: GrowingLayer,
-    DynamicSlidingWindowLayer: GrowingSlidingLayer,
-}
-
-
-def _let_caches_grow(arguments: tuple[Any, ...]) -> None:
+def _let_caches_grow(arguments: tuple[Any, ...], afterwards: list[Callable[[], None]]) -> None:
     for given in arguments:
-        cache = given.self_attention_cache if type(given) is EncoderDecoderCache else given
-        for index, layer in enumerate(cache.layers) if type(cache) is DynamicCache else ():
-            if type(layer) in _GROWING:
-                cache.layers[index] = object.__new__(_GROWING[type(layer)])
-                cache.layers[index].__dict__ = vars(layer)  # for whoever still holds that one
+        if type(given) is EncoderDecoderCache:
+            crossing = [given.cross_attention_cache] * attends_in_integers()
+            _let_caches_grow((given.self_attention_cache, *crossing), afterwards)
+        elif type(given) is DynamicCache:
+            if attends_in_integers():
+                register_our_sdpa()
+            for layer in given.layers:
+                if type(layer) in _GROWING:  # in place, since the caller may hold the layer too
+                    layer.__class__ = _GROWING[type(layer)]
+            # Only for this call, so that a pickle names no class of ours.
+            if not given.layers and vars(given).get(_NEW_LAYERS) is DynamicLayer:
+                afterwards.append(partial(setattr, given, _NEW_LAYERS, DynamicLayer))
+                setattr(given, _NEW_LAYERS, GrowingLayer)
 
 
 PREPARERS.append(_let_caches_grow)

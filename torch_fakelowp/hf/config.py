@@ -10,6 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..conversion.finding import Survey
 from ..conversion.roles import checked_roles, roles_of
 from ..conversion.selection import Patterns
+from ..exactness.mode import check_attention
 from ..fusion.optimize import check_bits
 from ..storage.manifest import LayerEntry
 
@@ -35,19 +36,30 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     With ``bits=4`` the float model is loaded whole first, since calibration has to run it.
 
-    ``exclude`` is as for `optimize`. In a saved folder, this config says how each layer is packed.
+    ``exclude`` and ``attention`` are as for `optimize`. In a saved folder, this config says how
+    each layer is packed.
     """
 
-    def __init__(self, bits: int | None = None, exclude: Patterns = None, **stored: Any) -> None:
+    def __init__(
+        self,
+        bits: int | None = None,
+        exclude: Patterns = None,
+        attention: str = "int",
+        **stored: Any,
+    ) -> None:
         self.quant_method = METHOD
         if "layers" in stored:
             self._read(stored)
             return
         if unknown := stored.keys() - {"quant_method"}:
-            raise TypeError(f"QuantizationConfig takes bits and exclude, and not {min(unknown)}")
+            raise TypeError(
+                f"QuantizationConfig takes bits, exclude and attention, and not {min(unknown)}"
+            )
         self.bits = 8 if bits is None else bits
         self.exclude = exclude if exclude is None or isinstance(exclude, str) else list(exclude)
+        self.attention = attention
         check_bits(self.bits)
+        check_attention(attention)
 
     def _read(self, stored: dict[str, Any]) -> None:
         version = stored.get("version")

@@ -44,7 +44,7 @@ class FloatFolder:
     """The steps of ``from_pretrained`` for a folder that holds float weights."""
 
     def prepare(self, model: Any, config: Any, dtype: Any) -> None:
-        self._exclude, self._bits = config.exclude, config.bits
+        self._exclude, self._bits, self._attention = config.exclude, config.bits, config.attention
         swaps = decide(model, self._exclude).swaps if self._bits == 8 else {}
         by_key = {key: swap for found, swap in swaps.items() for key in _keys_of(found)}
         self._hosts = {f.name: f.hidden_in for f in swaps if f.kind.name == EXPERTS}
@@ -101,11 +101,11 @@ class FloatFolder:
 
     def finish(self, model: Any) -> None:
         if self._bits == 4:
-            optimize(model, bits=4, exclude=self._exclude, inplace=True)
+            optimize(model, bits=4, attention=self._attention, exclude=self._exclude, inplace=True)
             return
 
         def decide_with_packed_weights() -> Decision:
-            decision = decide(model, self._exclude)
+            decision = decide(model, self._exclude, attention=self._attention)
             for found, swap in decision.swaps.items():
                 if (packed := self._packed.get(found.stored_weight().data_ptr())) is not None:
                     decision.packed[swap.weight_key] = packed

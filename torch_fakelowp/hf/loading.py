@@ -16,7 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ..conversion.finding import FoundLayer, Survey, join
-from ..conversion.fusing import MODE
+from ..conversion.fusing import INTEGERS, MODE
 from ..conversion.kinds import EVERY_KIND
 from ..conversion.planning import Plan
 from ..conversion.roles import Roles, give_roles
@@ -59,6 +59,8 @@ def _roles_in_this_model(saved: Roles, survey: Survey) -> Roles:
         }
         for role, reasons in saved.items()
     }
+    if "" in saved.get(INTEGERS, ()):
+        roles[INTEGERS][""] = None
     return roles | {MODE: {"": None}} if "" in saved.get(MODE, ()) else roles
 
 

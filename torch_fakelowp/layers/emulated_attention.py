@@ -74,11 +74,8 @@ def looks_up_its_attention(module: nn.Module) -> bool:
 
 
 @cache
-def writes_out_attention(cls: Any) -> bool:
-    """Whether ``forward`` names torch's attention, or both a softmax and a matrix product.
-
-    The methods that it names count too, and so do the functions of its own file.
-    """
+def _words_of(cls: Any) -> set[str]:
+    """In ``forward``, in the methods that it names, and in the functions of its own file."""
     functions = [inspect.unwrap(inspect.getattr_static(cls, "forward"))]
     words: set[str] = set()
     for function in filter(inspect.isfunction, functions):
@@ -90,6 +87,16 @@ def writes_out_attention(cls: Any) -> bool:
             )
         words.update(function.__code__.co_names)
         words.update(step.argrepr or step.opname for step in dis.get_instructions(function))
+    return words
+
+
+def calls_torchs_attention(cls: Any) -> bool:
+    return "scaled_dot_product_attention" in _words_of(cls)
+
+
+def writes_out_attention(cls: Any) -> bool:
+    """Whether its code names torch's attention, or both a softmax and a matrix product."""
+    words = _words_of(cls)
     products = {"matmul", "bmm", "baddbmm", "einsum", "@", "BINARY_MATRIX_MULTIPLY"}
     has_both = bool(words & products) and any(word.lower() == "softmax" for word in words)
-    return has_both or "scaled_dot_product_attention" in words
+    return has_both or calls_torchs_attention(cls)

@@ -1,7 +1,8 @@
-"""Attention modules on our operator, in a model that does not enter the exact mode.
+"""Attention on our operators where the exact mode cannot put it there.
 
-transformers looks up its attention function by name on each call. Ours takes the name "sdpa", so
-that models build their masks as before, and it passes on every call from a module that is not ours.
+That is in a model that does not enter the mode, and for a quantized cache. transformers looks up
+its attention function by name on each call. Ours takes the name "sdpa", so that models build their
+masks as before, and it passes on every other call.
 """
 
 import sys
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..exactness.deferred import DeferredHeads
+from ..exactness.mode import attends_in_integers
 from ..schemes import Config
 from .attention import MultiheadAttention
 from .emulated_attention import AttentionStandIn, EmulatedAttention, implementation_of
@@ -25,8 +28,7 @@ class ExactAttention(AttentionStandIn):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if attention_functions().get("sdpa") is _stock().sdpa_attention_forward:
-            attention_functions().register("sdpa", _sdpa)
+        register_our_sdpa()
 
     def _configure(self, config: Config | None) -> None:
         super()._configure(config)
@@ -55,14 +57,39 @@ def _stock() -> Any:
     return sys.modules["transformers.integrations.sdpa_attention"]
 
 
+def register_our_sdpa() -> None:
+    if attention_functions().get("sdpa") is _stock().sdpa_attention_forward:
+        attention_functions().register("sdpa", _sdpa)
+
+
+def attend_with_integers(
+    query: Tensor, key: Any, value: Any, mask: Tensor | None, **options: Any
+) -> Tensor:
+    """Floats give the same bits as a quantized cache, and also a gradient."""
+    needs_gradient = query.requires_grad or (mask is not None and mask.requires_grad)
+    needs_gradient |= any(type(x) is not DeferredHeads and x.requires_grad for x in (key, value))
+    if not (needs_gradient and torch.is_grad_enabled()):
+        key, value = (
+            x.quantized() if type(x) is DeferredHeads and x.kind == kind else x
+            for x, kind in ((key, "keys"), (value, "values"))
+        )
+    return torch.ops.fakelowp.integer_attention(query, key, value, mask, **options)
+
+
 def _sdpa(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    mixed = _attend(module, *args, **kwargs) if isinstance(module, ExactAttention) else None
+    mixed = None
+    if isinstance(module, ExactAttention):
+        mixed = _attend(torch.ops.fakelowp.attention, module, *args, **kwargs)
+    elif len(args) > 2 and type(args[1]) is DeferredHeads and attends_in_integers():
+        is_plain = args[0].dtype == args[1].dtype and not torch.is_autocast_enabled("cpu")
+        mixed = _attend(attend_with_integers, module, *args, **kwargs) if is_plain else None
     if mixed is None:
         return _stock().sdpa_attention_forward(module, *args, **kwargs)
     return mixed, None
 
 
 def _attend(
+    operator: Any,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -94,6 +121,4 @@ def _attend(
         attention_mask = _stock().create_position_bias_mask(
             position_bias, attention_mask, False, query, key
         )
-    return torch.ops.fakelowp.attention(
-        query, key, value, attention_mask, causal=causal, scale=scaling
-    )
+    return operator(query, key, value, attention_mask, causal=causal, scale=scaling)

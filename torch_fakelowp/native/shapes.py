@@ -338,10 +338,33 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _empty(x.transpose(1, 2).shape, x.dtype, x, cos, sin).transpose(1, 2)
 
 
-@_register("attention", "written_attention")
+def bytes_in_row(kind: str, features: int) -> int:
+    """Of quantized keys or values, as in csrc/kernels/attention_arguments.h."""
+    return (2 * (features + features % 2) if kind == "keys" else features) + 4
+
+
+def features_in_row(kind: str, size: Any) -> Any:
+    """A key's are rounded up to an even number."""
+    return (size - 4) // 2 if kind == "keys" else size - 4
+
+
+@_register("quantize_heads")
+def _quantize_heads(x: Tensor, kind: str) -> Tensor:
+    return _empty((*x.shape[:3], bytes_in_row(kind, x.shape[3])), torch.uint8, x)
+
+
+@_register("dequantize_heads")
+def _dequantize_heads(x: Tensor, kind: str, features: int) -> Tensor:
+    return _empty((*x.shape[:3], features), torch.float32, x)
+
+
+@_register("attention", "integer_attention", "written_attention")
 def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> Tensor:
     batch, heads, queries, _size = query.shape
-    shape = (batch, queries, heads, value.shape[3])
+    width = (
+        value.shape[3] if value.is_floating_point() else features_in_row("values", value.shape[3])
+    )
+    shape = (batch, queries, heads, width)
     return _empty(shape, query.dtype, query, key, value, *_tensors_in(rest))
 
 

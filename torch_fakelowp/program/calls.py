@@ -34,8 +34,9 @@ _CALLS_BEFORE_CHILDREN = 8  # as Python in a row, after which a module's childre
 _WARMING = "it is not traced yet"
 
 _is_unobserved = native_function("is_unobserved", ctypes.c_bool)
-# Each function gets the arguments of an outermost call. hf/cache.py adds one.
-PREPARERS: list[Callable[[tuple[Any, ...]], None]] = []
+# Each function gets the arguments of an outermost call, and a list for what to do after it.
+# hf/cache.py adds one.
+PREPARERS: list[Callable[[tuple[Any, ...], list[Callable[[], None]]], None]] = []
 
 
 class _Thread(threading.local):
@@ -94,11 +95,16 @@ class Calls:
         if not allowed or (depth > 0 and not module._modules):
             self.why_python = "it was called by a module that runs as Python"
             return call(*args, **kwargs)
+        afterwards: list[Callable[[], None]] = []
         try:
             _thread.depth, _thread.allows_programs = depth + 1, False
+            for prepare in PREPARERS if depth == 0 and _is_unobserved() else ():
+                prepare((*args, *kwargs.values()), afterwards)
             return self._choose(module, call, args, kwargs, depth == 0)
         finally:
             _thread.depth, _thread.allows_programs = depth, allowed
+            for finish in afterwards:
+                finish()
 
     def _choose(
         self, module: nn.Module, call: Any, args: Any, kwargs: Any, is_outermost: bool
@@ -108,8 +114,6 @@ class Calls:
             if torch.jit.is_tracing():
                 return trace_fused(module, partial(call, *args, **kwargs))
             return call(*args, **kwargs)
-        for prepare in PREPARERS if is_outermost else ():
-            prepare((*args, *kwargs.values()))
         try:
             arguments = Arguments(args, kwargs)
         except Untraceable as error:

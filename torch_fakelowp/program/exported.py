@@ -5,6 +5,7 @@ either, so only the rewrites that hold at every size apply.
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 def _operator_named(name: str) -> Any:
     """A twin stands for the operator of torch's that it calls."""
-    namespace, _, name = name.replace("fakelowp::_exact_", "aten::").partition("::")
+    namespace, _, name = re.sub("^fakelowp::_exact_(int_)?", "aten::", name).partition("::")
     name, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), name, None), overload or "default", None)
 
@@ -135,7 +136,8 @@ def _hollow_out(replaced: list[Any]) -> None:
         )
         if is_read or not node.args or not isinstance(first := node.args[0], torch.fx.Node):
             continue
-        own, other = (each.meta.get("val") for each in (node, first))
+        own: Any = node.meta.get("val")
+        other: Any = first.meta.get("val")
         are_rows = isinstance(own, Tensor) and isinstance(other, Tensor) and own.dim() > 0
         if are_rows and type(own.shape[-1]) is int and str(own.shape[:-1]) == str(other.shape[:-1]):
             hollow.add(node)

@@ -4,6 +4,7 @@ The operators are those that the code called, such as ``layer_norm`` and ``resha
 parts. So running them one by one gives the code's bits at any size, and a rewrite only adds speed.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -56,8 +57,8 @@ def defaults_of(op: Any) -> dict[str, Any]:
 
 @cache
 def name_of(op: Any) -> str:
-    """Without the overload, and for torch's own operators without the namespace."""
-    return op._schema.name.removeprefix("aten::")
+    """Without the overload, and for torch's own operators and their twins without the namespace."""
+    return re.sub("^(aten::|fakelowp::_exact_(int_)?)", "", op._schema.name)
 
 
 def values_in(argument: Any) -> Iterator[Value]:

@@ -5,10 +5,11 @@ from collections import defaultdict
 
 from .graph import Graph, Memory, Node, Value
 from .numbers import example_of
+from .shapes import ATTENTIONS
 
 NO_SLOT = -1
 # These can write their result over their first operand.
-_IN_PLACE = ("fakelowp::attention", "fakelowp::written_attention")
+_IN_PLACE = ATTENTIONS
 
 
 def _log_of_bytes(x: Value) -> float:

@@ -16,8 +16,22 @@ from torch import nn
 
 from ..exactness.caches import shared_caches
 from ..exactness.compiling import compiled_only_inline
-from ..exactness.graphs import FUSED_MARK, SCRIPT_HOOK, compile_with_twins, last_exported_node
-from ..exactness.mode import count_notes, exact, inexact_since, is_exact, set_exact
+from ..exactness.graphs import (
+    FUSED_MARK,
+    INTEGER_MARK,
+    SCRIPT_HOOK,
+    compile_with_twins,
+    last_exported_node,
+)
+from ..exactness.mode import (
+    attend_in_integers,
+    attends_in_integers,
+    count_notes,
+    exact,
+    inexact_since,
+    is_exact,
+    set_exact,
+)
 from .calls import Calls
 from .dependencies.reach import Unwatched
 from .exported import fuse_exported
@@ -60,20 +74,23 @@ class Runner(Unwatched):
     def run(
         self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
+        attention = "int" if INTEGER_MARK in module.__dict__ else "float32"
         if torch.compiler.is_dynamo_compiling():
-            with exact():
+            with exact(attention=attention):
                 return function(*args, **kwargs)
         if torch.compiler.is_compiling():
-            return _run_exported(partial(function, *args, **kwargs))
+            return _run_exported(partial(function, *args, **kwargs), attention)
         # Without a context manager, which Ctrl-C could interrupt between its steps.
-        was_exact, count = is_exact(), count_notes()
+        was_exact, was_in_integers, count = is_exact(), attends_in_integers(), count_notes()
         try:
             set_exact(True)
+            attend_in_integers(attention == "int")
             for shared in self._caches:
                 shared.cache_clear()
             return self.calls.make(module, function, args, kwargs)
         finally:
             set_exact(was_exact)
+            attend_in_integers(was_in_integers)
             for shared in self._caches:
                 shared.cache_clear()
             self.has_run = True
@@ -113,10 +130,10 @@ class Runner(Unwatched):
         return prepare_script(getattr(type(module), SCRIPT_HOOK, lambda same: same)(module))
 
 
-def _run_exported(call: Callable[[], Any]) -> Any:
+def _run_exported(call: Callable[[], Any], attention: str) -> Any:
     """Only the outermost module's graph is fused, and only if it needs no gradient."""
     start = None if is_exact() or torch.is_grad_enabled() else last_exported_node()
-    with exact():
+    with exact(attention=attention):
         result = call()
     if start is not None:
         fuse_exported(start)
@@ -200,6 +217,7 @@ def own_forward(module: nn.Module) -> Any:
 def attributes_without_mode(module: nn.Module) -> dict[str, Any]:
     state = {name: value for name, value in vars(module).items() if not _is_ours(value)}
     state.pop(FUSED_MARK, None)
+    state.pop(INTEGER_MARK, None)
     if (earlier := state.pop(_EARLIER, None)) is not None:
         state.setdefault("forward", earlier)
     return state

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..native.shapes import bytes_in_row, features_in_row
 from .graph import Node, Value
 from .numbers import Guards, Number, example_of, floordiv
 
@@ -30,6 +31,8 @@ _LIKE_FIRST = """
     index_put index_add fakelowp::norm fakelowp::apply_function fakelowp::batch_norm
     fakelowp::attention_weights fakelowp::_without_reserve
     """
+WRITTEN = "fakelowp::written_attention"
+ATTENTIONS = ("fakelowp::attention", "fakelowp::integer_attention", WRITTEN)
 PACKED_LINEARS = frozenset(
     f"fakelowp::{scheme}_linear"
     for scheme in "rotated_int8 int4 int8 sparse float fp16 tensor_core".split()
@@ -265,9 +268,21 @@ def _attention(guards: Guards, q: Value, k: Value, v: Value, *_: Any) -> Sizes |
     )
 
 
-@_rule("fakelowp::attention")
+@_rule(" ".join(ATTENTIONS))
 def _our_attention(_: Guards, q: Value, __: Value, v: Value, *___: Any) -> Sizes:
-    return q.sizes[0], q.sizes[2], q.sizes[1], v.sizes[3]
+    width = features_in_row("values", v.sizes[3]) if v.dtype == torch.uint8 else v.sizes[3]
+    return q.sizes[0], q.sizes[2], q.sizes[1], width
+
+
+@_rule("fakelowp::quantize_heads")
+def _quantized_heads(_: Guards, x: Value, kind: str) -> Sizes:
+    width = x.sizes[3]
+    return *x.sizes[:3], bytes_in_row(kind, width) if type(width) is int else None
+
+
+@_rule("fakelowp::dequantize_heads")
+def _dequantized_heads(_: Guards, x: Value, __: str, features: Any) -> Sizes:
+    return *x.sizes[:3], features
 
 
 def _windows(sizes: Sizes, *settings: Sizes) -> Sizes:

@@ -24,6 +24,7 @@ from .int8 import (
     quantize_rows,
     quantize_weight,
 )
+from .integer_attention import dequantize_heads, integer_attention, quantize_heads
 from .recurrence import recurrence
 from .reductions import axis_sum, mean, softmax, sort_order
 from .resampling import average_pool, interpolate
@@ -66,6 +67,7 @@ __all__ = [
     "batch_norm",
     "centered_linear",
     "conv",
+    "dequantize_heads",
     "elementary",
     "embedding_bag",
     "emulated_attention",
@@ -77,10 +79,12 @@ __all__ = [
     "int8_linear",
     "int8_linear_quantized",
     "int8_matmul",
+    "integer_attention",
     "interpolate",
     "mean",
     "norm",
     "quantize_centered_weight",
+    "quantize_heads",
     "quantize_int4_weight",
     "quantize_rotated_rows",
     "quantize_rotated_weight",

@@ -11,7 +11,7 @@ from .functions import power_of_two
 from .reductions import softmax
 from .tensor_core import fp8_scales
 
-_LOG2_OF_E = np.float32(1.44269502)
+LOG2_OF_E = np.float32(1.44269502)
 _HIDDEN = np.float32(-1e38)
 
 
@@ -46,13 +46,13 @@ def _weigh(scores: Floats) -> tuple[Floats, Floats]:
     return weights, as_float32(np.where(total == 0, 0, np.float32(2**22) / total))
 
 
-def _masked(scores: Floats, mask: Any, causal: bool, window: int = 0) -> Floats:
+def masked(scores: Floats, mask: Any, causal: bool, window: int = 0) -> Floats:
     queries, keys = scores.shape[-2:]
     distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
     in_reach = (distance >= 0) & (distance < (window or keys)) if causal else True
     seen = np.asarray(True if mask is None else mask)
     if seen.dtype != bool:
-        scores, seen = scores + as_float32(seen) * _LOG2_OF_E, ~(as_float32(seen) <= _HIDDEN)
+        scores, seen = scores + as_float32(seen) * LOG2_OF_E, ~(as_float32(seen) <= _HIDDEN)
     return np.where(seen & in_reach, scores, -np.float32(np.inf))
 
 
@@ -64,7 +64,7 @@ def _mix(scores: Floats, values: Floats) -> Floats:
     return sums * inverse_sums + np.float32(0)
 
 
-def _by_head(query: Any, key: Any, value: Any, mask: Any, attend: Callable[..., Floats]) -> Floats:
+def by_head(query: Any, key: Any, value: Any, mask: Any, attend: Callable[..., Floats]) -> Floats:
     query, key, value = map(as_float32, (query, key, value))
     batch, heads, queries, _ = query.shape
     masks = np.broadcast_to(True if mask is None else mask, (batch, heads, queries, key.shape[2]))
@@ -89,10 +89,10 @@ def attention(
     """Takes (batch, heads, positions, features), and gives (batch, positions, heads, features)."""
 
     def attend(q: Floats, k: Floats, v: Floats, seen: Any) -> Floats:
-        q = q * (np.float32(1 / np.sqrt(q.shape[1]) if scale is None else scale) * _LOG2_OF_E)
-        return _mix(_masked(float_linear(q, k), seen, causal, window), v)
+        q = q * (np.float32(1 / np.sqrt(q.shape[1]) if scale is None else scale) * LOG2_OF_E)
+        return _mix(masked(float_linear(q, k), seen, causal, window), v)
 
-    return _by_head(query, key, value, mask, attend)
+    return by_head(query, key, value, mask, attend)
 
 
 @quiet
@@ -123,8 +123,8 @@ def attention_weights(
     scores: Any, mask: Any = None, *, causal: bool = False, scale: float = 1.0
 ) -> Floats:
     """The softmax of `attention` by itself. One NaN spoils its whole row."""
-    scaled = as_float32(scores) * (np.float32(scale) * _LOG2_OF_E)
-    weights, inverse_sums = _weigh(_masked(scaled, mask, causal))
+    scaled = as_float32(scores) * (np.float32(scale) * LOG2_OF_E)
+    weights, inverse_sums = _weigh(masked(scaled, mask, causal))
     is_spoiled = np.isnan(weights).any(axis=-1, keepdims=True)
     return weights * np.where(is_spoiled, np.float32(np.nan), inverse_sums)
 
@@ -156,4 +156,4 @@ def emulated_attention(
         )
         return matmul(p, v) * p_scales
 
-    return _by_head(query, key, value, mask, attend)
+    return by_head(query, key, value, mask, attend)

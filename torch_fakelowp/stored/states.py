@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from ..conversion.finding import Survey
+from ..conversion.fusing import set_attention
 from ..conversion.roles import choose_roles, give_roles
 from ..conversion.states import AFTER_LOADING
 from ..layers.packed import PackedModule
@@ -28,10 +29,11 @@ def _load_any_version(
 
 
 def _keep_earlier_arithmetic(model: nn.Module) -> None:
-    """An optimized model then had stand-ins, whose last bits can differ from its code's."""
+    """An optimized model then had float32 attention, and stand-ins with last bits of their own."""
     layers = (module for module in model.modules() if isinstance(module, PackedModule))
     if is_fused(model) and any(layer._version == _UP_TO_RELEASE_0_2 for layer in layers):
         give_roles(model, choose_roles(Survey(model), [EXACT], lambda *_: None))
+        set_attention(model, in_integers=False)
 
 
 PackedModule._load_from_state_dict = _load_any_version  # type: ignore[method-assign, assignment]

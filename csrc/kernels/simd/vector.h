@@ -69,24 +69,34 @@ FLP_INLINE void prefetch(const void* base, int64_t offset) {
   }
 }
 
-// Stores at most `count` lanes.
-FLP_INLINE void store_first(float* target, F32 vector, int64_t count) {
-  if (count >= kLanes) [[likely]] {
+// Stores at most `bytes`.
+template <typename Vector>
+FLP_INLINE void store_bytes(void* target, Vector vector, int64_t bytes) {
+  if (bytes >= int64_t{sizeof vector}) [[likely]] {
     return store(target, vector);
   }
-  float lanes[kLanes];
-  store(lanes, vector);
-  std::memcpy(target, lanes, count * sizeof(float));
+  uint8_t whole[sizeof vector];
+  store(whole, vector);
+  std::memcpy(target, whole, bytes);
 }
 
-// Loads at most `count` lanes. The rest are zeros.
-FLP_INLINE F32 load_first(const float* source, int64_t count) {
-  if (count >= kLanes) [[likely]] {
-    return load<F32>(source);
+// Loads at most `bytes`. The rest are zeros.
+template <typename Vector>
+FLP_INLINE Vector load_bytes(const void* source, int64_t bytes) {
+  if (bytes >= int64_t{sizeof(Vector)}) [[likely]] {
+    return load<Vector>(source);
   }
-  float lanes[kLanes] = {};
-  if (count > 0) std::memcpy(lanes, source, count * sizeof(float));
-  return load<F32>(lanes);
+  uint8_t whole[sizeof(Vector)] = {};
+  if (bytes > 0) std::memcpy(whole, source, bytes);
+  return load<Vector>(whole);
+}
+
+// The same two, for a count of lanes.
+FLP_INLINE void store_first(float* target, F32 vector, int64_t count) {
+  store_bytes(target, vector, 4 * count);
+}
+FLP_INLINE F32 load_first(const float* source, int64_t count) {
+  return load_bytes<F32>(source, 4 * count);
 }
 
 FLP_INLINE F32 splat(float value) { return value - F32{}; }  // adding would lose -0
@@ -130,10 +140,23 @@ FLP_INLINE auto largest_lane(Vector values) {
   }
 }
 
-FLP_INLINE uint32_t sum_of_lanes(U32 values) {
-  uint32_t sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-  return sum;
+// For floats, its last bits depend on kLanes.
+template <typename Vector, int kDistance = kLanes / 2>
+FLP_INLINE auto sum_of_lanes(Vector values) {
+  values += partners_at<kDistance>(values);
+  if constexpr (kDistance == 1) {
+    return +values[0];
+  } else {
+    return sum_of_lanes<Vector, kDistance / 2>(values);
+  }
+}
+
+// The low word of each lane, in order.
+FLP_INLINE U16 narrow_to_words(const I32 (&lanes)[2]) {
+  using Both = int32_t __attribute__((vector_size(2 * kVectorBytes)));
+  Both both;
+  std::memcpy(&both, lanes, sizeof both);
+  return __builtin_convertvector(both, U16);
 }
 
 // Sign-extended parts of each 16-bit and 32-bit lane.

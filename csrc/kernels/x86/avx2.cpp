@@ -8,6 +8,7 @@
 #define FLP_TARGET "avx2,fma,f16c"
 
 #include "kernels/generic/floating_family.h"
+#include "kernels/generic/integer_attention.h"
 #include "kernels/generic/integer_family.h"
 #include "kernels/generic/store_family.h"
 #include "kernels/x86/split_rows.h"
@@ -28,6 +29,7 @@ struct Avx2 {
   static constexpr Tuning kFloats = {.tile = {6, 1}, .products_per_cycle = 16};
   static constexpr Tuning kHalfSums = {.tile = {4, 1}, .products_per_cycle = 3};
   static constexpr Tuning kTensorCore = {.tile = {2, 1}, .products_per_cycle = 2.3};
+  static constexpr Tuning kAttention = {.tile = {6, 1}, .products_per_cycle = 24};
 };
 
 }  // namespace
@@ -36,7 +38,7 @@ KernelSet avx2_kernels() {
   IntegerKernels integer = integer_kernels<Avx2>();
   integer.multiply_rotated = {multiply_scaled<SplitSums<Avx2::kRotated.tile>>, Avx2::kRotated};
   integer.split_rows = split_rows;
-  return {"avx2", integer, floating_kernels<Avx2>(), store_kernels()};
+  return {"avx2", integer, floating_kernels<Avx2>(), store_kernels(), attention_kernels<Avx2>()};
 }
 
 }  // namespace fakelowp

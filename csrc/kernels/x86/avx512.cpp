@@ -7,6 +7,7 @@
 #include "kernels/x86/avx512_target.h"
 // The kernels have to come after those definitions.
 #include "kernels/generic/floating_family.h"
+#include "kernels/generic/integer_attention.h"
 #include "kernels/generic/integer_family.h"
 #include "kernels/generic/store_family.h"
 #include "kernels/x86/narrow_bundle.h"
@@ -27,12 +28,14 @@ struct Avx512 {
   static constexpr Tuning kFloats = {.tile = {6, 4}, .products_per_cycle = 16};
   static constexpr Tuning kHalfSums = {.tile = {6, 2}, .products_per_cycle = 3.5};
   static constexpr Tuning kTensorCore = {.tile = {6, 1}, .products_per_cycle = 3};
+  static constexpr Tuning kAttention = {.tile = {6, 4}, .products_per_cycle = 32};
 };
 
 }  // namespace
 
 KernelSet avx512_kernels() {
-  KernelSet set{"avx512", integer_kernels<Avx512>(), floating_kernels<Avx512>(), store_kernels()};
+  KernelSet set{"avx512", integer_kernels<Avx512>(), floating_kernels<Avx512>(), store_kernels(),
+                attention_kernels<Avx512>()};
   set.integer.sparse_bundle = sparse_bundle_of_any_width<Avx512::kSparseAccumulators>;
   set.integer.most_gathered_rows = 1;
   return set;

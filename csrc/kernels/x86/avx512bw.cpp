@@ -10,6 +10,7 @@
 #include "kernels/generic/bands.h"
 #include "kernels/generic/int4.h"
 #include "kernels/generic/int8_tiles.h"
+#include "kernels/generic/integer_attention.h"
 #include "kernels/generic/quantize.h"
 #include "kernels/generic/rotate.h"
 #include "kernels/x86/split_sums.h"
@@ -19,6 +20,10 @@ namespace {
 
 constexpr Tuning kRotated = {.tile = {6, 2}, .products_per_cycle = 45};
 constexpr Tuning kBands = {.tile = {6, 2}, .products_per_cycle = 45};
+
+struct Avx512Bw {
+  static constexpr Tuning kAttention = {.tile = {6, 4}, .products_per_cycle = 28};
+};
 
 }  // namespace
 
@@ -34,6 +39,7 @@ KernelSet avx512bw_kernels() {
   set.integer.multiply_rotated = {multiply_scaled<SplitSums<kRotated.tile>>, kRotated};
   set.integer.multiply_codes = multiply_codes;
   set.integer.expand_codes = expand_codes;
+  set.attention = attention_kernels<Avx512Bw>();
   return set;
 }
 

@@ -11,6 +11,7 @@
 #define FLP_TARGET "avx2,fma,f16c,avxvnni"
 #endif
 
+#include "kernels/generic/integer_attention.h"
 #include "kernels/generic/integer_family.h"
 
 namespace fakelowp {
@@ -25,6 +26,7 @@ struct AvxVnni {
   static constexpr Tuning kPairs = {.tile = {4, 2}, .products_per_cycle = 40};
   static constexpr int kSparseAccumulators = 8;
   static constexpr double kSparseProductsPerCycle = 36;
+  static constexpr Tuning kAttention = {.tile = {6, 1}, .products_per_cycle = 28};
 };
 
 }  // namespace
@@ -33,6 +35,7 @@ KernelSet avx_vnni_kernels() {
   KernelSet set = avx2_kernels();
   set.name = "avx_vnni";
   set.integer = integer_kernels<AvxVnni>();
+  set.attention = attention_kernels<AvxVnni>();
   return set;
 }
 

@@ -31,6 +31,11 @@ void (*wrap_saving_hooks)() = nullptr;
 
 }  // namespace
 
+bool& attends_in_integers() {
+  thread_local bool in_integers = false;
+  return in_integers;
+}
+
 void note_inexact(std::string_view name) {
   if (name.starts_with("aten::")) name.remove_prefix(name.rfind(':') + 1);
   if (name.ends_with('_')) name.remove_suffix(1);  // in place
@@ -58,6 +63,9 @@ void fakelowp_set_exact(bool is_on) {
     environment.emplace();
   }
 }
+
+bool fakelowp_attends_in_integers() { return attends_in_integers(); }
+void fakelowp_attend_in_integers(bool is_on) { attends_in_integers() = is_on; }
 
 void fakelowp_on_saving_hooks(void (*wrap)()) { wrap_saving_hooks = wrap; }
 

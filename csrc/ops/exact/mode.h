@@ -33,6 +33,9 @@ class InsideMode {
   c10::impl::ForceDispatchKeyGuard restore_;
 };
 
+// Whether, on this thread, scaled_dot_product_attention is our integer attention in the mode.
+bool& attends_in_integers();
+
 // Adds an operator's name to those that Python will ask for.
 void note_inexact(std::string_view name);
 

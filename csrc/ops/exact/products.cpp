@@ -76,7 +76,9 @@ Tensor as_heads(Tensor x, c10::SymIntArrayRef batch) {
 
 Tensor attend(const Tensor& query, Tensor key, Tensor value, OptionalTensor mask, double dropout,
               bool is_causal, std::optional<double> scale, bool shares_heads) {
-  static const Ours op("attention");
+  static const Ours in_floats("attention");
+  static const Ours in_integers("integer_attention");
+  const Ours& op = attends_in_integers() ? in_integers : in_floats;
   const at::ScalarType dtype = query.scalar_type();
   if (dropout != 0 || (is_causal && mask) || key.scalar_type() != dtype ||
       value.scalar_type() != dtype || std::min({query.dim(), key.dim(), value.dim()}) < 2) {

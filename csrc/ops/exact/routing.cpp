@@ -9,11 +9,14 @@
 //
 // A graph has no mode. So each operator in the three middle rows has a twin with the same schema,
 // such as fakelowp::_exact_softmax, which calls it in the mode. Scripts, traces and exported
-// programs hold the twins.
+// programs hold the twins. An operator that computes attention has a second one for integer
+// attention, such as fakelowp::_exact_int_scaled_dot_product_attention.
 #include <ATen/native/TypeProperties.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/exact/mode.h"
 #include "ops/exact/table.h"
@@ -170,6 +173,7 @@ struct Route {
   std::optional<Form> form;
   std::optional<OperatorHandle> functional;  // of which this is a variant
   std::optional<OperatorHandle> twin;
+  std::optional<OperatorHandle> integer_twin;
 };
 
 class InMode final : public c10::OperatorKernel {
@@ -187,7 +191,8 @@ class InMode final : public c10::OperatorKernel {
       // The tracer cannot record a device for an operator that is not torch's. None is the CPU.
       std::replace(stack->end() - std::ssize(arguments_of(call)), stack->end(),
                    IValue(c10::Device(at::kCPU)), IValue());
-      return route_.twin->callBoxed(stack);
+      const bool in_integers = route_.integer_twin && attends_in_integers();
+      return (in_integers ? route_.integer_twin : route_.twin)->callBoxed(stack);
     }
     carry_mode_to_backward();
     if (route_.functional) return run_and_copy(*route_.functional, call);
@@ -201,15 +206,21 @@ class InMode final : public c10::OperatorKernel {
 
 class Twin final : public c10::OperatorKernel {
  public:
-  explicit Twin(const OperatorHandle& original) : original_(original) {}
+  Twin(const OperatorHandle& original, bool in_integers)
+      : original_(original), in_integers_(in_integers) {}
 
   void operator()(const OperatorHandle& /*op*/, DispatchKeySet /*keys*/, Stack* stack) const {
     const InsideMode inside;
+    const auto restore =
+        c10::make_scope_exit([before = std::exchange(attends_in_integers(), in_integers_)] {
+          attends_in_integers() = before;
+        });
     original_.callBoxed(stack);
   }
 
  private:
   OperatorHandle original_;
+  bool in_integers_;
 };
 
 void run_unlisted(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
@@ -249,6 +260,11 @@ bool needs_twin(const OperatorHandle& op, std::string_view name) {
          std::ranges::all_of(op.schema().arguments(), is_recordable);
 }
 
+bool computes_attention(std::string_view name) {
+  return name == "scaled_dot_product_attention" || name == "_native_multi_head_attention" ||
+         name == "_transformer_encoder_layer_fwd";
+}
+
 Table whole_table() {
   Table table;
   for (const auto add : {add_kept, add_functions, add_complex, add_reductions, add_norms,
@@ -274,15 +290,16 @@ Route route_of(const OperatorHandle& op, const std::string& stem, const Table& t
   return route;
 }
 
-OperatorHandle define_twin(torch::Library& ours, const OperatorHandle& op,
-                           const std::string& name) {
+OperatorHandle define_twin(torch::Library& ours, const OperatorHandle& op, const std::string& name,
+                           bool in_integers) {
+  const char* prefix = in_integers ? "fakelowp::_exact_int_" : "fakelowp::_exact_";
   c10::FunctionSchema schema =
-      op.schema().cloneWithName("fakelowp::_exact_" + name, op.schema().overload_name());
+      op.schema().cloneWithName(prefix + name, op.schema().overload_name());
   schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
   const c10::OperatorName twin = schema.operator_name();
   ours.def(std::move(schema), {at::Tag::pt2_compliant_tag});
   ours.impl(c10::toString(twin).c_str(),
-            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Twin>(op)));
+            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Twin>(op, in_integers)));
   return c10::Dispatcher::singleton().findSchemaOrThrow(twin.name.c_str(),
                                                         twin.overload_name.c_str());
 }
@@ -301,7 +318,9 @@ void register_routes(torch::Library& aten, torch::Library& ours) {
       aten.impl(c10::toString(full_name).c_str(), torch::CppFunction::makeFallthrough());
       continue;
     }
-    if (has_form || needs_twin(*op, name)) route.twin = define_twin(ours, *op, name);
+    if (has_form || needs_twin(*op, name)) route.twin = define_twin(ours, *op, name, false);
+    if (route.form && computes_attention(name))
+      route.integer_twin = define_twin(ours, *op, name, true);
     if (!route.twin && route.is_kept == nullptr) continue;  // `run_unlisted` takes it
     aten.impl(c10::toString(full_name).c_str(),
               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<InMode>(std::move(route))));

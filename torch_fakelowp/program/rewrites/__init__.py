@@ -31,6 +31,7 @@ _ALL = (
     attention.use_our_attention,
     attention.find_written_attention,
     attention.share_heads,
+    attention.share_addend,
     views.skip_identity,
     *LINEAR_REWRITES,
     convolution.use_conv_block,

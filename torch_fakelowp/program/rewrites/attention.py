@@ -6,10 +6,9 @@ import torch
 
 from ..graph import Graph, Node, Value
 from ..numbers import example_of
-from ..shapes import permutation_of
+from ..shapes import ATTENTIONS, WRITTEN, permutation_of
 from .matching import is_float32, made_by, match, only_made_for_one, ops
 
-ATTENTION, WRITTEN = "fakelowp::attention", "fakelowp::written_attention"
 _HALVES = ("cat", [("neg", "second"), "first"], "dim")
 _ROPE = ("add", ("mul", "x", "cos"), ("mul", _HALVES, "sin"))
 _TRANSPOSES = ("transpose", "permute", "mT")
@@ -74,9 +73,8 @@ def use_our_attention(graph: Graph, node: Node) -> bool:
         pairs.append((q.sizes[2], k.sizes[2]))
     if (is_causal and mask) or not all(graph.guards.is_equal(*pair) for pair in pairs):
         return False
-    node.become(
-        ops.attention.default, query=q, key=k, value=v, mask=mask, causal=is_causal, scale=scale
-    )
+    ours = ops.integer_attention if "::_exact_int_" in torchs.op.name() else ops.attention
+    node.become(ours.default, query=q, key=k, value=v, mask=mask, causal=is_causal, scale=scale)
     return True
 
 
@@ -112,6 +110,20 @@ def find_written_attention(graph: Graph, node: Node) -> bool:
     return True
 
 
+def share_addend(graph: Graph, node: Node) -> bool:
+    """MPNet copies its bias for each sequence, where our operator would broadcast it."""
+    expansion = node.name == "contiguous" and made_by(node.first, "expand")
+    y = node.results[0]
+    if not expansion or not all(
+        user and user.name == WRITTEN and y not in list(user.args.values())[:3]
+        for user in graph.users[y]
+    ):
+        return False
+    node.update(self=expansion.first)
+    y.sizes = expansion.first.sizes
+    return True
+
+
 def _unrepeated(x: Value) -> Value | None:
     """What transformers' ``repeat_kv`` was given, if that made x."""
     found = match(("reshape", ("expand", "spread")), x)
@@ -126,7 +138,7 @@ def _unrepeated(x: Value) -> Value | None:
 
 def share_heads(_: Graph, node: Node) -> bool:
     """Our operators let several query heads read one key head, so that needs no copies."""
-    if node.name not in (ATTENTION, WRITTEN):
+    if node.name not in ATTENTIONS:
         return False
     key, value = (_unrepeated(node.args[name]) for name in ("key", "value"))
     if key and value and key.sizes[1] == value.sizes[1]:

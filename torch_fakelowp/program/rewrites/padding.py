@@ -4,7 +4,7 @@ A value is *read in part* if each of its users either works position by position
 in part, or is known to pass over some positions: attention over the keys that its mask hides, a
 pooling over those of weight 0, and a classifier over all but its token. From those users' masks the
 program finds, for each sequence, the length past which nothing is read. The fused operators then
-compute only that much, and give zeros for the rest.
+compute only that much, and give zeros for the rest wherever another operator will pass over it.
 """
 
 from dataclasses import dataclass, field
@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from ..graph import Graph, Node, Value
-from ..shapes import permutation_of
-from .attention import ATTENTION, WRITTEN
+from ..shapes import ATTENTIONS, WRITTEN, permutation_of
 from .linear import FUSED
 
 aten = torch.ops.aten
@@ -41,12 +40,9 @@ class _Reads:
 
 def _mask_of(node: Node) -> Value | None:
     """Of self-attention."""
-    if (
-        node.name not in (ATTENTION, WRITTEN)
-        or node.args["query"].sizes[2] != node.args["key"].sizes[2]
-    ):
+    if node.name not in ATTENTIONS or node.args["query"].sizes[2] != node.args["key"].sizes[2]:
         return None
-    given = [node.args["mask"]] if node.name == ATTENTION else node.args["addends"][-1:]
+    given = node.args["addends"][-1:] if node.name == WRITTEN else [node.args["mask"]]
     mask = given[0] if given else None
     fits = (
         mask
@@ -83,7 +79,7 @@ class _Analysis:
         return all(x in self.axes for x in node.results)
 
     def _passes_over(self, user: Node, x: Value, axis: int) -> bool:
-        if user.name in (ATTENTION, WRITTEN):
+        if user.name in ATTENTIONS:
             heads = [user.args[name] for name in ("query", "key", "value")]
             return x in heads and axis == 2 and self.is_partly_read(user) and bool(_mask_of(user))
         return (axis == 1 and self._pools(user, x)) or (
@@ -170,6 +166,15 @@ def _needed_for(values: list[Value]) -> set[Node]:
     return needed
 
 
+def _leads_only_to(graph: Graph, x: Value, nodes: set[Node]) -> bool:
+    """Directly, or through views."""
+
+    def is_harmless_view(user: Node) -> bool:
+        return all(y.memory is x.memory and _leads_only_to(graph, y, nodes) for y in user.results)
+
+    return all(user and (user in nodes or is_harmless_view(user)) for user in graph.users[x])
+
+
 def skip_padding(graph: Graph) -> None:
     first = next((node for node in graph.nodes if _mask_of(node)), None)
     if first is None:
@@ -195,8 +200,10 @@ def skip_padding(graph: Graph) -> None:
     early = {node for node in _needed_for([lengths]).difference(added) if node.place >= start}
     if not early.isdisjoint(skipping) or not all(node.is_pure() for node in [*early, *added]):
         return
+    skippers = set(skipping)
     for node in skipping:
-        node.update(lengths=lengths)
+        is_unseen = all(_leads_only_to(graph, x, skippers) for x in node.results)
+        node.update(lengths=lengths, zeros=not is_unseen)
     rest = graph.nodes[start:]
     graph.nodes[start:] = [
         *(n for n in rest if n in early),

@@ -1,9 +1,10 @@
 """Drops the operators that only pass a tensor on."""
 
 from ..graph import Graph, Node, Value
+from ..shapes import ATTENTIONS
 from .matching import made_by
 
-_CONTIGUOUS = ("fakelowp::attention", "fakelowp::written_attention", "layer_norm")
+_CONTIGUOUS = (*ATTENTIONS, "layer_norm")
 _CHEAP_VIEWS = ("unsqueeze", "slice", "select", "expand")
 
 

@@ -1,0 +1,170 @@
+// Integer attention. Each key and value is quantized by itself, and each weight against its row's
+// largest. Every sum is then one of integers, which neither order nor padding can change. So
+// threads can also share one head's keys.
+#include <algorithm>
+#include <deque>
+
+#include "drivers/attention.h"
+#include "drivers/attention_mask.h"
+#include "drivers/attention_rows.h"
+#include "drivers/head_panels.h"
+#include "drivers/quantized_heads.h"
+#include "runtime/partition.h"
+
+namespace fakelowp {
+namespace {
+
+constexpr int64_t kFewRows = kAttentionBlockRows / 2;
+// For each score, beside its two products. Short sequences spend that much on quantizing.
+constexpr double kOtherCycles = 4;
+
+// The steps of one job. It takes its memory from `scratch` at the start, and then no more.
+class IntegerAttention {
+ public:
+  // Each of `shares` is some of the keys, and has sums of its own.
+  IntegerAttention(const KernelSet& kernels, const AttentionCall& call, const AttentionJob& job,
+                   int64_t shares, Scratch& scratch)
+      : kernels_(kernels),
+        options_(call.options),
+        block_(call, job, kernels.attention.key_multiple, value_features(call.values.first),
+               scratch),
+        panels_(kernels, call.keys.of(job.sequence, job.key_head),
+                call.values.of(job.sequence, job.key_head), block_.reach(),
+                job.rows.size() > kFewRows, scratch),
+        query_bytes_(key_row_bytes(call.queries.first.columns)),
+        queries_(scratch.take<uint8_t>(kAttentionBlockRows * query_bytes_)),
+        scores_(block_sheet<float>(padded(block_.reach().size()), scratch)),
+        shares_(shares),
+        width_(value_features(call.values.first)),
+        share_size_(std::min(job.rows.size(), kAttentionBlockRows) * spread_stride(width_)),
+        sums_(scratch.take<uint32_t>(shares * share_size_)),
+        totals_(scratch.take<double>(shares * share_size_)) {}
+
+  void load(Range rows) {
+    scores_.rows = rows.size();
+    block_.move_to(rows);
+    block_.for_each_head([&](const Input& queries, int64_t row, int64_t step) {
+      quantize_rows(kernels_, HeadKind::kQueries, queries, queries_ + row * query_bytes_,
+                    step * query_bytes_);
+    });
+    const float factor =
+        options_.softcap > 0 ? options_.scale / options_.softcap : options_.scale * kLog2OfE;
+    for (int64_t r = 0; r < rows.size(); ++r) factors_[r] = scale_of(queries(), r) * factor;
+  }
+
+  void score(int64_t share) const {
+    const Range keys = keys_of(share);
+    if (keys.size() == 0) return;
+    const Sheet<float> scores = scores_.part(keys.minus(block_.keys().begin));
+    panels_.score(queries(), factors_, keys, scores);
+    if (options_.softcap > 0) kernels_.attention.cap_scores(scores, options_.softcap * kLog2OfE);
+  }
+
+  void weigh() {
+    const Range keys = block_.keys();
+    scores_.columns = padded(keys.size());
+    block_.hide_unseen_keys(scores_);
+    kernels_.attention.weigh(
+        scores_, panels_.value_scales(std::max(keys.begin, block_.reach().begin)), factors_);
+  }
+
+  void mix(int64_t share) const {
+    const Range keys = keys_of(share);
+    const auto* weights = reinterpret_cast<const uint8_t*>(scores_.data);
+    panels_.mix(weights + 2 * (keys.begin - block_.keys().begin), 4 * scores_.stride, keys,
+                sums_of(share), totals_ + share * share_size_);
+  }
+
+  void store() const {
+    const Sheet<uint32_t> sums = sums_of(0);
+    const bool is_wide = shares_ > 1 || has_totals(0);
+    if (is_wide && !has_totals(0)) std::fill_n(totals_, share_size_, 0.0);
+    for (int64_t share = 1; share < shares_; ++share) {
+      kernels_.store.add_to_wide(sums_of(share), {totals_, sums.rows, sums.columns, sums.stride});
+      for (int64_t i = 0; i < share_size_ && has_totals(share); ++i) {
+        totals_[i] += totals_[share * share_size_ + i];
+      }
+    }
+    kernels_.attention.store({sums, is_wide ? totals_ : nullptr, factors_, block_.targets()});
+    block_.finish();
+  }
+
+ private:
+  int64_t padded(int64_t keys) const { return round_up(keys, kernels_.attention.key_multiple); }
+  QuantizedHead queries() const { return {queries_, scores_.rows, query_bytes_, query_bytes_}; }
+  bool has_totals(int64_t share) const { return keys_of(share).size() > kKeysInNarrowSum; }
+
+  Range keys_of(int64_t share) const {
+    const Range keys = block_.keys();
+    const int64_t size = padded(ceil_div(keys.size(), shares_));
+    const int64_t first = std::min(keys.begin + share * size, keys.end);
+    return {first, std::min(first + size, keys.end)};
+  }
+
+  Sheet<uint32_t> sums_of(int64_t share) const {
+    return {sums_ + share * share_size_, scores_.rows, width_, spread_stride(width_)};
+  }
+
+  const KernelSet& kernels_;
+  const AttentionOptions& options_;
+  QueryBlock block_;
+  IntegerPanels panels_;
+  int64_t query_bytes_;
+  uint8_t* queries_;
+  Sheet<float> scores_;  // and then the weights
+  int64_t shares_;
+  int64_t width_;
+  int64_t share_size_;
+  uint32_t* sums_;
+  double* totals_;
+  float factors_[kAttentionBlockRows] = {};  // for each row's scores, and then for its results
+};
+
+// As when a small model generates after a long prompt: whole heads would leave threads idle.
+bool threads_should_share_heads(const Threads& threads, const AttentionCall& call) {
+  const int64_t heads = call.keys.sequences * call.keys.count;
+  return heads % threads.count != 0 && heads < 4 * threads.count && call.rows() <= kFewRows &&
+         call.keys.first.rows >= 2 * kKeysAtOnce * threads.count;
+}
+
+void share_heads(const Cpu& cpu, const AttentionCall& call, double products) {
+  const int64_t shares = cpu.threads.count;
+  Scratch scratch;
+  std::deque<IntegerAttention> heads;
+  for_each_attention_job({}, call, products, [&](const AttentionJob& job) {
+    heads.emplace_back(cpu.kernels, call, job, shares, scratch).load(job.rows);
+  });
+  const int64_t count = std::ssize(heads);
+  const double cycles = products * static_cast<double>(call.keys.first.rows * (call.rows() + 4));
+  const double share_cycles = cycles / static_cast<double>(2 * shares);
+  run_jobs(cpu.threads, count * shares, share_cycles,
+           [&](int64_t i) { heads[i / shares].score(i % shares); });
+  run_jobs(cpu.threads, count, cycles / 8, [&](int64_t i) { heads[i].weigh(); });
+  run_jobs(cpu.threads, count * shares, share_cycles,
+           [&](int64_t i) { heads[i / shares].mix(i % shares); });
+  run_jobs({}, count, 0, [&](int64_t i) { heads[i].store(); });
+}
+
+}  // namespace
+
+void integer_attention(const Cpu& cpu, const Heads& queries, const Heads& keys, const Heads& values,
+                       const AttentionOptions& options, const Output& y) {
+  const AttentionCall call{queries, keys, values, options, y};
+  const double products = static_cast<double>(queries.first.columns + values.first.columns) /
+                              cpu.kernels.attention.products_per_cycle +
+                          kOtherCycles;
+  if (threads_should_share_heads(cpu.threads, call)) return share_heads(cpu, call, products);
+  for_each_attention_job(cpu.threads, call, products, [&](const AttentionJob& job) {
+    Scratch scratch;
+    IntegerAttention steps(cpu.kernels, call, job, 1, scratch);
+    for (const Range rows : Pieces{job.rows, kAttentionBlockRows}) {
+      steps.load(rows);
+      steps.score(0);
+      steps.weigh();
+      steps.mix(0);
+      steps.store();
+    }
+  });
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,177 @@
+#include "drivers/quantized_heads.h"
+
+#include <algorithm>
+
+#include "drivers/head_panels.h"
+#include "format/header.h"
+#include "runtime/partition.h"
+
+namespace fakelowp {
+namespace {
+
+bool is_quantized(const Input& rows) { return rows.dtype == Dtype::kUInt8; }
+
+QuantizedHead as_quantized(const Input& rows) {
+  return {static_cast<const uint8_t*>(rows.data), rows.rows, rows.columns, rows.row_stride};
+}
+
+// Calls `run(rows, first)` on pieces of all heads. `first` counts the rows before the piece.
+template <typename Run>
+void for_each_piece(const Threads& threads, const Heads& x, const Run& run) {
+  const int64_t positions = x.first.rows;
+  const auto cycles = static_cast<double>(x.first.columns + 30);
+  run_ranges(threads, x.sequences * x.count * positions, 1, cycles, [&](Range share) {
+    for (int64_t first = share.begin; first < share.end;) {
+      const int64_t head = first / positions;
+      const Range rows = share.minus(head * positions).clipped_to({0, positions});
+      run(x.of(head / x.count, head % x.count).part(rows), first);
+      first += rows.size();
+    }
+  });
+}
+
+}  // namespace
+
+void quantize_rows(const KernelSet& kernels, HeadKind kind, const Input& rows, uint8_t* target,
+                   int64_t stride) {
+  const auto quantize = kernels.attention.quantize[static_cast<int>(kind)];
+  const int64_t bytes = row_bytes(kind, rows.columns);
+  if (rows.has_float_rows()) {
+    return quantize(
+        {static_cast<const float*>(rows.data), rows.rows, rows.columns, rows.row_stride},
+        {target, rows.rows, bytes, stride});
+  }
+  Scratch scratch;
+  const int64_t padded = round_up(rows.columns, kPanelWidth);
+  auto* floats = scratch.take<float>(kPanelWidth * padded);
+  for (const Range piece : Pieces{{0, rows.rows}, kPanelWidth}) {
+    const Sheet<float> staging{floats, piece.size(), rows.columns, padded};
+    read_head_rows(kernels.floating, rows.part(piece), 1, staging);
+    quantize(staging, {target + piece.begin * stride, piece.size(), bytes, stride});
+  }
+}
+
+void quantize_heads(const Cpu& cpu, HeadKind kind, const Heads& x, uint8_t* y) {
+  const int64_t bytes = row_bytes(kind, x.first.columns);
+  for_each_piece(cpu.threads, x, [&](const Input& rows, int64_t first) {
+    quantize_rows(cpu.kernels, kind, rows, y + first * bytes, bytes);
+  });
+}
+
+void dequantize_heads(const Threads& threads, HeadKind kind, const Heads& x, const Output& y) {
+  for_each_piece(threads, x, [&](const Input& piece, int64_t first) {
+    Scratch scratch;
+    auto* floats = scratch.take<float>(y.columns);
+    const QuantizedHead rows = as_quantized(piece);
+    for (int64_t row = 0; row < rows.rows; ++row) {
+      const uint8_t* codes = rows.row(row);
+      const float scale = scale_of(rows, row);
+      for (int64_t k = 0; k < y.columns; ++k) {
+        const int code =
+            kind == HeadKind::kKeys ? read<int16_t>(codes + 2 * k) : codes[k] - kValueOffset;
+        floats[k] = static_cast<float>(code) * scale;
+      }
+      write_floats(floats, 0, {first + row, first + row + 1}, {0, y.columns}, y);
+    }
+  });
+}
+
+IntegerPanels::IntegerPanels(const KernelSet& kernels, const Input& keys, const Input& values,
+                             Range reach, bool is_reused, Scratch& scratch)
+    : kernels_(kernels),
+      keys_(keys),
+      values_(values),
+      key_bytes_(is_quantized(keys) ? keys.columns : key_row_bytes(keys.columns)),
+      value_bytes_(value_row_bytes(value_features(values))),
+      is_reused_(is_reused),
+      first_(reach.begin),
+      key_scales_(scratch.take<float>(round_up(reach.size(), kernels.attention.key_multiple))),
+      value_scales_(scratch.take<float>(round_up(reach.size(), kernels.attention.key_multiple))),
+      value_rows_(scratch.take<uint8_t>(is_quantized(values) ? 0 : reach.size() * value_bytes_)),
+      key_panels_(room_for_keys(is_reused ? reach.size() : 0, scratch)),
+      value_panels_(room_for_values(is_reused ? reach.size() : 0, scratch)) {
+  if (!is_reused) return;
+  for (const Range piece : Pieces{reach, kKeysAtOnce}) {
+    const int64_t place = piece.begin - first_;
+    prepare(piece, key_panels_.from_panel(place / kPanelWidth));
+    kernels.attention.make_value_panels(quantized_values(piece),
+                                        value_panels_.from_line(place / 2));
+  }
+}
+
+PairPanels IntegerPanels::room_for_keys(int64_t count, Scratch& scratch) const {
+  const int64_t stride = spread_stride(std::max(key_bytes_ / 4 - 1, kPanelWidth) * kPanelWidth);
+  return {scratch.take<uint32_t>(ceil_div(count, kPanelWidth) * stride), stride};
+}
+
+PairPanels IntegerPanels::room_for_values(int64_t count, Scratch& scratch) const {
+  const int64_t lines = round_up(count, kernels_.attention.key_multiple) / 2;
+  const int64_t stride = spread_stride(lines * kPanelWidth);
+  return {scratch.take<uint32_t>(ceil_div(value_features(values_), kPanelWidth) * stride), stride};
+}
+
+QuantizedHead IntegerPanels::quantized_values(Range keys) const {
+  if (is_quantized(values_)) return as_quantized(values_.part(keys));
+  return {value_rows_ + (keys.begin - first_) * value_bytes_, keys.size(), value_bytes_,
+          value_bytes_};
+}
+
+// All that has to come before the softmax.
+void IntegerPanels::prepare(Range keys, PairPanels panels) const {
+  const int64_t place = keys.begin - first_;
+  Scratch scratch;
+  QuantizedHead rows = as_quantized(keys_.part(keys));
+  if (!is_quantized(keys_)) {
+    auto* codes = scratch.take<uint8_t>(keys.size() * key_bytes_);
+    quantize_rows(kernels_, HeadKind::kKeys, keys_.part(keys), codes, key_bytes_);
+    rows = {codes, keys.size(), key_bytes_, key_bytes_};
+  }
+  kernels_.attention.make_key_panels(rows, panels, key_scales_ + place);
+  if (!is_quantized(values_)) {
+    quantize_rows(kernels_, HeadKind::kValues, values_.part(keys),
+                  value_rows_ + place * value_bytes_, value_bytes_);
+  }
+  rows = quantized_values(keys);
+  float* scales = value_scales_ + place;
+  for (int64_t key = 0; key < rows.rows; ++key) scales[key] = scale_of(rows, key);
+  std::fill(scales + rows.rows, scales + round_up(rows.rows, kernels_.attention.key_multiple),
+            0.0F);
+}
+
+void IntegerPanels::score(QuantizedHead queries, const float* factors, Range keys,
+                          Sheet<float> scores) const {
+  Scratch scratch;
+  const PairPanels room = room_for_keys(is_reused_ ? 0 : kKeysAtOnce, scratch);
+  for (const Range piece : Pieces{keys, is_reused_ ? keys.size() : kKeysAtOnce}) {
+    const int64_t place = piece.begin - first_;
+    if (!is_reused_) prepare(piece, room);
+    const PairPanels panels = is_reused_ ? key_panels_.from_panel(place / kPanelWidth) : room;
+    kernels_.attention.score({{queries.data, queries.stride, key_bytes_ / 4 - 1, panels},
+                              key_scales_ + place,
+                              factors,
+                              scores.part(piece.minus(keys.begin))});
+  }
+}
+
+void IntegerPanels::mix(const uint8_t* weights, int64_t row_bytes, Range keys, Sheet<uint32_t> sums,
+                        double* totals) const {
+  const AttentionKernels& kernels = kernels_.attention;
+  Scratch scratch;
+  const PairPanels room = room_for_values(is_reused_ ? 0 : kKeysAtOnce, scratch);
+  if (keys.size() == 0) std::fill_n(sums.data, sums.rows * sums.stride, 0);
+  if (keys.size() > kKeysInNarrowSum) std::fill_n(totals, sums.rows * sums.stride, 0.0);
+  for (const Range piece : Pieces{keys, is_reused_ ? 2 * kKeysAtOnce : kKeysAtOnce}) {
+    const int64_t done = piece.begin - keys.begin;
+    const bool fresh = done % kKeysInNarrowSum == 0;
+    if (fresh && done > 0) {
+      kernels_.store.add_to_wide(sums, {totals, sums.rows, sums.columns, sums.stride});
+    }
+    if (!is_reused_) kernels.make_value_panels(quantized_values(piece), room);
+    const PairPanels panels =
+        is_reused_ ? value_panels_.from_line((piece.begin - first_) / 2) : room;
+    const int64_t pairs = round_up(piece.size(), kernels.key_multiple) / 2;
+    kernels.mix({{weights + 2 * done, row_bytes, pairs, panels}, sums, fresh});
+  }
+}
+
+}  // namespace fakelowp

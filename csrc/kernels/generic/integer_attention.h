@@ -1,0 +1,211 @@
+// Integer attention's two products, and the softmax between them. Both products are one tile, in
+// which each lane adds two int16 products at a time:
+//
+//                      a pair, broadcast         a panel's lanes       summed over
+//     scores           two of a query's codes    16 keys               the features
+//     mixed values     two of its weights        16 of the features    the keys
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/attention_arguments.h"
+#include "kernels/generic/attention.h"
+#include "kernels/generic/functions.h"
+#include "kernels/generic/quantize_heads.h"
+#include "kernels/generic/sweep.h"
+#include "kernels/kernel_set.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
+
+// A vector of sums. A set may keep it in another form until `total` is called.
+struct PairSums {
+  U32 sums = {};
+
+  FLP_INLINE void add(U32 a, U32 b) { sums = dot_words(sums, a, b); }
+  FLP_INLINE U32 total() const { return sums; }
+};
+
+FLP_INLINE void finish_sums(const ScoreArgs& args, int64_t row, int64_t column, U32 sums) {
+  const F32 scaled = to_float(as<I32>(sums)) * load<F32>(args.key_scales + column);
+  store(args.scores.row(row) + column, scaled * args.query_factors[row]);
+}
+
+FLP_INLINE void finish_sums(const MixArgs& args, int64_t row, int64_t column, U32 sums) {
+  uint32_t* target = args.sums.row(row) + column;
+  store(target, args.fresh ? sums : sums + load<U32>(target));
+}
+
+template <typename Sums, TileShape kTile>
+struct PairTileKernel {
+  static constexpr TileShape kShape = kTile;
+  static constexpr bool kWidens = false;
+
+  template <int kRows, int kPanels, typename Args>
+  [[gnu::noinline]] static void run(const Args& given, int64_t row, int64_t panel) {
+    constexpr int kVectors = kPanels * kPanelVectors;
+    const PairProduct product = given.product;
+    const uint8_t* pairs = product.pairs + row * product.row_bytes;
+    const uint32_t* lines = product.panels.data + panel * product.panels.stride;
+    Sums sums[kRows][kVectors];
+    for (int64_t k = 0; k < product.depth; ++k, pairs += 4, lines += kPanelWidth) {
+      U32 columns[kVectors];
+      FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        columns[v] = load<U32>(lines + v / kPanelVectors * product.panels.stride +
+                               v % kPanelVectors * kLanes);
+      }
+      FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+        const U32 pair = splat_at(pairs + r * product.row_bytes);
+        FLP_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v].add(pair, columns[v]);
+      }
+    }
+    const Args args = given;  // or every store could have changed it
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        finish_sums(args, row + r, panel * kPanelWidth + v * kLanes, sums[r][v].total());
+      }
+    }
+  }
+};
+
+template <typename Tile>
+void score_keys(const ScoreArgs& args) {
+  sweep<Tile>(args, args.scores.rows, args.scores.columns);
+}
+
+template <typename Tile>
+void mix_values(const MixArgs& args) {
+  sweep<Tile>(args, args.sums.rows, args.sums.columns);
+}
+
+inline void cap_scores(Sheet<float> scores, float factor) {
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    for (int64_t k = 0; k < scores.columns; k += kLanes) {
+      store(scores.row(row) + k, tanh(load<F32>(scores.row(row) + k)) * factor);
+    }
+  }
+}
+
+// 2^t within 1.1e-4, which is far less than what a value loses in its eight bits.
+FLP_INLINE F32 rough_power_of_two(F32 t) {
+  static constexpr float kOfFraction[] = {1.0F, 0.693282902F, 0.242210969F, 0.0550089292F};
+  constexpr float kShift = kRoundingShift + 127;  // which leaves an exponent in the low bits
+  const F32 shifted = t + kShift;
+  return polynomial(kOfFraction, t - (shifted - kShift)) * as<F32>(as<U32>(shifted) << 23);
+}
+
+struct RowWeights {
+  int64_t total;  // of the weights, in multiples of 2^-22
+  float peak;     // of their products with the scales; NaN if any is
+};
+
+// Replaces each score by its weight 2^(score - origin) times its value's scale.
+FLP_INLINE RowWeights scale_weights(float* scores, int64_t count, float origin,
+                                    const float* value_scales) {
+  constexpr float kUnitShift = 2;      // as in `exponentiate`
+  constexpr int64_t kSafeCount = 512;  // for sums in 32 bits
+  int64_t total = 0;
+  U32 peaks = {};
+  for (const Range part : Pieces{{0, count}, kSafeCount}) {
+    U32 sums = {};
+    for (int64_t k = part.begin; k < part.end; k += kLanes) {
+      const F32 exponent = load<F32>(scores + k) - origin;
+      const I32 is_too_small = exponent < kLeastLogWeight;
+      const F32 weight = is_too_small ? F32{} : rough_power_of_two(exponent);
+      const F32 scaled = is_too_small ? F32{} : weight * load<F32>(value_scales + k);
+      store(scores + k, scaled);
+      sums += as<U32>(weight + kUnitShift);
+      peaks = max(peaks, as<U32>(scaled));
+    }
+    total += sum_of_lanes(sums) - static_cast<uint32_t>(part.size()) * bits_of(kUnitShift);
+  }
+  const uint32_t peak = largest_lane(peaks);
+  return {total, peak > bits_of(INFINITY) ? NAN : float_of(peak)};
+}
+
+// Rounds in place, to half the bytes. A weight is paired with the one that is a vector further on,
+// since that needs no shuffle.
+FLP_INLINE void round_to_pairs(float* weights, int64_t count, float factor) {
+  const auto rounded = [&](int64_t k) {
+    return as<U32>(fma(load<F32>(weights + k), splat(factor), splat(kRoundingShift)));
+  };
+  for (int64_t k = 0; k < count; k += 2 * kLanes) {
+    store(weights + k / 2, blend_words(rounded(k), rounded(k + kLanes) << 16));
+  }
+}
+
+inline void weigh_in_pairs(Sheet<float> scores, const float* value_scales, float* factors) {
+  constexpr float kLeastPeak = 0x1p-100F;  // whose inverse is finite
+  float* origins = factors;
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    const float largest = largest_score(scores.row(row), scores.columns);
+    origins[row] = largest == -INFINITY ? 0 : largest;
+  }
+  // Several rows go through each pass together, since a short row waits for its own sums.
+  constexpr int64_t kRowsAtOnce = 4;
+  for (const Range rows : Pieces{{0, scores.rows}, kRowsAtOnce}) {
+    float peaks[kRowsAtOnce];
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto [total, peak] =
+          scale_weights(scores.row(row), scores.columns, origins[row], value_scales);
+      const float inverse_sum = total == 0 ? 0 : 0x1p22F / static_cast<float>(total);
+      peaks[row - rows.begin] = std::max(peak, kLeastPeak);
+      factors[row] =
+          std::isnan(peak) ? NAN : peaks[row - rows.begin] / kLargestWeightCode * inverse_sum;
+    }
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      round_to_pairs(scores.row(row), scores.columns, kLargestWeightCode / peaks[row - rows.begin]);
+    }
+  }
+}
+
+template <bool kHasTotals>
+FLP_INLINE F32 total_at(const MixedRows& args, int64_t place) {
+  using Doubles = double __attribute__((vector_size(2 * kVectorBytes)));
+  const auto sums = load<I32>(args.sums.data + place);
+  if constexpr (!kHasTotals) return to_float(sums);
+  Doubles totals;
+  std::memcpy(&totals, args.totals + place, sizeof totals);
+  return __builtin_convertvector(totals + __builtin_convertvector(sums, Doubles), F32);
+}
+
+template <bool kHasTotals>
+void store_totals(MixedRows args) {
+  const int64_t count = args.sums.columns;
+  const int64_t whole = round_down(count, kLanes);
+  for (int64_t row = 0; row < args.sums.rows; ++row) {
+    const auto result = [&, factor = args.factors[row]](int64_t k) {
+      return total_at<kHasTotals>(args, row * args.sums.stride + k) * factor;
+    };
+    float* target = args.targets[row];
+    for (int64_t k = 0; k < whole; k += kLanes) store(target + k, result(k));
+    if (whole < count) store_first(target + whole, result(whole), count - whole);
+  }
+}
+
+inline void store_mixed(const MixedRows& args) {
+  args.totals != nullptr ? store_totals<true>(args) : store_totals<false>(args);
+}
+
+template <typename Set, typename Sums = PairSums>
+AttentionKernels attention_kernels() {
+  using Tile = PairTileKernel<Sums, Set::kAttention.tile>;
+  return {
+      .quantize = {quantize_head<WordCodes<kQueryLengthBits>>,
+                   quantize_head<WordCodes<kKeyLengthBits>>, quantize_head<ValueCodes>},
+      .make_key_panels = make_key_panels,
+      .make_value_panels = make_value_panels,
+      .score = score_keys<Tile>,
+      .cap_scores = cap_scores,
+      .weigh = weigh_in_pairs,
+      .mix = mix_values<Tile>,
+      .store = store_mixed,
+      .key_multiple = kKeyMultiple,
+      .products_per_cycle = Set::kAttention.products_per_cycle,
+  };
+}
+
+FLP_END_SET_CODE

@@ -1,0 +1,256 @@
+// Quantizes rows of heads (see kernels/attention_arguments.h), and lays them out for the tiles.
+//
+// Quantizing the floats that a quantized row stands for gives a row that stands for the same ones.
+// So a cache keeps its bits when it is read as floats and passed back.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/attention_arguments.h"
+#include "kernels/simd/primitives.h"
+
+FLP_BEGIN_SET_CODE
+
+constexpr int kLeastScaleExponent = -126;
+constexpr int64_t kKeyMultiple = std::max(2 * kLanes, kPanelWidth);
+
+FLP_INLINE float two_to_the(int exponent) { return float_of((exponent + 127) << 23); }
+
+// Lane i of the result joins the lanes of vector i.
+template <U32 (*kJoin)(U32, U32)>
+FLP_INLINE U32 join_lanes(U32 (&vectors)[kLanes]) {
+  transpose(vectors);
+  FLP_UNROLL for (int step = kLanes / 2; step > 0; step /= 2) {
+    FLP_UNROLL for (int i = 0; i < step; ++i) vectors[i] = kJoin(vectors[i], vectors[i + step]);
+  }
+  return vectors[0];
+}
+
+// A row is only a few vectors long, so kLanes rows are measured together, and each gets a lane for
+// its scale. `Measure::add(sums, x)` takes a vector of a row, and `Measure::join` two such sums.
+template <typename Measure>
+FLP_INLINE F32 measure_rows(Sheet<const float> rows, int64_t first) {
+  const float* x[kLanes];
+  FLP_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = rows.row(std::min(first + i, rows.rows - 1));
+  // The rows may lie a page apart, and then the processor does not fetch ahead by itself.
+  const int64_t ahead = first + kLanes < rows.rows ? kLanes * rows.stride * 4 : 0;
+  U32 sums[kLanes] = {};
+  const int64_t whole = round_down(rows.columns, kPanelWidth);
+  for (int64_t k = 0; k < whole; k += kPanelWidth) {
+    FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
+      prefetch(x[i] + k, ahead);
+      FLP_UNROLL for (int64_t v = 0; v < kPanelWidth; v += kLanes) {
+        sums[i] = Measure::add(sums[i], load<F32>(x[i] + k + v));
+      }
+    }
+  }
+  for (int64_t k = whole; k < rows.columns; k += kLanes) {
+    FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
+      sums[i] = Measure::add(sums[i], load_first(x[i] + k, rows.columns - k));
+    }
+  }
+  return as<F32>(join_lanes<Measure::join>(sums));
+}
+
+// Its last bits depend on the set, so it serves only as an estimate.
+struct SquaredLength {
+  FLP_INLINE static U32 add(U32 sums, F32 x) { return as<U32>(fma(x, x, as<F32>(sums))); }
+  FLP_INLINE static U32 join(U32 a, U32 b) { return as<U32>(as<F32>(a) + as<F32>(b)); }
+};
+
+// NaN counts as larger than infinity.
+struct LargestMagnitude {
+  FLP_INLINE static U32 add(U32 largest, F32 x) { return max(largest, as<U32>(magnitude_bits(x))); }
+  FLP_INLINE static U32 join(U32 a, U32 b) { return max(a, b); }
+};
+
+// Multiplies a row by `factor` and rounds it. That leaves each code in the low bits of a lane, and
+// `Codes::store_levels` takes a band of those.
+template <typename Codes>
+FLP_INLINE void round_row(const float* x, int64_t count, float factor, uint8_t* codes) {
+  const auto round_band = [&](const float* source, uint8_t* target) {
+    I32 levels[kBandVectors];
+    FLP_UNROLL for (int v = 0; v < kBandVectors; ++v) {
+      levels[v] = as<I32>(fma(load<F32>(source + v * kLanes), splat(factor),
+                              splat(kRoundingShift + Codes::kOffset)));
+    }
+    Codes::store_levels(target, levels);
+  };
+  const int64_t whole = round_down(count, kBandDepth);
+  for (int64_t k = 0; k < whole; k += kBandDepth) round_band(x + k, codes + k * Codes::kBytes);
+  if (whole == count) return;
+  float source[kBandDepth] = {};
+  uint8_t target[kBandDepth * Codes::kBytes];
+  std::memcpy(source, x + whole, (count - whole) * sizeof(float));
+  round_band(source, target);
+  std::memcpy(codes + whole * Codes::kBytes, target,
+              round_up(count - whole, Codes::kBytes) * Codes::kBytes);
+}
+
+// The least exponent under which these magnitudes round to 32767 at most.
+FLP_INLINE I32 exponents_for_words(F32 largest) {
+  return as<I32>((as<U32>(largest) + 0x100) >> 23) - 127 - 14;
+}
+
+// Queries and keys. A scale is the least power of two under which the codes fit int16, and are a
+// vector shorter than 2^kLengthBits.
+template <int kLengthBits>
+struct WordCodes {
+  static constexpr int kBytes = 2;
+  static constexpr int32_t kOffset = 0;
+
+  // By that definition, for codes that fit from `exponent` on.
+  [[gnu::noinline]] static float least_scale(const float* x, int64_t count, int exponent) {
+    for (;; ++exponent) {
+      const float inverse = two_to_the(-exponent);
+      int64_t square = 0;
+      for (int64_t k = 0; k < count; ++k) {
+        const auto code = static_cast<int32_t>(x[k] * inverse + kRoundingShift - kRoundingShift);
+        square += static_cast<int32_t>(code * code);
+      }
+      if (square < int64_t{1} << (2 * kLengthBits)) return two_to_the(exponent);
+    }
+  }
+
+  [[gnu::noinline]] static float extreme_scale(const float* x, int64_t count) {
+    const float largest = float_of(largest_magnitude_bits(x, count));
+    if (largest == 0 || !std::isfinite(largest)) return largest == 0 ? 0 : NAN;
+    const int exponent = exponents_for_words(splat(largest))[0];
+    return least_scale(x, count, std::max(exponent, kLeastScaleExponent));
+  }
+
+  // A row's own length settles its scale, unless that is so near a power of two that rounding could
+  // take it across. Rounding moves each code by half at most, and the estimate has errors too.
+  FLP_INLINE static F32 scales(Sheet<const float> rows, int64_t first) {
+    const auto features = static_cast<float>(rows.columns);
+    const float margin =
+        (std::sqrt(features) + 1) * two_to_the(1 - kLengthBits) + features * 0x1p-23F;
+    const F32 squares = measure_rows<SquaredLength>(rows, first);
+    I32 least = I32{} + kLeastScaleExponent;
+    if constexpr (kLengthBits > 14)
+      least = exponents_for_words(measure_rows<LargestMagnitude>(rows, first));
+    const auto exponents = [&](F32 square) {
+      return max((((as<I32>(square) >> 23) - 127) >> 1) + 1 - kLengthBits, least);
+    };
+    const I32 low = exponents(squares * (1 - margin));
+    const I32 is_extreme = !(squares > 0x1p-80F && squares < 0x1p80F);
+    const I32 is_open = is_extreme | (low != exponents(squares * (1 + margin)));
+    auto scales = as<F32>(as<U32>(low + 127) << 23);
+    if (!any_negative(is_open)) return scales;
+    for (int i = 0; i < std::min(kLanes, rows.rows - first); ++i) {
+      if (is_open[i] == 0) continue;
+      const float* x = rows.row(first + i);
+      scales[i] = is_extreme[i] != 0 ? extreme_scale(x, rows.columns)
+                                     : least_scale(x, rows.columns, low[i]);
+    }
+    return scales;
+  }
+
+  FLP_INLINE static void store_levels(uint8_t* target, const I32 (&levels)[kBandVectors]) {
+    FLP_UNROLL for (int v = 0; v < kBandVectors; v += 2) {
+      store(target + v * kLanes * kBytes, narrow_to_words({levels[v], levels[v + 1]}));
+    }
+  }
+};
+
+struct ValueCodes {
+  static constexpr int kBytes = 1;
+  static constexpr int32_t kOffset = kValueOffset;
+
+  // They have 16 bits, so that their products with a code are exact.
+  FLP_INLINE static F32 scales(Sheet<const float> rows, int64_t first) {
+    const F32 largest = measure_rows<LargestMagnitude>(rows, first);
+    const auto scales = as<F32>(as<U32>(largest / kLargestValueCode) & ~0xFFU);
+    const F32 usual = max(scales, splat(two_to_the(kLeastScaleExponent)));
+    return largest == 0 ? F32{} : largest < INFINITY ? usual : splat(NAN);
+  }
+
+  FLP_INLINE static void store_levels(uint8_t* target, I32 (&levels)[kBandVectors]) {
+    FLP_UNROLL for (I32& level : levels) level &= 0xFF;
+    store_band(target, levels);
+  }
+};
+
+template <typename Codes>
+void quantize_head(Sheet<const float> rows, Sheet<uint8_t> target) {
+  const int64_t bytes = target.columns - kRowScaleBytes;
+  for (int64_t first = 0; first < rows.rows; first += kLanes) {
+    float scales[kLanes];
+    float inverses[kLanes];
+    store(scales, Codes::scales(rows, first));
+    store(inverses, 1.0F / load<F32>(scales));
+    for (int64_t i = 0; i < std::min(kLanes, rows.rows - first); ++i) {
+      uint8_t* codes = target.row(first + i);
+      write(codes + bytes, scales[i]);
+      if (scales[i] > 0) [[likely]] {
+        round_row<Codes>(rows.row(first + i), rows.columns, inverses[i], codes);
+      } else {
+        std::memset(codes, Codes::kOffset, bytes);
+      }
+    }
+  }
+}
+
+// Where the vector at k starts. A row's last one overlaps its neighbour, and so stays in the row.
+FLP_INLINE int64_t within_row(int64_t k, int64_t count) {
+  return std::max<int64_t>(std::min(k, count - kLanes), 0);
+}
+
+// A lane gets a key, and a line two of its features. Spare lanes repeat the last key. A panel needs
+// room for kLanes lines at least.
+inline void make_key_panels(QuantizedHead keys, PairPanels panels, float* scales) {
+  const int64_t pairs = (keys.columns - kRowScaleBytes) / 4;
+  const int64_t last = keys.rows - 1;
+  for (int64_t first = 0; first < round_up(keys.rows, kPanelWidth); first += kLanes) {
+    uint32_t* lanes = panels.data + first / kPanelWidth * panels.stride + first % kPanelWidth;
+    const uint8_t* rows[kLanes];
+    FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
+      rows[i] = keys.row(std::min(first + i, last));
+      scales[first + i] = read<float>(rows[i] + 4 * pairs);
+    }
+    for (int64_t step = 0; step < pairs; step += kLanes) {
+      const int64_t k = within_row(step, pairs);
+      U32 square[kLanes];
+      FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
+        prefetch(rows[i] + 4 * k, 2 * kPanelWidth * keys.stride);
+        square[i] = load_bytes<U32>(rows[i] + 4 * k, 4 * pairs);
+      }
+      transpose(square);
+      FLP_UNROLL for (int i = 0; i < kLanes; ++i) store(lanes + (k + i) * kPanelWidth, square[i]);
+    }
+  }
+}
+
+FLP_INLINE void store_pairs(const uint8_t* low, const uint8_t* high, uint32_t* line) {
+  FLP_UNROLL for (int64_t v = 0; v < kPanelWidth; v += kLanes) {
+    store(line + v, as<U16>(widen_bytes(low + v) | widen_bytes(high + v) << 16) - kValueOffset);
+  }
+}
+
+// A lane gets a feature, and a line the two keys that `weigh_in_pairs` pairs. Spare keys repeat the
+// last one.
+inline void make_value_panels(QuantizedHead values, PairPanels panels) {
+  const int64_t count = values.columns - kRowScaleBytes;
+  const int64_t whole = round_down(count, kPanelWidth);
+  const int64_t last = values.rows - 1;
+  for (int64_t pair = 0; pair < round_up(values.rows, kKeyMultiple) / 2; ++pair) {
+    const int64_t key = pair + (pair & -kLanes);
+    const uint8_t* low = values.row(std::min(key, last));
+    const uint8_t* high = values.row(std::min(key + kLanes, last));
+    uint32_t* line = panels.data + pair * kPanelWidth;
+    for (int64_t k = 0; k < whole; k += kPanelWidth, line += panels.stride) {
+      store_pairs(low + k, high + k, line);
+    }
+    if (whole < count) [[unlikely]] {
+      uint8_t tails[2][kPanelWidth] = {};
+      std::memcpy(tails[0], low + whole, count - whole);
+      std::memcpy(tails[1], high + whole, count - whole);
+      store_pairs(tails[0], tails[1], line);
+    }
+  }
+}
+
+FLP_END_SET_CODE
