@@ -87,15 +87,15 @@ def long_context() -> Iterator[Goal]:
 
 
 def error() -> Iterator[Goal]:
-    """Over 2,048 tokens of prose, which the encoders read in windows of 512."""
+    """Decoders read 2,048 tokens of prose at once. Encoders read 14 windows of 512, since any
+    rounding can move BERT's error on a single one by half."""
     use_threads(max(THREADS))
     for name in (SMOL, PYTHIA, ENCODER, BERT):
         is_decoder, label = name in (SMOL, PYTHIA), name.partition("/")[2]
         kind = AutoModelForCausalLM if is_decoder else AutoModel
         model = kind.from_pretrained(name, dtype=torch.float32)
-        tokens = prose_tokens(
-            AutoTokenizer.from_pretrained(name), 2048 if is_decoder else 512, 2048
-        )
+        context, windows = (2048, 1) if is_decoder else (512, 14)
+        tokens = prose_tokens(AutoTokenizer.from_pretrained(name), context, context * windows)
         expected, errors = model(tokens)[0], {}
         for attention in KINDS:
             y = flp.optimize(model, attention=attention)(tokens)[0]

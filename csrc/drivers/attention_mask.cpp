@@ -9,14 +9,12 @@
 namespace fakelowp {
 namespace {
 
-constexpr float kHidden = -1e38F;
-
 bool hides(const Input& mask_row, int64_t key) {
   if (mask_row.dtype == Dtype::kUInt8)
     return *static_cast<const uint8_t*>(mask_row.address(0, key)) == 0;
   float value = 0;
   read_floats(mask_row, {0, 1}, {key, key + 1}, &value, 0);
-  return value <= kHidden;
+  return value <= kHiddenByMask;
 }
 
 // Null unless the row is booleans that lie side by side, as nearly every mask is.
@@ -62,7 +60,7 @@ void apply_mask(const Input& mask_row, Range keys, float* scores, float* buffer)
   }
   on_wide_vectors([=] {
     for (int64_t i = 0; i < count; ++i) {
-      scores[i] = unless_hidden(buffer[i] <= kHidden, scores[i] + buffer[i] * kLog2OfE);
+      scores[i] = unless_hidden(buffer[i] <= kHiddenByMask, scores[i] + buffer[i] * kLog2OfE);
     }
   });
 }

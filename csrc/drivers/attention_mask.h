@@ -16,6 +16,8 @@ Range without_hidden_ends(const Input& mask_row, Range keys);
 // room for as many floats.
 void apply_mask(const Input& mask_row, Range keys, float* scores, float* buffer);
 
+// An added mask hides a key with this or less.
+constexpr float kHiddenByMask = -1e38F;
 constexpr float kLog2OfE = 1.44269502F;
 
 }  // namespace fakelowp

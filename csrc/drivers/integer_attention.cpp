@@ -49,14 +49,14 @@ class IntegerAttention {
     });
     const float factor =
         options_.softcap > 0 ? options_.scale / options_.softcap : options_.scale * kLog2OfE;
-    for (int64_t r = 0; r < rows.size(); ++r) factors_[r] = scale_of(queries(), r) * factor;
+    for (int64_t r = 0; r < rows.size(); ++r) score_factors_[r] = scale_of(queries(), r) * factor;
   }
 
   void score(int64_t share) const {
     const Range keys = keys_of(share);
     if (keys.size() == 0) return;
     const Sheet<float> scores = scores_.part(keys.minus(block_.keys().begin));
-    panels_.score(queries(), factors_, keys, scores);
+    panels_.score(queries(), score_factors_, keys, scores);
     if (options_.softcap > 0) kernels_.attention.cap_scores(scores, options_.softcap * kLog2OfE);
   }
 
@@ -65,7 +65,7 @@ class IntegerAttention {
     scores_.columns = padded(keys.size());
     block_.hide_unseen_keys(scores_);
     kernels_.attention.weigh(
-        scores_, panels_.value_scales(std::max(keys.begin, block_.reach().begin)), factors_);
+        scores_, panels_.value_scales(std::max(keys.begin, block_.reach().begin)), result_factors_);
   }
 
   void mix(int64_t share) const {
@@ -85,7 +85,8 @@ class IntegerAttention {
         totals_[i] += totals_[share * share_size_ + i];
       }
     }
-    kernels_.attention.store({sums, is_wide ? totals_ : nullptr, factors_, block_.targets()});
+    kernels_.attention.store(
+        {sums, is_wide ? totals_ : nullptr, result_factors_, block_.targets()});
     block_.finish();
   }
 
@@ -117,7 +118,8 @@ class IntegerAttention {
   int64_t share_size_;
   uint32_t* sums_;
   double* totals_;
-  float factors_[kAttentionBlockRows] = {};  // for each row's scores, and then for its results
+  float score_factors_[kAttentionBlockRows] = {};
+  float result_factors_[kAttentionBlockRows] = {};
 };
 
 // As when a small model generates after a long prompt: whole heads would leave threads idle.

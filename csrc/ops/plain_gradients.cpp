@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "drivers/attention_mask.h"
 #include "ops/options.h"
 #include "ops/tensor_views.h"
 #include "ops/torch_threads.h"
@@ -31,9 +32,15 @@ Tensor causal_mask(const Tensor& query, const c10::SymInt& keys, int64_t window)
   return window > 0 ? is_past.logical_and(positions.gt(queries.sub(window))) : is_past;
 }
 
+// A query whose keys are all hidden gives zeros, and so has to pass no gradient on.
+Tensor hiding_as_we_do(const Tensor& mask) {
+  return mask.masked_fill(mask.le(kHiddenByMask), -INFINITY);
+}
+
 OptionalTensor mask_for_aten(c10::ArrayRef<c10::IValue> arguments) {
   OptionalTensor mask = arguments[3].toOptional<Tensor>();
-  if (mask && mask->is_floating_point()) mask = in_type_of(arguments[3], arguments[0]);
+  if (mask && mask->is_floating_point())
+    mask = hiding_as_we_do(in_type_of(arguments[3], arguments[0]));
   if (!arguments[4].toBool()) return mask;
   Tensor seen = causal_mask(arguments[0].toTensor(), arguments[1].toTensor().sym_size(2),
                             arguments[5].toInt());
@@ -70,9 +77,15 @@ Tensor plain_function(c10::ArrayRef<c10::IValue> arguments) {
 Tensor plain_attention(c10::ArrayRef<c10::IValue> arguments) {
   TORCH_CHECK(arguments[7].isNone(), "fakelowp::attention: with lengths it has no gradient");
   const auto operand = [&](size_t index) { return in_type_of(arguments[index], arguments[0]); };
+  // torch's own causal form needs no mask, but lines the first query up with the first key.
+  const bool is_only_causal =
+      arguments[4].toBool() && arguments[3].isNone() && arguments[5].toInt() == 0 &&
+      TORCH_GUARD_OR_FALSE(
+          arguments[0].toTensor().sym_size(2).sym_eq(arguments[1].toTensor().sym_size(2)));
   return at::scaled_dot_product_attention(operand(0), operand(1), operand(2),
-                                          mask_for_aten(arguments), 0, false,
-                                          arguments[6].toOptional<double>(), /*enable_gqa=*/true)
+                                          is_only_causal ? std::nullopt : mask_for_aten(arguments),
+                                          0, is_only_causal, arguments[6].toOptional<double>(),
+                                          /*enable_gqa=*/true)
       .transpose(1, 2)
       .contiguous();
 }
@@ -99,7 +112,8 @@ Tensor plain_integer_attention(c10::ArrayRef<c10::IValue> arguments) {
 Tensor plain_attention_weights(c10::ArrayRef<c10::IValue> arguments) {
   Tensor scores = in_type_of(arguments[0], arguments[0]).mul(arguments[3].toDouble());
   if (const OptionalTensor mask = arguments[1].toOptional<Tensor>()) {
-    scores = mask->is_floating_point() ? scores.add(*mask) : scores.where(*mask, -INFINITY);
+    scores = mask->is_floating_point() ? scores.add(hiding_as_we_do(mask->to(scores.scalar_type())))
+                                       : scores.where(*mask, -INFINITY);
   }
   if (arguments[2].toBool()) {
     const Tensor seen = causal_mask(scores, scores.sym_size(3), 0);

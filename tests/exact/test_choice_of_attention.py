@@ -96,3 +96,19 @@ def test_summary_names_attention_that_stays_in_float():
 def test_another_choice_is_refused(verb):
     with pytest.raises(ValueError, match="attention is 'int8', expected 'int' or 'float32'"):
         verb(tiny("torch"), attention="int8")
+
+
+def test_fusing_again_keeps_it():
+    x, fused = torch.randn(2, 3, 5, 8), flp.fuse(Attention(), attention="int")
+    assert_same_bits(flp.fuse(fused)(x), ops.integer_attention(x, x, x))
+    assert_same_bits(flp.fuse(fused, attention="float32")(x), ops.attention(x, x, x))
+
+
+@each_attention
+def test_a_query_that_an_added_mask_blinds_passes_no_gradient_on(attention):
+    operands = [torch.randn(1, 2, 3, 8, requires_grad=True) for _ in range(3)]
+    mask = torch.tensor([[0], [torch.finfo().min], [0]]).expand(3, 3)
+    with flp.exact(attention=attention):
+        blind = F.scaled_dot_product_attention(*operands, mask)[:, :, 1]
+    assert not blind.any()
+    assert not any(x.any() for x in torch.autograd.grad(blind.sum(), operands))

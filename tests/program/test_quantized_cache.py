@@ -154,3 +154,37 @@ def test_cross_attention_is_quantized_once():
     assert all(is_quantized(cache.self_attention_cache) + is_quantized(cache.cross_attention_cache))
     expected = plainly(fast.generate, inputs_for("llama"), use_cache=False, **options)
     assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
+
+
+def test_a_hook_can_write_to_it_during_a_call():
+    fast, cache = flp.optimize(tiny("llama")), transformers.DynamicCache()
+
+    def center(*_):
+        cache.layers[0].values.sub_(cache.layers[0].values.mean(2, keepdim=True))
+
+    fast.model.layers[0].self_attn.register_forward_hook(center)
+    output_of(fast, inputs_for("llama"), **with_cache(cache))
+    assert cache.layers[0].values.mean(2).abs().max() < 1e-6
+
+
+def test_left_padding_gives_a_model_with_soft_caps_its_float_gradients():
+    model, tokens = decoder("gemma2", head_dim=32), inputs_for("llama")
+    mask, norms = (torch.arange(9) >= torch.tensor([[4], [0]])).long(), []
+    for each in (flp.fuse(model, attention="int"), model):
+        each(tokens, attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100))[0].backward()
+        norms.append(torch.nn.utils.get_total_norm([p.grad for p in each.parameters()]))
+    assert abs(norms[0] / norms[1] - 1) < 0.1
+
+
+def test_a_model_with_soft_caps_can_opt_out_be_emulated_and_keep_float64(tmp_path):
+    model, tokens = decoder("gemma2", head_dim=32), inputs_for("llama")
+    fast, in_float32 = flp.optimize(model), flp.optimize(model, attention="float32")
+    emulated = (flp.convert(x, flp.Fp16Config(), kinds=["attention"]) for x in (fast, in_float32))
+    assert_same_bits(*(output_of(each, tokens) for each in emulated))
+    fast.set_attn_implementation("eager")
+    fast.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert_same_bits(output_of(loaded, tokens), output_of(in_float32, tokens))
+    assert "stays in float in 2" in flp.summary(fast).attention
+    wide = flp.fuse(model.double(), attention="int")
+    torch.testing.assert_close(output_of(wide, tokens), output_of(model, tokens), atol=1e-5, rtol=0)

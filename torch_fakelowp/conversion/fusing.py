@@ -7,6 +7,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from ..exactness.graphs import INTEGER_MARK
+from ..layers.emulated_attention import caps_its_scores, implementation_of
 from ..layers.product import PackedProduct
 from ..program.runner import enter_mode_in, is_fused
 from .buffers import recompute_buffers
@@ -18,8 +19,8 @@ MODE = "mode"
 # The role of a module whose attention is in integers, as is that of all those inside it. One of
 # those that has float32 again is listed with a reason.
 INTEGERS = "integer_attention"
-# Each gets a module, and whether its attention is now in integers. hf/soft_caps.py adds one.
-ON_SETTING_ATTENTION: list[Callable[[nn.Module, bool], None]] = []
+# Each gets a module whose attention has been set. hf/soft_caps.py adds one.
+ON_SETTING_ATTENTION: list[Callable[[nn.Module], None]] = []
 
 
 def _needs_mode(module: nn.Module) -> bool:
@@ -49,13 +50,13 @@ def has_integer_attention(module: nn.Module) -> bool:
 
 
 def set_attention(model: nn.Module, in_integers: bool) -> None:
-    for module in filter(is_fused, model.modules()):
-        if in_integers:
+    for module in model.modules():
+        if in_integers and is_fused(module):
             vars(module)[INTEGER_MARK] = True
         else:
             vars(module).pop(INTEGER_MARK, None)
         for follow in ON_SETTING_ATTENTION:
-            follow(module, in_integers)
+            follow(module)
 
 
 def changes_of_attention(survey: Survey) -> dict[str, Any]:
@@ -63,10 +64,13 @@ def changes_of_attention(survey: Survey) -> dict[str, Any]:
     changes: dict[str, str | None] = {}
     in_integers: set[nn.Module] = set()
     for module, names in survey.modules.items():
-        if has_integer_attention(module) and module not in in_integers:
+        # Loading would otherwise take such a module off "eager" again.
+        is_opted_out = caps_its_scores(module) and implementation_of(module) == "eager"
+        has_it = has_integer_attention(module) and not is_opted_out
+        if has_it and module not in in_integers:
             in_integers.update(module.modules())
             changes[names[0]] = None
-        elif is_fused(module) and not has_integer_attention(module) and module in in_integers:
+        elif is_fused(module) and not has_it and module in in_integers:
             in_integers.difference_update(module.modules())
             changes[names[0]] = "float32"
     return changes

@@ -218,7 +218,6 @@ def give_roles(model: nn.Module, roles: Roles) -> None:
 
 
 def take_back_roles(model: nn.Module) -> None:
-    set_attention(model, False)
     for module in list(model.modules()):
         vars(module).pop(_LEFT, None)
         leave_mode_in(module)
@@ -226,3 +225,4 @@ def take_back_roles(model: nn.Module) -> None:
         end_loans(module)
         if isinstance(module, StandIn):
             module._hand_back()
+    set_attention(model, False)

@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from ..display.tables import format_bytes, format_table
 from ..layers.emulated_attention import (
+    WITH_SOFT_CAPS,
     AttentionStandIn,
     calls_torchs_attention,
     implementation_of,
@@ -227,7 +228,7 @@ def _stays_in_float(module: nn.Module) -> bool:
     if isinstance(module, AttentionStandIn):
         return True
     if looks_up_its_attention(module):
-        return implementation_of(module) == "eager"
+        return implementation_of(module) not in ("sdpa", WITH_SOFT_CAPS)
     # A module that has both ways, as Falcon's does, chooses by its config.
     can_call = calls_torchs_attention(type(module)) and implementation_of(module) != "eager"
     return writes_out_attention(type(module)) and not can_call
@@ -238,9 +239,12 @@ def _attention(survey: Survey) -> str:
     if left := [name or "(model)" for module, name in asked.items() if _stays_in_float(module)]:
         return (
             f"attention stays in float in {len(left)} module(s), such as {left[0]!r}, which "
-            "compute it without scaled_dot_product_attention"
+            "compute it with code of their own"
         )
-    has_attention = any("attention" in type(module).__name__.lower() for module in asked)
+    has_attention = any(
+        "attention" in cls.__name__.lower() or calls_torchs_attention(cls)
+        for cls in map(type, asked)
+    )
     return "attention is in integers" if has_attention else ""
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -10,23 +11,34 @@ from torch.utils._pytree import tree_map_only
 _METADATA = frozenset(
     {Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim", "is_cpu"))}
 )
+_in_use: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+
+
+def one_for(key: Any, source: Any) -> Any:
+    """An earlier source with this key while a tensor still uses it, or else this one.
+
+    The table lies in this folder because a trace would otherwise take it for an effect.
+    """
+    return _in_use.setdefault(key, source)
 
 
 class DeferredHeads(Tensor):
-    """Keys or values from a cache. Integer attention calls ``quantized``, and any other use of them
+    """Keys or values from a cache. Integer attention calls ``for_attention``, and any other use
     calls ``floats``. So the cache learns which of the two forms the model needs."""
 
     kind: str
     floats: Callable[[], Tensor]
-    quantized: Callable[[], Tensor]
+    for_attention: Callable[[], Tensor]
 
     def __new__(
-        cls, kind: str, sizes: Any, dtype: torch.dtype, floats: Any, quantized: Any
+        cls, kind: str, sizes: Any, dtype: torch.dtype, floats: Any, for_attention: Any
     ) -> "DeferredHeads":
         self: DeferredHeads = Tensor._make_wrapper_subclass(
             cls, sizes, [0] * len(sizes), dtype=dtype, device=torch.device("cpu"), storage_size=0
         )
-        vars(self).update(kind=kind, sizes=torch.Size(sizes), floats=floats, quantized=quantized)
+        vars(self).update(
+            kind=kind, sizes=torch.Size(sizes), floats=floats, for_attention=for_attention
+        )
         return self
 
     @property

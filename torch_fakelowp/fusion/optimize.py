@@ -16,7 +16,7 @@ from ..conversion.calibration.rounding import (
 from ..conversion.copying import copy_model
 from ..conversion.decision import Decision, act_on
 from ..conversion.finding import Survey
-from ..conversion.fusing import roles_for_fusing
+from ..conversion.fusing import INTEGERS, changes_of_attention, roles_for_fusing
 from ..conversion.roles import give_roles
 from ..conversion.selection import Patterns
 from ..exactness.mode import check_attention
@@ -53,7 +53,7 @@ def _decide_on_four_bits(
     return decision
 
 
-def fuse(model: nn.Module, *, attention: str = "float32", inplace: bool = False) -> nn.Module:
+def fuse(model: nn.Module, *, attention: str | None = None, inplace: bool = False) -> nn.Module:
     """Returns ``model`` with the same weights, in a form that runs under `exact` by itself.
 
     So does any of its modules that is called directly, and so do its scripts and traces. Without
@@ -61,14 +61,19 @@ def fuse(model: nn.Module, *, attention: str = "float32", inplace: bool = False)
 
     Args:
         attention: the arithmetic of ``scaled_dot_product_attention``, ``"float32"`` or ``"int"``.
+            By default it is float32, unless the model has integer attention already.
         inplace: change ``model`` itself. Otherwise the result shares no tensor with it.
     """
-    check_attention(attention)
+    if attention is not None:
+        check_attention(attention)
     survey = Survey(model)
     if isinstance(model, ScriptModule):
         raise ValueError("a script cannot be fused; fuse the model first, and then script it")
+    roles = roles_for_fusing(attention or "float32")
+    if attention is None:
+        roles[INTEGERS] = changes_of_attention(survey)
     model = model if inplace else copy_model(survey, {})
-    give_roles(model, roles_for_fusing(attention))
+    give_roles(model, roles)
     return model
 
 

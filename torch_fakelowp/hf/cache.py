@@ -1,8 +1,8 @@
 """Lets transformers' ``DynamicCache`` grow in place, and hold what integer attention reads.
 
-When a fused model is given such a cache, its layers become these. Their keys and values
-are views of longer buffers (see csrc/ops/cache.cpp). They are quantized as soon as integer
-attention reads them, unless anything else does too, since that would then see other numbers.
+When a fused model is given such a cache, its layers become these. Their keys and values are views
+of longer buffers (see csrc/ops/cache.cpp). They are quantized as soon as integer attention reads
+them, unless anything else does too, since that would then see other numbers.
 
 Any other reader gets plain contiguous floats, and a pickle is a stock layer. No bit is lost by
 that, because those floats quantize to the same numbers again.
@@ -22,9 +22,9 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
-from ..exactness.deferred import DeferredHeads
+from ..exactness.deferred import DeferredHeads, one_for
 from ..exactness.mode import attends_in_integers
-from ..layers.exact_attention import register_our_sdpa
+from ..layers.attention_interface import register_our_sdpa
 from ..layers.weight.functions import is_tracing
 from ..native.library import ops
 from ..native.shapes import features_in_row
@@ -53,16 +53,20 @@ def _window_of(state: dict[str, Any], x: Tensor) -> Tensor:
 
 
 class _Handout:
-    """Keys or values on their way to the model. Their layer keeps the form that it asks for."""
+    """Keys or values on their way to the model. Their layer keeps the form that it asks for.
+
+    ``whole`` has every position that attention sees, in either form. The layer holds that or its
+    window. Once floats have been asked for, they are the only form, since they can be written to.
+    """
 
     def __init__(self, state: dict[str, Any], kind: str, whole: Tensor) -> None:
         self._state, self._kind, self._whole = state, kind, whole
-        self._held = state[kind]
+        self._held = state[kind]  # while the layer holds this, we may replace it
         self._quantized = whole if _is_quantized(state, whole) else None
         self._floats: Tensor | None = None
 
     def _keep(self, x: Tensor) -> None:
-        if self._state[self._kind] is self._held:  # or the layer has moved on
+        if self._state[self._kind] is self._held:
             self._state[self._kind] = self._held = x
 
     def floats(self) -> Tensor:
@@ -72,9 +76,9 @@ class _Handout:
                 self._keep(_window_of(self._state, self._floats))
         return self._floats
 
-    def quantized(self) -> Tensor:
+    def for_attention(self) -> Tensor:
         if self._floats is not None:
-            return self._floats  # which may have been written to
+            return self._floats
         if self._quantized is None:
             self._state[_DTYPE] = self._whole.dtype
             self._quantized = ops.quantize_heads(self._whole, self._kind)
@@ -86,7 +90,7 @@ class _Handout:
         dtype = self._whole.dtype
         if self._quantized is not None:
             width, dtype = features_in_row(self._kind, width), self._state[_DTYPE]
-        return DeferredHeads(self._kind, [*sizes, width], dtype, self.floats, self.quantized)
+        return DeferredHeads(self._kind, [*sizes, width], dtype, self.floats, self.for_attention)
 
 
 def _compact_window_of(state: dict[str, Any], x: Tensor) -> Tensor:
@@ -101,7 +105,8 @@ def _plain_attribute(kind: str) -> Any:
         if x is None or is_tracing():
             return _as_floats(state, kind, x)
         if _is_quantized(state, x) and attends_in_integers():  # as cross-attention reads them
-            return _Handout(state, kind, x).deferred()
+            # Every reader has to get the same floats, or a write to one's would be lost.
+            return one_for((id(state), kind, id(x)), _Handout(state, kind, x)).deferred()
         # The layer keeps the copy, so that a write to it takes effect.
         state[kind] = ops._without_reserve(_as_floats(state, kind, x))
         return state[kind]
@@ -113,7 +118,10 @@ def _plain_attribute(kind: str) -> Any:
 
 
 def _on_stored_form(name: str) -> Any:
-    """For a method that only picks sequences or positions."""
+    """For a method that only picks sequences or positions, which it can do in either form.
+
+    It runs on a stock layer with the same attributes, so our properties turn nothing into floats.
+    """
 
     def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
         stock: Any = object.__new__(layer._stock_class)
@@ -163,7 +171,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
                 state["cumulative_length"] += key_states.shape[2]
         else:
             whole = super().update(key_states, value_states, *args, **kwargs)
-        has_usual_rows = key_states.dtype == value_states.dtype in _QUANTIZABLE
+        has_usual_rows = key_states.dtype in _QUANTIZABLE and key_states.dtype == value_states.dtype
         # The size of a quantized key would not tell whether its last feature is a spare one.
         if not attends_in_integers() or not has_usual_rows or key_states.shape[3] % 2:
             return whole
@@ -202,8 +210,9 @@ _GROWING = {each._stock_class: each for each in (GrowingLayer, GrowingSlidingLay
 def _let_caches_grow(arguments: tuple[Any, ...], afterwards: list[Callable[[], None]]) -> None:
     for given in arguments:
         if type(given) is EncoderDecoderCache:
-            crossing = [given.cross_attention_cache] * attends_in_integers()
-            _let_caches_grow((given.self_attention_cache, *crossing), afterwards)
+            _let_caches_grow((given.self_attention_cache,), afterwards)
+            if attends_in_integers():  # it never grows, but it can be quantized
+                _let_caches_grow((given.cross_attention_cache,), afterwards)
         elif type(given) is DynamicCache:
             if attends_in_integers():
                 register_our_sdpa()

@@ -7,16 +7,16 @@ of ours instead. It takes eager's masks, and so can pass any unusual call on to 
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from ..conversion.fusing import ON_SETTING_ATTENTION, has_integer_attention
-from ..layers.emulated_attention import implementation_of, looks_up_its_attention
-from ..layers.exact_attention import attend_with_integers
+from ..layers.attention_interface import attend_with_integers
+from ..layers.emulated_attention import WITH_SOFT_CAPS, caps_its_scores, implementation_of
 from ..layers.stand_ins import StandIn, original_type
-
-IMPLEMENTATION = "fakelowp"
+from ..program.runner import is_fused
 
 
 def _eager_function_of(module: nn.Module) -> Any:
@@ -27,27 +27,25 @@ def _eager_function_of(module: nn.Module) -> Any:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if (
-        not has_integer_attention(module)
-        or options.get("dropout")
-        or options.get("output_attentions")
-    ):
+    is_unusual = options.get("dropout") or options.get("output_attentions")
+    is_ours = has_integer_attention(module) and not isinstance(module, StandIn)
+    if is_unusual or not is_ours or query.dtype == torch.float64:
         return _eager_function_of(module)(module, query, key, value, mask, **options)
     scale, softcap = options.get("scaling"), options.get("softcap")
     return attend_with_integers(query, key, value, mask, scale=scale, softcap=softcap), None
 
 
-def _choose_implementation(module: Any, in_integers: bool) -> None:
-    if not vars(module).get("attn_logit_softcapping") or not looks_up_its_attention(module):
+def _choose_implementation(module: Any) -> None:
+    """A fused module keeps ours under float32 too, since another model may share its config."""
+    if not caps_its_scores(module) or not _eager_function_of(module):
         return
     config, name = module.config, implementation_of(module)
-    is_usual = _eager_function_of(module) and not isinstance(module, StandIn)
-    if in_integers and name == "eager" and is_usual and not config.output_attentions:
-        config._attn_implementation = {"": IMPLEMENTATION}
-    elif not in_integers and name == IMPLEMENTATION:
+    if has_integer_attention(module) and name == "eager" and not config.output_attentions:
+        config._attn_implementation = {"": WITH_SOFT_CAPS}
+    elif not is_fused(module) and name == WITH_SOFT_CAPS:
         config._attn_implementation = {"": "eager"}
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, eager_mask)
+AttentionInterface.register(WITH_SOFT_CAPS, _attend)
+AttentionMaskInterface.register(WITH_SOFT_CAPS, eager_mask)
 ON_SETTING_ATTENTION.append(_choose_implementation)

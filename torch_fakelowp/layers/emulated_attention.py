@@ -12,6 +12,8 @@ from .attention_products import AttentionProducts, RedirectedProducts
 from .stand_ins import StandIn, original_type
 
 ATTENTION = "attention"
+# The implementation that hf/soft_caps.py registers. It is "eager" for all but integer attention.
+WITH_SOFT_CAPS = "fakelowp"
 
 
 class AttentionStandIn(StandIn):
@@ -58,8 +60,12 @@ def implementation_of(module: nn.Module) -> str:
     return getattr(vars(module).get("config"), "_attn_implementation", "sdpa") or "eager"
 
 
+def caps_its_scores(module: nn.Module) -> bool:
+    return bool(vars(module).get("attn_logit_softcapping")) and looks_up_its_attention(module)
+
+
 def why_unemulated(module: nn.Module) -> str | None:
-    if (name := implementation_of(module)) in ("sdpa", "eager"):
+    if (name := implementation_of(module)) in ("sdpa", "eager", WITH_SOFT_CAPS):
         return None
     return (
         f"the model's attention implementation is {name!r}; choose "

@@ -1,20 +1,8 @@
-"""Attention on our operators where the exact mode cannot put it there.
+"""Attention modules on our operator, in a model that does not enter the exact mode."""
 
-That is in a model that does not enter the mode, and for a quantized cache. transformers looks up
-its attention function by name on each call. Ours takes the name "sdpa", so that models build their
-masks as before, and it passes on every other call.
-"""
-
-import sys
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from ..exactness.deferred import DeferredHeads
-from ..exactness.mode import attends_in_integers
 from ..schemes import Config
 from .attention import MultiheadAttention
+from .attention_interface import attention_functions, our_sdpa, register_our_sdpa
 from .emulated_attention import AttentionStandIn, EmulatedAttention, implementation_of
 
 
@@ -43,82 +31,6 @@ class ExactAttention(AttentionStandIn):
             return f"the model's attention implementation is {name!r}, and not 'sdpa'"
         return (
             None
-            if attention_functions()["sdpa"] is _sdpa
+            if attention_functions()["sdpa"] is our_sdpa
             else "another function is registered as 'sdpa'"
         )
-
-
-def attention_functions() -> Any:
-    """transformers has been imported by the time that one of its modules is taken over."""
-    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
-
-
-def _stock() -> Any:
-    return sys.modules["transformers.integrations.sdpa_attention"]
-
-
-def register_our_sdpa() -> None:
-    if attention_functions().get("sdpa") is _stock().sdpa_attention_forward:
-        attention_functions().register("sdpa", _sdpa)
-
-
-def attend_with_integers(
-    query: Tensor, key: Any, value: Any, mask: Tensor | None, **options: Any
-) -> Tensor:
-    """Floats give the same bits as a quantized cache, and also a gradient."""
-    needs_gradient = query.requires_grad or (mask is not None and mask.requires_grad)
-    needs_gradient |= any(type(x) is not DeferredHeads and x.requires_grad for x in (key, value))
-    if not (needs_gradient and torch.is_grad_enabled()):
-        key, value = (
-            x.quantized() if type(x) is DeferredHeads and x.kind == kind else x
-            for x, kind in ((key, "keys"), (value, "values"))
-        )
-    return torch.ops.fakelowp.integer_attention(query, key, value, mask, **options)
-
-
-def _sdpa(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    mixed = None
-    if isinstance(module, ExactAttention):
-        mixed = _attend(torch.ops.fakelowp.attention, module, *args, **kwargs)
-    elif len(args) > 2 and type(args[1]) is DeferredHeads and attends_in_integers():
-        is_plain = args[0].dtype == args[1].dtype and not torch.is_autocast_enabled("cpu")
-        mixed = _attend(attend_with_integers, module, *args, **kwargs) if is_plain else None
-    if mixed is None:
-        return _stock().sdpa_attention_forward(module, *args, **kwargs)
-    return mixed, None
-
-
-def _attend(
-    operator: Any,
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    position_bias: Tensor | None = None,
-    **options: Any,
-) -> Tensor | None:
-    """``None`` for a call that needs torch's function, or its complaint."""
-    if dropout or options.get("output_attentions"):
-        return None
-    if options.get("softcap") is not None or query.dim() != 4:
-        return None
-    if query.shape[0] != key.shape[0] or key.shape[1] != value.shape[1]:
-        return None
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = bool(causal) and attention_mask is None
-    queries = query.shape[2]
-    if causal and queries > 1 and key.shape[2] != queries:
-        if key.shape[2] < queries:
-            return None
-        # The rest is the empty part of a static cache.
-        key, value = key[:, :, :queries], value[:, :, :queries]
-        position_bias = None if position_bias is None else position_bias[..., :queries]
-    if position_bias is not None:
-        attention_mask = _stock().create_position_bias_mask(
-            position_bias, attention_mask, False, query, key
-        )
-    return operator(query, key, value, attention_mask, causal=causal, scale=scaling)

@@ -92,7 +92,7 @@ class Calls:
 
     def make(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         depth, allowed = _thread.depth, _thread.allows_programs
-        if not allowed or (depth > 0 and not module._modules):
+        if depth > 0 and not (allowed and module._modules):
             self.why_python = "it was called by a module that runs as Python"
             return call(*args, **kwargs)
         afterwards: list[Callable[[], None]] = []
@@ -100,6 +100,9 @@ class Calls:
             _thread.depth, _thread.allows_programs = depth + 1, False
             for prepare in PREPARERS if depth == 0 and _is_unobserved() else ():
                 prepare((*args, *kwargs.values()), afterwards)
+            if not allowed:
+                self.why_python = "programs are turned off"
+                return call(*args, **kwargs)
             return self._choose(module, call, args, kwargs, depth == 0)
         finally:
             _thread.depth, _thread.allows_programs = depth, allowed

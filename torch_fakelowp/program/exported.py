@@ -127,7 +127,11 @@ def fuse_exported(start: Any) -> None:
 
 
 def _hollow_out(replaced: list[Any]) -> None:
-    """torch.export keeps unused nodes, and may yet ask one for a size. So each stays, as a view."""
+    """torch.export keeps unused nodes, and may yet ask one for a size.
+
+    So each stays, as a view of its operand. That has the same rows, and the width is never asked
+    for, since it is a constant. Sizes are compared as text, which adds no guard.
+    """
     held = {entry.proxy.node for entry in export_tracer().tensor_tracker.values()}
     hollow = set()
     for node in reversed(replaced):

@@ -156,7 +156,9 @@ void add_products(Table& table) {
       [](const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
          double dropout, bool is_causal, std::optional<double> scale, bool shares_heads) {
         return attend(query, key, value, mask, dropout, is_causal, scale, shares_heads);
-      });
+      },
+      // torch's would pass a gradient through a query whose keys all have the lowest addend.
+      Gradient::kOfParts);
 }
 
 }  // namespace fakelowp::ops::exact

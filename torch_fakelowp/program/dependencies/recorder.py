@@ -109,6 +109,8 @@ class Recorder:
             x = x if name in namespace else reach.look_up(vars(builtins), name)
             while isinstance(x, ModuleType) and attributes:
                 x = reach.look_up(vars(x), attributes.pop(0))
+            if isinstance(x, torch._ops._OpNamespace):  # which fills up as operators are used
+                continue
             if isinstance(x, ModuleType) and x.__name__.partition(".")[0] == "torch":
                 self.snapshot.add_dict(vars(x))
                 self._search([x], line.strings)

@@ -17,7 +17,7 @@ from ..shapes import ATTENTIONS, WRITTEN, permutation_of
 from .linear import FUSED
 
 aten = torch.ops.aten
-_HIDDEN = -1e38  # as in csrc/drivers/attention_mask.cpp
+_HIDDEN = -1e38  # as in csrc/drivers/attention_mask.h
 # Beside a key with a larger addend than this, a hidden one has a weight of exactly 0.
 _SURELY_VISIBLE = -1e30
 _KEEP_AXES = (
