@@ -9,6 +9,7 @@
 #   asan, tsan, fuzz   Clang's sanitizers, and the fuzzer of packed bytes
 #   others             all that this host needs beside `library`; the default is both
 #   operators          csrc/ops too under ASan and UBSan: its tests, and the fuzzer of its arguments
+#   callers            csrc/ops under TSan, while several threads call one program
 #   install            fetches the tools, on Debian or Ubuntu
 #
 # FUZZ_SECONDS sets the length of a fuzzer's run.
@@ -18,6 +19,7 @@ cd "$(dirname "$0")/.."
 SANITIZE="-O1 -fPIC -gline-tables-only -DFAKELOWP_SANITIZING"
 ASAN="$SANITIZE -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp"
 ASAN+=" -fno-sanitize-recover=all"
+TSAN="$SANITIZE -fsanitize=thread"
 
 build() { # folder, compiler, flags, program, further variables for make
   make -s -j"$(getconf _NPROCESSORS_ONLN)" -f tests/native/Makefile \
@@ -54,23 +56,32 @@ check_host() { # folder
   fi
 }
 
+# Builds a copy of the package with a sanitizer, and runs Python in it.
+sanitized_python() { # sanitizer, its flags, arguments for Python
+  local folder="$PWD/build/native/$1/package" python="$PWD/.venv/bin/python" runtime
+  build "$1" clang++ "$2" operators.so TORCH="$("$python" -c 'import torch; print(torch.__path__[0])')"
+  rm -rf "$folder" && mkdir "$folder" && cp -r torch_fakelowp tests scripts pyproject.toml "$folder"
+  cp "build/native/$1/operators.so" "$folder/torch_fakelowp/_C.abi3.so"
+  runtime="$(clang++ -print-file-name="libclang_rt.$1-$(uname -m).so")"
+  (cd "$folder" && setarch -R env PYTHONPATH="$folder" \
+    LD_PRELOAD="$runtime $(clang++ -print-file-name=libstdc++.so)" "$python" "${@:3}")
+}
+
 check_operators() {
-  local folder="$PWD/build/native/asan/package" python="$PWD/.venv/bin/python" runtime
   # torch is compiled without the tables that the check of virtual calls reads.
-  build asan clang++ "$ASAN -fno-sanitize=vptr,function" operators.so \
-    TORCH="$("$python" -c 'import torch; print(torch.__path__[0])')"
-  rm -rf "$folder" && mkdir "$folder" && cp -r torch_fakelowp tests pyproject.toml "$folder"
-  cp build/native/asan/operators.so "$folder/torch_fakelowp/_C.abi3.so"
-  runtime="$(clang++ -print-file-name="libclang_rt.asan-$(uname -m).so")"
-  (
-    cd "$folder"
-    export LD_PRELOAD="$runtime $(clang++ -print-file-name=libstdc++.so)" PYTHONPATH="$folder"
-    export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024:hard_rss_limit_mb=8192
-    "$python" tests/argument_fuzzer.py "${FUZZ_SECONDS:-20}"
-    # Under ASan a failed `new` ends the process, where it would otherwise throw.
-    FAKELOWP_EXAMPLES=10 "$python" -m pytest -q --capture=sys tests/ops \
-      -k "not portable and not failed_allocation"
-  )
+  local flags="$ASAN -fno-sanitize=vptr,function" pytest=(-m pytest -q --capture=sys)
+  export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024:hard_rss_limit_mb=8192
+  sanitized_python asan "$flags" tests/argument_fuzzer.py "${FUZZ_SECONDS:-20}"
+  # Under ASan a failed `new` ends the process, where it would otherwise throw.
+  FAKELOWP_EXAMPLES=10 sanitized_python asan "$flags" "${pytest[@]}" tests/ops tests/program \
+    -k "not portable and not failed_allocation"
+}
+
+# TSan cannot see how OpenMP's threads wait for each other, so here each caller works alone. The
+# step `tsan` checks the team.
+check_callers() {
+  OMP_NUM_THREADS=1 TSAN_OPTIONS=ignore_noninstrumented_modules=1 sanitized_python tsan "$TSAN" \
+    -m pytest -q --capture=sys tests/program/test_running_programs.py -k several_threads
 }
 
 run_step() {
@@ -97,7 +108,7 @@ run_step() {
       ;;
     asan) build asan clang++ "$ASAN"; check "ASan and UBSan" any build/native/asan/tester --two-threads ;;
     tsan)
-      build tsan clang++ "$SANITIZE -fsanitize=thread"
+      build tsan clang++ "$TSAN"
       # TSan cannot place its shadow memory under some kernels' address randomization.
       check TSan any setarch -R build/native/tsan/tester --concurrent
       ;;
@@ -110,6 +121,7 @@ run_step() {
       echo "fuzzer: $(tail -n 1 build/native/fuzz.log)"
       ;;
     operators) scripts/setup.sh models test; check_operators ;;
+    callers) scripts/setup.sh models test; check_callers ;;
     others)
       if [ "$(uname -m)" = x86_64 ]; then
         run_step arm-gcc

@@ -237,7 +237,7 @@ def factor_or_zeros(x):
         (factor_or_zeros, "catches an operator's error"),
         (lambda x: x * (2 if type(x) is torch.Tensor else 3), "another result"),
         (lambda x: (x + 1).requires_grad_(), "another result"),
-        (lambda x: collections.defaultdict(list, x=x), "defaultdict"),
+        (lambda x: collections.deque([x]), "deque"),
         (lambda x: x * x.nbytes, "x.nbytes"),
     ],
 )
@@ -304,3 +304,29 @@ def test_gradients_and_other_modes_run_as_python():
     with torch.inference_mode():
         assert warm(model, x).is_inference()
     assert not warm(model, x).is_inference()
+
+
+def test_a_defaultdict_keeps_its_factory_on_the_way_in_and_out():
+    def forward(self, x, given):
+        made = collections.defaultdict(list)
+        made["x"].append(x + given["missing"])
+        return made
+
+    model, x = module_of(forward), torch.randn(3)
+    for factory in (*[int] * WARM_CALL, lambda: 5, int):
+        given = collections.defaultdict(factory)
+        result = model(x, given)
+        assert (result.default_factory, [*given]) == (list, ["missing"])
+        assert_same_bits(result["x"][0], x + factory())
+    assert is_program(model)
+
+
+def test_a_product_with_a_packed_weights_transpose():
+    layer = flp.convert(torch.nn.Linear(32, 40))
+    model = module_of(lambda self, x: x @ self.layer.weight.T, layer=layer)
+    warm(model, torch.randn(3, 32))
+    model.layer.weight = torch.nn.Parameter(torch.randn(40, 32))
+    warm(model, torch.randn(5, 32))
+    with torch.no_grad():
+        model.layer.weight.T[3].zero_()
+    warm(model, torch.randn(5, 32))

@@ -3,6 +3,7 @@
 Any tuple, list, dict or plain object may hold them, as transformers' caches do.
 """
 
+from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
@@ -68,6 +69,8 @@ class Arguments:
                 elif base is not object:
                     signature.append((*base.keys(x),))
                     queue += base.values(x)
+                    if cls is defaultdict:
+                        queue.append(x.default_factory)
                 for name, value in x.__dict__.items() if cls.__dictoffset__ else ():
                     signature.append(name)
                     if type(value) is int and value in _INT64:

@@ -1,7 +1,7 @@
 """Reads and builds tuples, lists, dicts and plain objects, without running their classes' code."""
 
 import enum
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,13 +31,15 @@ def base_of(cls: Any) -> Any:
     base = next((b for b in (tuple, list, OrderedDict, dict) if issubclass(cls, b)), object)
     if base is object:
         return None if has_state_in_c(cls) or not cls.__dictoffset__ else base
-    # A defaultdict has more than its items.
-    return base if base is tuple or _base_in_c(cls) is base else None
+    # Other subclasses in C may have more than their items.
+    return base if base is tuple or cls is defaultdict or _base_in_c(cls) is base else None
 
 
 def contents_of(x: Any) -> Contents:
     cls: Any = type(x)
     base, attributes = base_of(cls), vars(x) if cls.__dictoffset__ else {}
+    if cls is defaultdict:
+        attributes = {"default_factory": x.default_factory}
     is_mapping = base in (dict, OrderedDict)
     items = base.values(x) if is_mapping else () if base is object else base.__iter__(x)
     keys = base.keys(x) if is_mapping else ()
@@ -66,6 +68,8 @@ def fill(x: Any, keys: Any, items: Any, names: Any, values: Any) -> None:
         base.clear(x)
         for key, item in zip(keys, items, strict=True):
             base.__setitem__(x, key, item)
-    if cls.__dictoffset__:
+    if cls is defaultdict:
+        (x.default_factory,) = values
+    elif cls.__dictoffset__:
         x.__dict__.clear()
         x.__dict__.update(zip(names, values, strict=True))

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...exactness.compiling import compiled_only_inline
@@ -64,7 +63,7 @@ class PackedWeight(Tensor):
         weight = _PARAMETERS.get((id(packed), spec))
         if weight is None:
             # The same object may be used in and out of inference mode.
-            with torch.inference_mode(False), _disable_current_modes():
+            with torch.inference_mode(False), torch._C._DisableTorchDispatch():
                 nan = torch.full((), torch.nan, dtype=spec.dtype, device=packed.device)
                 weight = Tensor._make_subclass(cls, nan.expand(spec.shape))
             vars(weight).update(source=PackedSource(packed, spec), _is_expanded=True)
@@ -103,7 +102,7 @@ class PackedWeight(Tensor):
     def is_whole(self, transposed: bool = False) -> bool:
         if self._is_expanded or (transposed and len(self.source.shape) != 2):
             return not transposed
-        with _disable_current_modes():
+        with torch._C._DisableTorchDispatch():
             whole = torch.empty(self.source.shape, device="meta")
             whole = whole.t() if transposed else whole
         return (self.shape, self.stride()) == (whole.shape, whole.stride())
@@ -146,14 +145,14 @@ class PackedWeight(Tensor):
         if func._schema.is_mutable:
             return _write(func, args, kwargs)
         if func.is_view and func is not torch.ops.aten.view.dtype:
-            with _disable_current_modes():
+            with torch._C._DisableTorchDispatch():
                 forms = func(args[0]._meta(), *args[1:], **kwargs)
             return tree_map_only(
                 Tensor, lambda f: cls.over(args[0].source, *_geometry_of(f)), forms
             )
         if func is torch.ops.aten._to_copy.default and args[0]._is_cast(**kwargs):
             # So that `F.linear(x, weight.to(x.dtype))` stays on the layer's operator.
-            with _disable_current_modes():
+            with torch._C._DisableTorchDispatch():
                 geometry = _geometry_of(args[0]._meta())
             return cls.over(CastSource(args[0].source, kwargs["dtype"]), *geometry)
         name = func.__name__.partition(".")[0]
