@@ -191,8 +191,9 @@ class InMode final : public c10::OperatorKernel {
       // The tracer cannot record a device for an operator that is not torch's. None is the CPU.
       std::replace(stack->end() - std::ssize(arguments_of(call)), stack->end(),
                    IValue(c10::Device(at::kCPU)), IValue());
-      const bool in_integers = route_.integer_twin && attends_in_integers();
-      return (in_integers ? route_.integer_twin : route_.twin)->callBoxed(stack);
+      if (route_.integer_twin && attends_in_integers())
+        return route_.integer_twin->callBoxed(stack);
+      return route_.twin->callBoxed(stack);
     }
     carry_mode_to_backward();
     if (route_.functional) return run_and_copy(*route_.functional, call);
