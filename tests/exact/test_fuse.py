@@ -172,15 +172,19 @@ def test_checkpointing_changes_no_gradient_in_the_mode():
 def test_ctrl_c_never_leaves_the_mode_on():
     fused = flp.fuse(nn.Sequential(*[nn.Sequential(nn.Identity()) for _ in range(5)]))
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    interrupts = 0
     try:
         for step in range(300):
-            with pytest.raises(KeyboardInterrupt):
+            try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-4 + step * 1e-6)
                 for _ in range(10_000):
                     fused(None)
+            except KeyboardInterrupt:
+                interrupts += 1
             assert not is_on()
     finally:
         signal.signal(signal.SIGALRM, before)
+    assert interrupts >= 290  # Python drops one that arrives in a finalizer
 
 
 def test_it_trains():

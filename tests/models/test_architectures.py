@@ -20,5 +20,5 @@ def test_tiny_models_convert_reload_and_are_exact(verb):
     result = subprocess.run(command, capture_output=True, text=True)
     totals = f"\n{len(QUICK)} passed\n" + f"{len(QUICK)} exact\n" * (verb == "optimize")
     assert totals in result.stdout, result.stdout + result.stderr
-    # Mamba and Jamba write to their caches.
-    assert verb == "convert" or f"\n{len(QUICK) - 2} as one program" in result.stdout
+    # Jamba's cache takes too many Python calls to read and to build again.
+    assert verb == "convert" or f"\n{len(QUICK) - 1} as one program" in result.stdout
