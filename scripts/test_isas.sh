@@ -63,6 +63,8 @@ sanitized_python() { # sanitizer, its flags, arguments for Python
   rm -rf "$folder" && mkdir "$folder" && cp -r torch_fakelowp tests scripts pyproject.toml "$folder"
   cp "build/native/$1/operators.so" "$folder/torch_fakelowp/_C.abi3.so"
   runtime="$(clang++ -print-file-name="libclang_rt.$1-$(uname -m).so")"
+  # Clang 14's runtime for TSan crashes when it is preloaded, and GCC's has the same interface.
+  [ "$1" != tsan ] || runtime="$(g++ -print-file-name=libtsan.so)"
   (cd "$folder" && setarch -R env PYTHONPATH="$folder" \
     LD_PRELOAD="$runtime $(clang++ -print-file-name=libstdc++.so)" "$python" "${@:3}")
 }
@@ -80,7 +82,7 @@ check_operators() {
 # TSan cannot see how OpenMP's threads wait for each other, so here each caller works alone. The
 # step `tsan` checks the team.
 check_callers() {
-  OMP_NUM_THREADS=1 TSAN_OPTIONS=ignore_noninstrumented_modules=1 sanitized_python tsan "$TSAN" \
+  OMP_NUM_THREADS=1 sanitized_python tsan "$TSAN" \
     -m pytest -q --capture=sys tests/program/test_running_programs.py -k several_threads
 }
 
