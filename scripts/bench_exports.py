@@ -3,11 +3,12 @@
 import tempfile
 import warnings
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from benchmark.report import markdown
-from benchmark.timing import time_on_each_count
+from benchmark.timing import THREADS, time_on_each_count, use_threads
 from torch import Tensor, nn
 from torch._inductor import aoti_compile_and_package, aoti_load_package
 from transformers import AutoModel
@@ -54,7 +55,9 @@ def main() -> None:
             calls = {
                 name: partial(form, tokens[:, :length].clone()) for name, form in forms.items()
             }
-            for call in calls.values():
+            # torch.compile starts again for each thread count, and the model traces again after it.
+            for threads, _, call in product(THREADS, range(10), calls.values()):
+                use_threads(threads)
                 torch.testing.assert_close(call(), model(tokens[:, :length]), rtol=0, atol=0)
             times = time_on_each_count(calls, seconds=3)
             for name, row in rows.items():
