@@ -9,7 +9,7 @@ from torch.jit import ScriptModule
 from ..exactness.graphs import INTEGER_MARK
 from ..layers.emulated_attention import caps_its_scores, implementation_of
 from ..layers.product import PackedProduct
-from ..program.runner import enter_mode_in, is_fused
+from ..program.runner import enter_mode_in, has_integer_attention, is_fused
 from .buffers import recompute_buffers
 from .finding import Survey
 from .planning import Roles
@@ -43,10 +43,6 @@ def outermost_in_mode(survey: Survey) -> Iterator[str]:
         if is_fused(module) and module not in covered:
             covered.update(module.modules())
             yield names[0]
-
-
-def has_integer_attention(module: nn.Module) -> bool:
-    return INTEGER_MARK in module.__dict__
 
 
 def set_attention(model: nn.Module, in_integers: bool) -> None:

@@ -21,11 +21,11 @@ from ..layers.emulated_attention import (
 from ..layers.stand_ins import StandIn
 from ..layers.trainable.layer import TRAINABLE
 from ..layers.trainable.loans import loans_of
-from ..program.runner import has_our_forward, is_fused, runner_of
+from ..program.runner import has_integer_attention, has_our_forward, is_fused, runner_of
 from ..schemes import Config
 from .copying import memory_key
 from .finding import FoundLayer, Survey, join
-from .fusing import INTEGERS, MODE, has_integer_attention
+from .fusing import INTEGERS, MODE
 from .kinds.embedding import is_quantized_table
 from .kinds.recurrent import is_quantized_recurrent
 from .roles import roles_of

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..display.progress import progress
 from ..layers.packed import PackedModule
-from ..program.runner import attributes_without_mode, is_fused, leave_mode_in
+from ..program.runner import attributes_without_mode, has_integer_attention, is_fused, leave_mode_in
 from ..schemes.rotation import pack_together
 from .finding import REASON, UNFINISHED
-from .fusing import enter_mode, has_integer_attention, set_attention
+from .fusing import enter_mode, set_attention
 from .kinds import HostKind
 from .planning import Plan, Swap
 

@@ -4,6 +4,7 @@ Each of torch's operators that the mode would change has a twin with the same sc
 ``fakelowp::_exact_softmax``, so a graph only needs other names. A trace records the twins itself.
 """
 
+import re
 from functools import cache
 from typing import Any
 
@@ -36,6 +37,11 @@ def twin_of(qualified_name: str, in_integers: bool) -> Any:
     prefix = "_exact_int_" if in_integers and name in ATTENDING else "_exact_"
     twins = getattr(ops, prefix + name, None) if namespace == "aten" else None
     return getattr(twins, overload or "default", None)
+
+
+def original_name(qualified_name: str) -> str:
+    """Of the operator that a twin calls. Any other name comes back as it is."""
+    return re.sub("^fakelowp::_exact_(int_)?", "aten::", qualified_name)
 
 
 def export_tracer() -> Any:

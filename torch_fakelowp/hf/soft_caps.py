@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from ..conversion.fusing import ON_SETTING_ATTENTION, has_integer_attention
+from ..conversion.fusing import ON_SETTING_ATTENTION
 from ..layers.attention_interface import attend_with_integers
 from ..layers.emulated_attention import WITH_SOFT_CAPS, caps_its_scores, implementation_of
 from ..layers.stand_ins import StandIn, original_type
-from ..program.runner import is_fused
+from ..program.runner import has_integer_attention, is_fused
 
 
 def _eager_function_of(module: nn.Module) -> Any:

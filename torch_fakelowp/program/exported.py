@@ -5,7 +5,6 @@ either, so only the rewrites that hold at every size apply.
 """
 
 import operator
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..exactness.graphs import export_tracer
+from ..exactness.graphs import export_tracer, original_name
 from .graph import PLAIN_TENSORS, Graph, Node, Value, defaults_of, values_in
 from .rewrites import LINEAR_REWRITES, apply_rewrites
 from .rewrites.linear import FUSED
@@ -25,7 +24,7 @@ aten = torch.ops.aten
 
 def _operator_named(name: str) -> Any:
     """A twin stands for the operator of torch's that it calls."""
-    namespace, _, name = re.sub("^fakelowp::_exact_(int_)?", "aten::", name).partition("::")
+    namespace, _, name = original_name(name).partition("::")
     name, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), name, None), overload or "default", None)
 

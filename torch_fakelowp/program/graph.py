@@ -4,7 +4,6 @@ The operators are those that the code called, such as ``layer_norm`` and ``resha
 parts. So running them one by one gives the code's bits at any size, and a rewrite only adds speed.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..exactness.graphs import original_name
 from .numbers import Guards, Number, atom
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -58,7 +58,7 @@ def defaults_of(op: Any) -> dict[str, Any]:
 @cache
 def name_of(op: Any) -> str:
     """Without the overload, and for torch's own operators and their twins without the namespace."""
-    return re.sub("^(aten::|fakelowp::_exact_(int_)?)", "", op._schema.name)
+    return original_name(op._schema.name).removeprefix("aten::")
 
 
 def values_in(argument: Any) -> Iterator[Value]:

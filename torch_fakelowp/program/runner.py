@@ -74,7 +74,7 @@ class Runner(Unwatched):
     def run(
         self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        attention = "int" if INTEGER_MARK in module.__dict__ else "float32"
+        attention = "int" if has_integer_attention(module) else "float32"
         if torch.compiler.is_dynamo_compiling():
             with exact(attention=attention):
                 return function(*args, **kwargs)
@@ -195,6 +195,10 @@ def prepare_script(model: nn.Module) -> nn.Module:
 
 def is_fused(module: nn.Module) -> bool:
     return FUSED_MARK in module.__dict__
+
+
+def has_integer_attention(module: nn.Module) -> bool:
+    return INTEGER_MARK in module.__dict__
 
 
 def has_our_forward(module: nn.Module) -> bool:

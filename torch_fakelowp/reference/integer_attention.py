@@ -6,7 +6,7 @@ import numpy as np
 
 from .common import Floats, as_float32, fused_multiply_add, quiet
 from .functions import apply_function
-from .transformer import LOG2_OF_E, by_head, masked
+from .transformer import LOG2_OF_E, by_head, masked, weigh
 
 _LEAST_EXPONENT = -126
 _LENGTH_BITS = {"queries": 14, "keys": 17}
@@ -78,13 +78,8 @@ def _rough_power_of_two(t: Floats) -> Floats:
 
 def _mix(scores: Floats, values: Floats) -> Floats:
     codes, scales = _quantize(values, "values")
-    largest = np.fmax.reduce(scores, axis=-1, keepdims=True, initial=-np.inf)
-    exponents = scores - np.where(largest == -np.inf, np.float32(0), largest)
-    weights = np.where(exponents < -64, np.float32(0), _rough_power_of_two(exponents))
-    units = np.rint(np.nan_to_num(weights) * np.float32(2**22)).astype(np.int64)
-    total = as_float32(units.sum(axis=-1, keepdims=True))
-    inverse_sums = np.where(total == 0, np.float32(0), np.float32(2**22) / total)
-    scaled = np.where(exponents < -64, np.float32(0), weights * scales.T)
+    weights, inverse_sums = weigh(scores, _rough_power_of_two)
+    scaled = np.where(weights == 0, np.float32(0), weights * scales.T)
     peaks = scaled.max(axis=-1, keepdims=True, initial=2.0**-100)
     sums = _rounded_product(scaled, _LARGEST_WEIGHT / peaks) @ codes
     return as_float32(sums) * (peaks / _LARGEST_WEIGHT * inverse_sums)

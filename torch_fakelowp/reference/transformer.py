@@ -36,11 +36,13 @@ def rotary_tables(positions: Any, frequencies: Any, scale: float = 1.0) -> tuple
     return cosines, sines
 
 
-def _weigh(scores: Floats) -> tuple[Floats, Floats]:
+def weigh(
+    scores: Floats, power: Callable[[Floats], Floats] = power_of_two
+) -> tuple[Floats, Floats]:
     """The weights of scores that count in powers of two, and the inverse of each row's sum."""
     largest = np.fmax.reduce(scores, axis=-1, keepdims=True, initial=-np.inf)
     exponents = scores - np.where(largest == -np.inf, np.float32(0), largest)
-    weights = np.where(exponents < -64, np.float32(0), power_of_two(np.maximum(exponents, -64)))
+    weights = np.where(exponents < -64, np.float32(0), power(np.maximum(exponents, -64)))
     units = np.rint(np.nan_to_num(weights) * np.float32(2**22)).astype(np.int64)
     total = as_float32(units.sum(axis=-1, keepdims=True))
     return weights, as_float32(np.where(total == 0, 0, np.float32(2**22) / total))
@@ -57,7 +59,7 @@ def masked(scores: Floats, mask: Any, causal: bool, window: int = 0) -> Floats:
 
 
 def _mix(scores: Floats, values: Floats) -> Floats:
-    weights, inverse_sums = _weigh(scores)
+    weights, inverse_sums = weigh(scores)
     sums = np.zeros((len(scores), values.shape[1]), np.float32)
     for weight, value in zip(weights.T[..., None], values, strict=True):
         sums = np.where(weight == 0, sums, fused_multiply_add(weight, value, sums))
@@ -124,7 +126,7 @@ def attention_weights(
 ) -> Floats:
     """The softmax of `attention` by itself. One NaN spoils its whole row."""
     scaled = as_float32(scores) * (np.float32(scale) * LOG2_OF_E)
-    weights, inverse_sums = _weigh(masked(scaled, mask, causal))
+    weights, inverse_sums = weigh(masked(scaled, mask, causal))
     is_spoiled = np.isnan(weights).any(axis=-1, keepdims=True)
     return weights * np.where(is_spoiled, np.float32(np.nan), inverse_sums)
 
