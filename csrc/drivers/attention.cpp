@@ -22,7 +22,7 @@ class FloatAttention {
         values_(call.values.of(job.sequence, job.key_head)),
         block_(call, job, kPanelWidth, values_.columns, scratch_),
         panels_(kernels, call.keys.of(job.sequence, job.key_head), values_, block_.reach(),
-                job.rows.size() > kAttentionBlockRows / 2, scratch_),
+                job.rows.size() > kFewRows, scratch_),
         queries_(block_sheet<float>(call.queries.first.columns, scratch_)),
         scores_(block_sheet<float>(block_.reach().size(), scratch_)),
         sums_(block_sheet<float>(values_.columns, scratch_)) {}

@@ -50,6 +50,9 @@ void integer_attention(const Cpu& cpu, const Heads& queries, const Heads& keys, 
 // All kinds of attention take this many rows at a time through all their steps.
 constexpr int64_t kAttentionBlockRows = 24;
 
+// So few rows would spend longer on laying the keys out than on their products.
+constexpr int64_t kFewRows = kAttentionBlockRows / 2;
+
 // How many of a head's rows make one job.
 int64_t attention_job_rows(const Threads& threads, int64_t heads, int64_t rows);
 

@@ -14,7 +14,6 @@
 namespace fakelowp {
 namespace {
 
-constexpr int64_t kFewRows = kAttentionBlockRows / 2;
 // For each score, beside its two products. Short sequences spend that much on quantizing.
 constexpr double kOtherCycles = 4;
 
@@ -28,9 +27,9 @@ class IntegerAttention {
         options_(call.options),
         block_(call, job, kernels.attention.key_multiple, value_features(call.values.first),
                scratch),
-        panels_(kernels, call.keys.of(job.sequence, job.key_head),
-                call.values.of(job.sequence, job.key_head), block_.reach(),
-                job.rows.size() > kFewRows, scratch),
+        head_(kernels, call.keys.of(job.sequence, job.key_head),
+              call.values.of(job.sequence, job.key_head), block_.reach(),
+              job.rows.size() > kFewRows, scratch),
         query_bytes_(key_row_bytes(call.queries.first.columns)),
         queries_(scratch.take<uint8_t>(kAttentionBlockRows * query_bytes_)),
         scores_(block_sheet<float>(padded(block_.reach().size()), scratch)),
@@ -38,7 +37,9 @@ class IntegerAttention {
         width_(value_features(call.values.first)),
         share_size_(std::min(job.rows.size(), kAttentionBlockRows) * spread_stride(width_)),
         sums_(scratch.take<uint32_t>(shares * share_size_)),
-        totals_(scratch.take<double>(shares * share_size_)) {}
+        totals_(scratch.take<double>(shares * share_size_)),
+        score_factors_(scratch.take<float>(kAttentionBlockRows)),
+        result_factors_(scratch.take<float>(kAttentionBlockRows)) {}
 
   void load(Range rows) {
     scores_.rows = rows.size();
@@ -56,7 +57,7 @@ class IntegerAttention {
     const Range keys = keys_of(share);
     if (keys.size() == 0) return;
     const Sheet<float> scores = scores_.part(keys.minus(block_.keys().begin));
-    panels_.score(queries(), score_factors_, keys, scores);
+    head_.score(queries(), score_factors_, keys, scores);
     if (options_.softcap > 0) kernels_.attention.cap_scores(scores, options_.softcap * kLog2OfE);
   }
 
@@ -65,14 +66,14 @@ class IntegerAttention {
     scores_.columns = padded(keys.size());
     block_.hide_unseen_keys(scores_);
     kernels_.attention.weigh(
-        scores_, panels_.value_scales(std::max(keys.begin, block_.reach().begin)), result_factors_);
+        scores_, head_.value_scales(std::max(keys.begin, block_.reach().begin)), result_factors_);
   }
 
   void mix(int64_t share) const {
     const Range keys = keys_of(share);
     const auto* weights = reinterpret_cast<const uint8_t*>(scores_.data);
-    panels_.mix(weights + 2 * (keys.begin - block_.keys().begin), 4 * scores_.stride, keys,
-                sums_of(share), totals_ + share * share_size_);
+    head_.mix(weights + 2 * (keys.begin - block_.keys().begin), 4 * scores_.stride, keys,
+              sums_of(share), totals_ + share * share_size_);
   }
 
   void store() const {
@@ -97,6 +98,7 @@ class IntegerAttention {
 
   Range keys_of(int64_t share) const {
     const Range keys = block_.keys();
+    if (shares_ == 1) return keys;
     const int64_t size = padded(ceil_div(keys.size(), shares_));
     const int64_t first = std::min(keys.begin + share * size, keys.end);
     return {first, std::min(first + size, keys.end)};
@@ -109,7 +111,7 @@ class IntegerAttention {
   const KernelSet& kernels_;
   const AttentionOptions& options_;
   QueryBlock block_;
-  IntegerPanels panels_;
+  IntegerHead head_;
   int64_t query_bytes_;
   uint8_t* queries_;
   Sheet<float> scores_;  // and then the weights
@@ -118,8 +120,8 @@ class IntegerAttention {
   int64_t share_size_;
   uint32_t* sums_;
   double* totals_;
-  float score_factors_[kAttentionBlockRows] = {};
-  float result_factors_[kAttentionBlockRows] = {};
+  float* score_factors_;
+  float* result_factors_;
 };
 
 // As when a small model generates after a long prompt: whole heads would leave threads idle.

@@ -76,101 +76,95 @@ void dequantize_heads(const Threads& threads, HeadKind kind, const Heads& x, con
   });
 }
 
-IntegerPanels::IntegerPanels(const KernelSet& kernels, const Input& keys, const Input& values,
-                             Range reach, bool is_reused, Scratch& scratch)
+IntegerHead::IntegerHead(const KernelSet& kernels, const Input& keys, const Input& values,
+                         Range reach, bool has_panels, Scratch& scratch)
     : kernels_(kernels),
       keys_(keys),
       values_(values),
       key_bytes_(is_quantized(keys) ? keys.columns : key_row_bytes(keys.columns)),
       value_bytes_(value_row_bytes(value_features(values))),
-      is_reused_(is_reused),
+      has_panels_(has_panels),
       first_(reach.begin),
-      key_scales_(scratch.take<float>(round_up(reach.size(), kernels.attention.key_multiple))),
       value_scales_(scratch.take<float>(round_up(reach.size(), kernels.attention.key_multiple))),
-      value_rows_(scratch.take<uint8_t>(is_quantized(values) ? 0 : reach.size() * value_bytes_)),
-      key_panels_(room_for_keys(is_reused ? reach.size() : 0, scratch)),
-      value_panels_(room_for_values(is_reused ? reach.size() : 0, scratch)) {
-  if (!is_reused) return;
+      value_rows_(scratch.take<uint8_t>(is_quantized(values) ? 0 : reach.size() * value_bytes_)) {
+  std::fill(value_scales_ + reach.size(),
+            value_scales_ + round_up(reach.size(), kernels.attention.key_multiple), 0.0F);
+  if (has_panels) make_panels(reach, scratch);
+}
+
+void IntegerHead::make_panels(Range reach, Scratch& scratch) {
+  const AttentionKernels& kernels = kernels_.attention;
+  const int64_t padded = round_up(reach.size(), kernels.key_multiple);
+  const auto room_for = [&](int64_t columns, int64_t lines) {
+    const int64_t stride = spread_stride(lines * kPanelWidth);
+    return PairPanels{scratch.take<uint32_t>(ceil_div(columns, kPanelWidth) * stride), stride};
+  };
+  key_scales_ = scratch.take<float>(padded);
+  key_panels_ = room_for(reach.size(), std::max(key_bytes_ / 4 - 1, kPanelWidth));
+  value_panels_ = room_for(value_features(values_), padded / 2);
   for (const Range piece : Pieces{reach, kKeysAtOnce}) {
     const int64_t place = piece.begin - first_;
-    prepare(piece, key_panels_.from_panel(place / kPanelWidth));
-    kernels.attention.make_value_panels(quantized_values(piece),
-                                        value_panels_.from_line(place / 2));
+    Scratch for_piece;
+    kernels.make_key_panels(quantize(piece, for_piece), key_panels_.from_panel(place / kPanelWidth),
+                            key_scales_ + place);
+    const QuantizedHead values = quantized_values(piece);
+    for (int64_t i = 0; i < values.rows; ++i) value_scales_[place + i] = scale_of(values, i);
+    kernels.make_value_panels(values, value_panels_.from_line(place / 2));
   }
 }
 
-PairPanels IntegerPanels::room_for_keys(int64_t count, Scratch& scratch) const {
-  const int64_t stride = spread_stride(std::max(key_bytes_ / 4 - 1, kPanelWidth) * kPanelWidth);
-  return {scratch.take<uint32_t>(ceil_div(count, kPanelWidth) * stride), stride};
+QuantizedHead IntegerHead::quantize(Range keys, Scratch& scratch) const {
+  if (!is_quantized(values_)) {
+    quantize_rows(kernels_, HeadKind::kValues, values_.part(keys),
+                  value_rows_ + (keys.begin - first_) * value_bytes_, value_bytes_);
+  }
+  if (is_quantized(keys_)) return as_quantized(keys_.part(keys));
+  auto* codes = scratch.take<uint8_t>(keys.size() * key_bytes_);
+  quantize_rows(kernels_, HeadKind::kKeys, keys_.part(keys), codes, key_bytes_);
+  return {codes, keys.size(), key_bytes_, key_bytes_};
 }
 
-PairPanels IntegerPanels::room_for_values(int64_t count, Scratch& scratch) const {
-  const int64_t lines = round_up(count, kernels_.attention.key_multiple) / 2;
-  const int64_t stride = spread_stride(lines * kPanelWidth);
-  return {scratch.take<uint32_t>(ceil_div(value_features(values_), kPanelWidth) * stride), stride};
-}
-
-QuantizedHead IntegerPanels::quantized_values(Range keys) const {
+QuantizedHead IntegerHead::quantized_values(Range keys) const {
   if (is_quantized(values_)) return as_quantized(values_.part(keys));
   return {value_rows_ + (keys.begin - first_) * value_bytes_, keys.size(), value_bytes_,
           value_bytes_};
 }
 
-// All that has to come before the softmax.
-void IntegerPanels::prepare(Range keys, PairPanels panels) const {
-  const int64_t place = keys.begin - first_;
-  Scratch scratch;
-  QuantizedHead rows = as_quantized(keys_.part(keys));
-  if (!is_quantized(keys_)) {
-    auto* codes = scratch.take<uint8_t>(keys.size() * key_bytes_);
-    quantize_rows(kernels_, HeadKind::kKeys, keys_.part(keys), codes, key_bytes_);
-    rows = {codes, keys.size(), key_bytes_, key_bytes_};
+void IntegerHead::score(const QuantizedHead& queries, const float* factors, Range keys,
+                        const Sheet<float>& scores) const {
+  if (has_panels_) {
+    const int64_t place = keys.begin - first_;
+    const PairProduct product{queries.data, queries.stride, key_bytes_ / 4 - 1,
+                              key_panels_.from_panel(place / kPanelWidth)};
+    return kernels_.attention.score({product, key_scales_ + place, factors, scores});
   }
-  kernels_.attention.make_key_panels(rows, panels, key_scales_ + place);
-  if (!is_quantized(values_)) {
-    quantize_rows(kernels_, HeadKind::kValues, values_.part(keys),
-                  value_rows_ + place * value_bytes_, value_bytes_);
-  }
-  rows = quantized_values(keys);
-  float* scales = value_scales_ + place;
-  for (int64_t key = 0; key < rows.rows; ++key) scales[key] = scale_of(rows, key);
-  std::fill(scales + rows.rows, scales + round_up(rows.rows, kernels_.attention.key_multiple),
-            0.0F);
-}
-
-void IntegerPanels::score(QuantizedHead queries, const float* factors, Range keys,
-                          Sheet<float> scores) const {
-  Scratch scratch;
-  const PairPanels room = room_for_keys(is_reused_ ? 0 : kKeysAtOnce, scratch);
-  for (const Range piece : Pieces{keys, is_reused_ ? keys.size() : kKeysAtOnce}) {
-    const int64_t place = piece.begin - first_;
-    if (!is_reused_) prepare(piece, room);
-    const PairPanels panels = is_reused_ ? key_panels_.from_panel(place / kPanelWidth) : room;
-    kernels_.attention.score({{queries.data, queries.stride, key_bytes_ / 4 - 1, panels},
-                              key_scales_ + place,
-                              factors,
-                              scores.part(piece.minus(keys.begin))});
+  for (const Range piece : Pieces{keys, kKeysAtOnce}) {
+    Scratch scratch;
+    kernels_.attention.score_in_place(
+        {queries, factors, quantize(piece, scratch), quantized_values(piece),
+         value_scales_ + (piece.begin - first_), scores.part(piece.minus(keys.begin))});
   }
 }
 
-void IntegerPanels::mix(const uint8_t* weights, int64_t row_bytes, Range keys, Sheet<uint32_t> sums,
-                        double* totals) const {
+void IntegerHead::mix(const uint8_t* weights, int64_t row_bytes, Range keys,
+                      const Sheet<uint32_t>& sums, double* totals) const {
   const AttentionKernels& kernels = kernels_.attention;
-  Scratch scratch;
-  const PairPanels room = room_for_values(is_reused_ ? 0 : kKeysAtOnce, scratch);
   if (keys.size() == 0) std::fill_n(sums.data, sums.rows * sums.stride, 0);
   if (keys.size() > kKeysInNarrowSum) std::fill_n(totals, sums.rows * sums.stride, 0.0);
-  for (const Range piece : Pieces{keys, is_reused_ ? 2 * kKeysAtOnce : kKeysAtOnce}) {
+  for (const Range piece : Pieces{keys, 2 * kKeysAtOnce}) {
     const int64_t done = piece.begin - keys.begin;
     const bool fresh = done % kKeysInNarrowSum == 0;
     if (fresh && done > 0) {
       kernels_.store.add_to_wide(sums, {totals, sums.rows, sums.columns, sums.stride});
     }
-    if (!is_reused_) kernels.make_value_panels(quantized_values(piece), room);
-    const PairPanels panels =
-        is_reused_ ? value_panels_.from_line((piece.begin - first_) / 2) : room;
-    const int64_t pairs = round_up(piece.size(), kernels.key_multiple) / 2;
-    kernels.mix({{weights + 2 * done, row_bytes, pairs, panels}, sums, fresh});
+    if (has_panels_) {
+      const PairPanels panels = value_panels_.from_line((piece.begin - first_) / 2);
+      const int64_t pairs = round_up(piece.size(), kernels.key_multiple) / 2;
+      kernels.mix({{weights + 2 * done, row_bytes, pairs, panels}, sums, fresh});
+    } else {
+      if (fresh) std::fill_n(sums.data, sums.rows * sums.stride, 0);
+      kernels.mix_in_place({weights + 2 * done, row_bytes, quantized_values(piece), sums});
+    }
   }
 }
 

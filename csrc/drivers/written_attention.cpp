@@ -4,13 +4,12 @@
 #include <cmath>
 
 #include "base/wide_vectors.h"
+#include "drivers/attention_rows.h"
 #include "drivers/head_panels.h"
 #include "format/header.h"
 
 namespace fakelowp {
 namespace {
-
-constexpr int64_t kBlockRows = kAttentionBlockRows;
 
 // Turns one query's scores into its weights.
 void scores_to_weights(const FloatingKernels& kernels, const WrittenSteps& steps, int64_t sequence,
@@ -66,16 +65,12 @@ void written_attention(const Cpu& cpu, const Heads& queries, const Heads& keys, 
     const Range reach = wanted.clipped_to({0, keys.first.rows});
     Scratch scratch;
     HeadPanels panels(kernels, keys.of(sequence, key_head), values.of(sequence, key_head), reach,
-                      own.size() > kBlockRows / 2, scratch);
-    const auto sheet = [&](int64_t columns) {
-      const int64_t stride = spread_stride(columns);
-      return Sheet<float>{scratch.take<float>(kBlockRows * stride), 0, columns, stride};
-    };
-    const Sheet<float> block = sheet(size);
-    const Sheet<float> scores = sheet(reach.end);
-    Sheet<float> sums = sheet(width);
+                      own.size() > kFewRows, scratch);
+    const Sheet<float> block = block_sheet<float>(size, scratch);
+    const Sheet<float> scores = block_sheet<float>(reach.end, scratch);
+    Sheet<float> sums = block_sheet<float>(width, scratch);
     auto* buffer = scratch.take<float>(reach.end);
-    for (const Range rows : Pieces{own, kBlockRows}) {
+    for (const Range rows : Pieces{own, kAttentionBlockRows}) {
       const int64_t count = sums.rows = rows.size();
       read_head_rows(kernels, queries.of(sequence, head).part(rows), 1, block);
       for (const Range part : Pieces{reach, kKeysAtOnce}) {

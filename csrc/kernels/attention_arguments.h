@@ -75,6 +75,23 @@ struct MixArgs {
   bool fresh;
 };
 
+// The same two products without panels. Scoring also notes the scale of each key's value.
+struct InPlaceScoreArgs {
+  QuantizedHead queries;
+  const float* query_factors;
+  QuantizedHead keys;
+  QuantizedHead values;
+  float* value_scales;
+  Sheet<float> scores;
+};
+
+struct InPlaceMixArgs {
+  const uint8_t* weights;
+  int64_t row_bytes;
+  QuantizedHead values;
+  Sheet<uint32_t> sums;
+};
+
 // targets[row] = (sums + totals) * factors[row]
 struct MixedRows {
   Sheet<const uint32_t> sums;

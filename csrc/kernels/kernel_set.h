@@ -107,17 +107,21 @@ struct FloatingKernels {
   }
 };
 
-// Integer attention's steps, in order. They agree on which keys make a pair.
+// Integer attention's steps, in order. They agree on which keys make a pair. Sheets come by
+// reference: copying one that has just been written stalls, and a short sequence would notice.
 struct AttentionKernels {
-  void (*quantize[3])(Sheet<const float> rows, Sheet<uint8_t> target);  // by HeadKind
-  void (*make_key_panels)(QuantizedHead keys, PairPanels panels, float* scales);
-  void (*make_value_panels)(QuantizedHead values, PairPanels panels);
+  void (*quantize[3])(const Sheet<const float>& rows, const Sheet<uint8_t>& target);  // by HeadKind
+  void (*make_key_panels)(const QuantizedHead& keys, PairPanels panels, float* scales);
+  void (*make_value_panels)(const QuantizedHead& values, PairPanels panels);
   void (*score)(const ScoreArgs& args);
   void (*cap_scores)(Sheet<float> scores, float factor);  // to tanh(score) * factor
   // Turns each row of scores into pairs of weights, and gives the factor for the row's results.
-  void (*weigh)(Sheet<float> scores, const float* value_scales, float* factors);
+  void (*weigh)(const Sheet<float>& scores, const float* value_scales, float* factors);
   void (*mix)(const MixArgs& args);
   void (*store)(const MixedRows& args);
+  // For a few queries, in place of the panels and their two products.
+  void (*score_in_place)(const InPlaceScoreArgs& args);
+  void (*mix_in_place)(const InPlaceMixArgs& args);
   int64_t key_multiple;  // at which a row of scores starts and ends
   double products_per_cycle;
 };

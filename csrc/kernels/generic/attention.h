@@ -64,8 +64,8 @@ void make_panels(const Input& rows, float* panels) {
   }
 }
 
-// Passes over NaN.
-FLP_INLINE float largest_score(const float* scores, int64_t count) {
+// In each lane. It passes over NaN.
+FLP_INLINE F32 largest_scores(const float* scores, int64_t count) {
   constexpr int kChains = 4;  // since each maximum waits for the one before it
   F32 highs[kChains];
   FLP_UNROLL for (F32& high : highs) high = splat(-INFINITY);
@@ -76,16 +76,22 @@ FLP_INLINE float largest_score(const float* scores, int64_t count) {
     }
   }
   for (; k < count; k += kLanes) highs[0] = max(load<F32>(scores + k), highs[0]);
-  return largest_lane(max(max(highs[0], highs[1]), max(highs[2], highs[3])));
+  return max(max(highs[0], highs[1]), max(highs[2], highs[3]));
 }
+
+FLP_INLINE float largest_score(const float* scores, int64_t count) {
+  return largest_lane(largest_scores(scores, count));
+}
+
+// Adding this to a weight leaves its multiple of 2^-22 in the low bits.
+constexpr float kUnitShift = 2;
+constexpr int64_t kWeightsInNarrowSum = 512;
 
 // Replaces each score by the weight 2^(score - origin), and returns the inverse of their sum. They
 // are summed as whole multiples of 2^-22, so neither their order nor any padding matters.
 FLP_INLINE float exponentiate(float* scores, int64_t count, float origin) {
-  constexpr float kUnitShift = 2;      // adding it leaves a weight's multiple in the low bits
-  constexpr int64_t kSafeCount = 512;  // for sums in 32 bits
   int64_t total = 0;
-  for (const Range part : Pieces{{0, count}, kSafeCount}) {
+  for (const Range part : Pieces{{0, count}, kWeightsInNarrowSum}) {
     U32 sums = {};
     for (int64_t k = part.begin; k < part.end; k += kLanes) {
       const F32 exponent = load<F32>(scores + k) - origin;

@@ -13,6 +13,7 @@
 
 #include "kernels/attention_arguments.h"
 #include "kernels/generic/attention.h"
+#include "kernels/generic/attention_in_place.h"
 #include "kernels/generic/functions.h"
 #include "kernels/generic/quantize_heads.h"
 #include "kernels/generic/sweep.h"
@@ -97,74 +98,95 @@ FLP_INLINE F32 rough_power_of_two(F32 t) {
   return polynomial(kOfFraction, t - (shifted - kShift)) * as<F32>(as<U32>(shifted) << 23);
 }
 
+using Doubles = double __attribute__((vector_size(2 * kVectorBytes)));
+
+FLP_INLINE U32 larger_floats(U32 a, U32 b) { return as<U32>(max(as<F32>(a), as<F32>(b))); }
+
+// For `= {}`, GCC would use a string instruction, which takes long to start.
+FLP_INLINE void clear(U32 (&vectors)[kLanes]) {
+  U32 zero = {};
+  pin(zero);
+  FLP_UNROLL for (U32& vector : vectors) vector = zero;
+}
+
+// The next three take at most kLanes rows. Each row has a lane in what they take or give, since a
+// short row would spend most of its time on joining its own lanes, and on dividing.
+FLP_INLINE F32 origins_of(Sheet<float> scores) {
+  U32 highs[kLanes];
+  clear(highs);
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    highs[row] = as<U32>(largest_scores(scores.row(row), scores.columns));
+  }
+  const auto largest = as<F32>(join_lanes<larger_floats>(highs));
+  return largest == -INFINITY ? F32{} : largest;
+}
+
 struct RowWeights {
-  int64_t total;  // of the weights, in multiples of 2^-22
-  float peak;     // of their products with the scales; NaN if any is
+  F32 totals;  // of the weights, in multiples of 2^-22
+  U32 peaks;   // of their products with the scales; NaN counts as the largest
 };
 
 // Replaces each score by its weight 2^(score - origin) times its value's scale.
-FLP_INLINE RowWeights scale_weights(float* scores, int64_t count, float origin,
-                                    const float* value_scales) {
-  constexpr float kUnitShift = 2;      // as in `exponentiate`
-  constexpr int64_t kSafeCount = 512;  // for sums in 32 bits
-  int64_t total = 0;
-  U32 peaks = {};
-  for (const Range part : Pieces{{0, count}, kSafeCount}) {
-    U32 sums = {};
-    for (int64_t k = part.begin; k < part.end; k += kLanes) {
-      const F32 exponent = load<F32>(scores + k) - origin;
-      const I32 is_too_small = exponent < kLeastLogWeight;
-      const F32 weight = is_too_small ? F32{} : rough_power_of_two(exponent);
-      const F32 scaled = is_too_small ? F32{} : weight * load<F32>(value_scales + k);
-      store(scores + k, scaled);
-      sums += as<U32>(weight + kUnitShift);
-      peaks = max(peaks, as<U32>(scaled));
+FLP_INLINE RowWeights scale_weights(Sheet<float> scores, F32 origins, const float* value_scales) {
+  Doubles totals = {};
+  U32 sums[kLanes];
+  U32 peaks[kLanes];
+  clear(sums);
+  clear(peaks);
+  for (const Range part : Pieces{{0, scores.columns}, kWeightsInNarrowSum}) {
+    for (int64_t row = 0; row < scores.rows; ++row) {
+      float* own = scores.row(row);
+      const float origin = origins[row];
+      U32 sum = {};
+      U32 peak = peaks[row];
+      for (int64_t k = part.begin; k < part.end; k += kLanes) {
+        const F32 exponent = load<F32>(own + k) - origin;
+        const I32 is_too_small = exponent < kLeastLogWeight;
+        const F32 weight = is_too_small ? F32{} : rough_power_of_two(exponent);
+        const F32 scaled = is_too_small ? F32{} : weight * load<F32>(value_scales + k);
+        store(own + k, scaled);
+        sum += as<U32>(weight + kUnitShift);
+        peak = max(peak, as<U32>(scaled));
+      }
+      sums[row] = sum;
+      peaks[row] = peak;
     }
-    total += sum_of_lanes(sums) - static_cast<uint32_t>(part.size()) * bits_of(kUnitShift);
+    const uint32_t shifts = static_cast<uint32_t>(part.size()) * bits_of(kUnitShift);
+    totals += __builtin_convertvector(join_lanes<add_lanes>(sums) - shifts, Doubles);
   }
-  const uint32_t peak = largest_lane(peaks);
-  return {total, peak > bits_of(INFINITY) ? NAN : float_of(peak)};
+  return {__builtin_convertvector(totals, F32), join_lanes<LargestMagnitude::join>(peaks)};
 }
 
 // Rounds in place, to half the bytes. A weight is paired with the one that is a vector further on,
 // since that needs no shuffle.
-FLP_INLINE void round_to_pairs(float* weights, int64_t count, float factor) {
-  const auto rounded = [&](int64_t k) {
-    return as<U32>(fma(load<F32>(weights + k), splat(factor), splat(kRoundingShift)));
-  };
-  for (int64_t k = 0; k < count; k += 2 * kLanes) {
-    store(weights + k / 2, blend_words(rounded(k), rounded(k + kLanes) << 16));
+FLP_INLINE void round_to_pairs(Sheet<float> weights, F32 factors) {
+  for (int64_t row = 0; row < weights.rows; ++row) {
+    float* own = weights.row(row);
+    const auto rounded = [own, factor = factors[row]](int64_t k) {
+      return as<U32>(fma(load<F32>(own + k), splat(factor), splat(kRoundingShift)));
+    };
+    for (int64_t k = 0; k < weights.columns; k += 2 * kLanes) {
+      store(own + k / 2, blend_words(rounded(k), rounded(k + kLanes) << 16));
+    }
   }
 }
 
-inline void weigh_in_pairs(Sheet<float> scores, const float* value_scales, float* factors) {
+inline void weigh_in_pairs(const Sheet<float>& scores, const float* value_scales, float* factors) {
   constexpr float kLeastPeak = 0x1p-100F;  // whose inverse is finite
-  float* origins = factors;
-  for (int64_t row = 0; row < scores.rows; ++row) {
-    const float largest = largest_score(scores.row(row), scores.columns);
-    origins[row] = largest == -INFINITY ? 0 : largest;
-  }
-  // Several rows go through each pass together, since a short row waits for its own sums.
-  constexpr int64_t kRowsAtOnce = 4;
-  for (const Range rows : Pieces{{0, scores.rows}, kRowsAtOnce}) {
-    float peaks[kRowsAtOnce];
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto [total, peak] =
-          scale_weights(scores.row(row), scores.columns, origins[row], value_scales);
-      const float inverse_sum = total == 0 ? 0 : 0x1p22F / static_cast<float>(total);
-      peaks[row - rows.begin] = std::max(peak, kLeastPeak);
-      factors[row] =
-          std::isnan(peak) ? NAN : peaks[row - rows.begin] / kLargestWeightCode * inverse_sum;
-    }
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      round_to_pairs(scores.row(row), scores.columns, kLargestWeightCode / peaks[row - rows.begin]);
-    }
+  const int64_t rows_in_l1 = scores.columns <= kWeightsInNarrowSum ? kLanes : 4;
+  for (const Range rows : Pieces{{0, scores.rows}, rows_in_l1}) {
+    const Sheet<float> some{scores.row(rows.begin), rows.size(), scores.columns, scores.stride};
+    const auto [totals, largest] = scale_weights(some, origins_of(some), value_scales);
+    const F32 peaks = max(as<F32>(largest), splat(kLeastPeak));
+    const F32 results = peaks / kLargestWeightCode * (totals == 0 ? F32{} : 0x1p22F / totals);
+    store_first(factors + rows.begin, largest > bits_of(INFINITY) ? splat(NAN) : results,
+                rows.size());
+    round_to_pairs(some, kLargestWeightCode / peaks);
   }
 }
 
 template <bool kHasTotals>
 FLP_INLINE F32 total_at(const MixedRows& args, int64_t place) {
-  using Doubles = double __attribute__((vector_size(2 * kVectorBytes)));
   const auto sums = load<I32>(args.sums.data + place);
   if constexpr (!kHasTotals) return to_float(sums);
   Doubles totals;
@@ -203,6 +225,8 @@ AttentionKernels attention_kernels() {
       .weigh = weigh_in_pairs,
       .mix = mix_values<Tile>,
       .store = store_mixed,
+      .score_in_place = score_in_place<Sums>,
+      .mix_in_place = mix_in_place<Sums, Set::kAttention.tile.rows / 2>,
       .key_multiple = kKeyMultiple,
       .products_per_cycle = Set::kAttention.products_per_cycle,
   };

@@ -19,16 +19,6 @@ constexpr int64_t kKeyMultiple = std::max(2 * kLanes, kPanelWidth);
 
 FLP_INLINE float two_to_the(int exponent) { return float_of((exponent + 127) << 23); }
 
-// Lane i of the result joins the lanes of vector i.
-template <U32 (*kJoin)(U32, U32)>
-FLP_INLINE U32 join_lanes(U32 (&vectors)[kLanes]) {
-  transpose(vectors);
-  FLP_UNROLL for (int step = kLanes / 2; step > 0; step /= 2) {
-    FLP_UNROLL for (int i = 0; i < step; ++i) vectors[i] = kJoin(vectors[i], vectors[i + step]);
-  }
-  return vectors[0];
-}
-
 // A row is only a few vectors long, so kLanes rows are measured together, and each gets a lane for
 // its scale. `Measure::add(sums, x)` takes a vector of a row, and `Measure::join` two such sums.
 template <typename Measure>
@@ -175,7 +165,9 @@ struct ValueCodes {
 };
 
 template <typename Codes>
-void quantize_head(Sheet<const float> rows, Sheet<uint8_t> target) {
+void quantize_head(const Sheet<const float>& given, const Sheet<uint8_t>& room) {
+  const Sheet<const float> rows = given;  // which the stores cannot alias
+  const Sheet<uint8_t> target = room;
   const int64_t bytes = target.columns - kRowScaleBytes;
   for (int64_t first = 0; first < rows.rows; first += kLanes) {
     float scales[kLanes];
@@ -201,7 +193,8 @@ FLP_INLINE int64_t within_row(int64_t k, int64_t count) {
 
 // A lane gets a key, and a line two of its features. Spare lanes repeat the last key. A panel needs
 // room for kLanes lines at least.
-inline void make_key_panels(QuantizedHead keys, PairPanels panels, float* scales) {
+inline void make_key_panels(const QuantizedHead& given, PairPanels panels, float* scales) {
+  const QuantizedHead keys = given;
   const int64_t pairs = (keys.columns - kRowScaleBytes) / 4;
   const int64_t last = keys.rows - 1;
   for (int64_t first = 0; first < round_up(keys.rows, kPanelWidth); first += kLanes) {
@@ -232,7 +225,8 @@ FLP_INLINE void store_pairs(const uint8_t* low, const uint8_t* high, uint32_t* l
 
 // A lane gets a feature, and a line the two keys that `weigh_in_pairs` pairs. Spare keys repeat the
 // last one.
-inline void make_value_panels(QuantizedHead values, PairPanels panels) {
+inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
+  const QuantizedHead values = given;
   const int64_t count = values.columns - kRowScaleBytes;
   const int64_t whole = round_down(count, kPanelWidth);
   const int64_t last = values.rows - 1;

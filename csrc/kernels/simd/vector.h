@@ -69,17 +69,6 @@ FLP_INLINE void prefetch(const void* base, int64_t offset) {
   }
 }
 
-// Stores at most `bytes`.
-template <typename Vector>
-FLP_INLINE void store_bytes(void* target, Vector vector, int64_t bytes) {
-  if (bytes >= int64_t{sizeof vector}) [[likely]] {
-    return store(target, vector);
-  }
-  uint8_t whole[sizeof vector];
-  store(whole, vector);
-  std::memcpy(target, whole, bytes);
-}
-
 // Loads at most `bytes`. The rest are zeros.
 template <typename Vector>
 FLP_INLINE Vector load_bytes(const void* source, int64_t bytes) {
@@ -91,12 +80,18 @@ FLP_INLINE Vector load_bytes(const void* source, int64_t bytes) {
   return load<Vector>(whole);
 }
 
-// The same two, for a count of lanes.
-FLP_INLINE void store_first(float* target, F32 vector, int64_t count) {
-  store_bytes(target, vector, 4 * count);
-}
+// These two take at most `count` lanes.
 FLP_INLINE F32 load_first(const float* source, int64_t count) {
   return load_bytes<F32>(source, 4 * count);
+}
+
+FLP_INLINE void store_first(float* target, F32 vector, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return store(target, vector);
+  }
+  float whole[kLanes];
+  store(whole, vector);
+  std::memcpy(target, whole, 4 * count);
 }
 
 FLP_INLINE F32 splat(float value) { return value - F32{}; }  // adding would lose -0
@@ -150,6 +145,30 @@ FLP_INLINE auto sum_of_lanes(Vector values) {
     return sum_of_lanes<Vector, kDistance / 2>(values);
   }
 }
+
+// The lanes whose number has this bit come from `b`, and the others from `a`.
+template <int kBit, size_t... kLane>
+FLP_INLINE U32 blend_by_bit(U32 a, U32 b, std::index_sequence<kLane...> /*lanes*/) {
+  return U32{((kLane & kBit) != 0 ? b[kLane] : a[kLane])...};
+}
+
+// Lane i of the result joins the lanes of vector i. Each step halves the lanes that a vector has
+// left, and packs two vectors into one.
+template <U32 (*kJoin)(U32, U32), int kCount = kLanes>
+FLP_INLINE U32 join_lanes(const U32* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const U32 a = join_lanes<kJoin, kHalf>(vectors);
+    const U32 b = join_lanes<kJoin, kHalf>(vectors + kHalf);
+    const auto lanes = std::make_index_sequence<kLanes>();
+    return kJoin(blend_by_bit<kHalf>(a, b, lanes),
+                 partners_at<kHalf>(blend_by_bit<kHalf>(b, a, lanes)));
+  }
+}
+
+FLP_INLINE U32 add_lanes(U32 a, U32 b) { return a + b; }
 
 // The low word of each lane, in order.
 FLP_INLINE U16 narrow_to_words(const I32 (&lanes)[2]) {
