@@ -1,6 +1,7 @@
 """Optimizes, compares and reloads a tiny random model of each transformers architecture.
 
-An optimized model is then run in every way that must not change a bit, and as a program.
+An optimized model is then run in every way that must not change a bit, and as a program. If it
+generates, our loop has to give the tokens of transformers'.
 """
 
 import argparse
@@ -114,7 +115,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="model types, such as bert; default: all")
     parser.add_argument("--verb", choices=["optimize", "convert"], default="optimize")
     arguments = parser.parse_args()
-    verdicts, exactness, programs = Counter[str](), Counter[str](), Counter[str]()
+    verdicts, exactness, programs, loops = (Counter[str]() for _ in range(4))
     with (
         tempfile.TemporaryDirectory() as folder,
         _workers() as pool,
@@ -136,12 +137,15 @@ def main() -> int:
                 line += f", {report.why_python or f'{report.compared} calls as a program'}"
                 line += f", {report.python_calls} Python calls"
                 line += ", quantized cache" * report.has_quantized_cache
+            if isinstance(result, Result) and result.generation:
+                loops[result.generation] += 1
+                line += f", {result.generation}"
             Path(folder, name).unlink(missing_ok=True)
             print(f"{verdict}: {line}", flush=True)
         for each in (pool, plainest):
             each.close()
             each.join()
-    print(*filter(None, map(_totals, (verdicts, exactness, programs))), sep="\n")
+    print(*filter(None, map(_totals, (verdicts, exactness, programs, loops))), sep="\n")
     return 1 if verdicts["FAILED"] or exactness["INEXACT"] else 0
 
 

@@ -89,6 +89,8 @@ def _run_fused():
     ops.dequantize_heads(keys, "keys", 16)
     ops.rope(heads, angles, angles)
     ops._without_reserve(ops._append(ops._append(heads, heads), heads[:, :, :1]))
+    ops._rewound(heads.contiguous()[:, :, 2:], 1, 3)
+    ops._follow_parents([keys, heads.clone()], torch.tensor([[4, 5, 6], [4, 7, 8]]), [1, 1])
     ops.apply_function(ops.norm(x, row, row), "gelu")
     ops.feed_forward_block(x, [packed] * 3, [row] * 3, row, None, 1e-5, False, True, "silu")
     half = [packed] * 4, [row] * 4, row, row, 1e-5, True, False, 16, 0.25

@@ -8,6 +8,8 @@ __version__ = "0.2.0"
 OLDEST_TRANSFORMERS_TO_LOAD = (4, 56)
 # For transformers to save and load a model with packed layers.
 OLDEST_TRANSFORMERS_TO_SHARE = (5, 0)
+# For a fused model to generate with our loop.
+OLDEST_TRANSFORMERS_TO_GENERATE = (5, 27)
 
 
 def is_at_least(version: str, oldest: tuple[int, int]) -> bool:

@@ -120,7 +120,6 @@ struct Weights {
   explicit Weights(std::span<const RotatedProduct> products) : depth(products[0].weight->depth) {
     for (const auto& [weight, epilogue] : products) {
       outputs += weight->outputs;
-      are_int4 = are_int4 && weight->is_int4;
       most_panels = std::max(most_panels, weight->panels());
       row_norm = std::max(row_norm, weight->fields.largest_row_norm);
       octet_square = std::max(octet_square, weight->fields.largest_octet_square);
@@ -136,7 +135,6 @@ struct Weights {
   }
 
   int64_t depth;
-  bool are_int4 = true;
   int64_t outputs = 0;
   int64_t most_panels = 0;
   uint32_t row_norm = 0;
@@ -148,28 +146,31 @@ void run_task(const KernelSet& kernels, const Input& input, QuantizedRows::Prolo
   const Weights all(products);
   const IntegerCall call{.x = input, .activations = Activations::kRow, .epilogue = {}};
   const bool is_wide = !sums_fit_32_bits(call, all.row_norm);
-  const bool splits = !is_wide && kernels.integer.split_rows != nullptr &&
-                      !(all.are_int4 && parts.slab_rows() == 1);
+  const bool splits = !is_wide && kernels.integer.split_rows != nullptr;
   const int tile_rows = kernels.integer.multiply_rotated.tuning.tile.rows;
   Scratch scratch;
   QuantizedRows x(
       kernels.integer, call,
       {.capacity = parts.slab_rows(), .min_stride = splits ? SplitRow{all.depth}.bytes() : 0},
       scratch);
+  bool is_split = false;
   while (const std::optional<Part> part = parts.next()) {
     const auto [slab, panels] = *part;
     for (const RotatedProduct& product : products) {
       prologue.factors = product.weight->factors.bytes;
       prologue.direction = product.weight->direction;
-      if (x.load(slab, prologue) && splits) {
+      if (x.load(slab, prologue)) is_split = false;
+      // One row multiplies four-bit codes without expanding them, as long as it is not split.
+      if (splits && !is_split && !(product.weight->is_int4 && slab.size() == 1)) {
         kernels.integer.split_rows(x.bytes(slab.size()), tile_rows, all.octet_square);
+        is_split = true;
       }
       const Range outputs = all.share_of(*product.weight, panels);
       if (outputs.size() == 0) continue;
       if (is_wide) {
         multiply_in_runs(kernels, x, product, {slab, outputs});
       } else {
-        multiply(kernels, x, product, {slab, outputs}, splits);
+        multiply(kernels, x, product, {slab, outputs}, is_split);
       }
     }
   }

@@ -45,6 +45,7 @@
 #include "ops/straight_through.cpp"
 #include "ops/tensor_core.cpp"
 #include "ops/tensor_views.cpp"
+#include "ops/token_chooser.cpp"
 #include "ops/torch_threads.cpp"
 #include "ops/transformer.cpp"
 // NOLINTEND(bugprone-suspicious-include)

@@ -19,6 +19,7 @@ from torch_fakelowp.analysis.distance import Distance
 from torch_fakelowp.hf import QuantizationConfig
 
 from .bits import compare_bits, save_for_another_cpu
+from .generating import compare_generation
 from .inputs import outputs_of
 from .programs import ProgramReport, compare_programs
 from .tiny_models import TinyModel
@@ -33,6 +34,7 @@ class Result:
     moved_bits: dict[str, str | None] = field(default_factory=dict)
     inexact: list[str] = field(default_factory=list)
     program: ProgramReport | None = None
+    generation: str = ""
 
 
 def _require(holds: object, problem: str) -> None:
@@ -146,6 +148,7 @@ def check(tiny: TinyModel, verb: Callable[..., Any], for_another_cpu: Path) -> R
         result.moved_bits = compare_bits(tiny, converted)
         result.inexact = flp.summary(converted).inexact
         result.program = compare_programs(tiny, converted)
+        result.generation = compare_generation(tiny, converted)
 
     with tempfile.TemporaryDirectory() as folder:
         _check_own_file(tiny, converted, actual, Path(folder))

@@ -51,6 +51,8 @@ def _time_in_torch(model: Any, cache: Any, prompt: Tensor, count: int) -> float:
     """The whole of ``generate``, its setting up included."""
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
     generate = partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **options)
+    if "generate" in vars(model):  # llama.cpp makes no guesses either
+        generate = partial(generate, guess_ahead=False)
     return timed(partial(generate, cache=copy.deepcopy(cache)))()
 
 

@@ -59,9 +59,11 @@ def write_gguf(model: Any, form: str, path: Path) -> None:
 
 
 class LlamaCpp:
-    """Its C interface, with nothing around it but the choice of the likeliest token."""
+    """Its C interface, with nothing around it but the choice of a token."""
 
-    def __init__(self, path: Path, flash_attention: bool, context: int = 1280) -> None:
+    def __init__(
+        self, path: Path, flash_attention: bool, context: int = 1280, sequences: int = 1
+    ) -> None:
         llama_cpp.llama_log_set(_SILENCE, None)
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(
@@ -69,7 +71,7 @@ class LlamaCpp:
         )
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.flash_attn_type = context, int(flash_attention)
-        options.n_batch = max(options.n_batch, context)
+        options.n_batch, options.n_seq_max = max(options.n_batch, context), sequences
         self._context = llama_cpp.llama_init_from_model(self._model, options)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(
             llama_cpp.llama_model_get_vocab(self._model)
@@ -93,20 +95,54 @@ class LlamaCpp:
         logits = llama_cpp.llama_get_logits_ith(self._context, -1)
         return torch.from_numpy(np.ctypeslib.as_array(logits, (self._vocabulary,)))
 
-    def all_logits(self, tokens: list[int]) -> Tensor:
-        self.keep_first(0)
-        batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
-        batch.n_tokens = len(tokens)
-        for position, token in enumerate(tokens):
-            batch.token[position], batch.pos[position] = token, position
-            batch.n_seq_id[position], batch.seq_id[position][0], batch.logits[position] = 1, 0, True
+    def _read_at(self, places: list[tuple[int, int, int, bool]]) -> Any:
+        """Each is a token, its sequence, its position, and whether its logits are wanted."""
+        batch = llama_cpp.llama_batch_init(len(places), 0, 1)
+        batch.n_tokens = len(places)
+        for i, place in enumerate(places):
+            batch.n_seq_id[i] = 1
+            batch.token[i], batch.seq_id[i][0], batch.pos[i], batch.logits[i] = place
         failed = llama_cpp.llama_decode(self._context, batch)
         llama_cpp.llama_batch_free(batch)
         if failed:
             raise RuntimeError("llama.cpp could not decode")
-        logits = llama_cpp.llama_get_logits(self._context)
-        return torch.tensor(np.ctypeslib.as_array(logits, (len(tokens), self._vocabulary)))
+        shape = sum(is_wanted for *_, is_wanted in places), self._vocabulary
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+
+    def all_logits(self, tokens: list[int]) -> Tensor:
+        self.keep_first(0)
+        return torch.tensor(self._read_at([(token, 0, i, True) for i, token in enumerate(tokens)]))
 
     def generate(self, prompt: list[int], count: int) -> None:
         for _ in range(count):
             prompt = [int(self.read(prompt).numpy().argmax())]
+
+    def sample(
+        self, prompt: list[int], count: int, temperature: float, top_k: int, top_p: float
+    ) -> None:
+        """With its own samplers, in their fastest order."""
+        chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        for sampler in (
+            llama_cpp.llama_sampler_init_top_k(top_k),
+            llama_cpp.llama_sampler_init_temp(temperature),
+            llama_cpp.llama_sampler_init_top_p(top_p, 1),
+            llama_cpp.llama_sampler_init_dist(0),
+        ):
+            llama_cpp.llama_sampler_chain_add(chain, sampler)
+        for _ in range(count):
+            self.read(prompt)
+            prompt = [llama_cpp.llama_sampler_sample(chain, self._context, -1)]
+        llama_cpp.llama_sampler_free(chain)
+
+    def generate_together(self, prompts: list[list[int]], count: int) -> None:
+        """They are equally long."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        start = 0
+        for _ in range(count):
+            places = [
+                (token, sequence, start + i, i == len(prompt) - 1)
+                for sequence, prompt in enumerate(prompts)
+                for i, token in enumerate(prompt)
+            ]
+            start += len(prompts[0])
+            prompts = self._read_at(places).argmax(1)[:, None].tolist()

@@ -7,6 +7,7 @@
 #include "drivers/fused_linear.h"
 #include "drivers/quantized_heads.h"
 #include "drivers/rotary.h"
+#include "drivers/token_choice.h"
 #include "drivers/written_attention.h"
 #include "runtime/team.h"
 
@@ -174,6 +175,49 @@ void run_long_cache(const Cpu& given, Packed packed, const Operands& operands) {
                       quantized(keys), quantized(values), {.scale = 0.1F, .causal = true},
                       operands.y);
   });
+}
+
+// The product is the logits. Each row's first results become the tokens that are chosen from it.
+void run_token_choice(const Cpu& cpu, Packed packed, const Operands& operands) {
+  const int64_t rows = operands.x.rows;
+  const int64_t width = operands.y.columns;
+  Rows logits(rows, width);
+  rotated_product(open_rotated(packed)).run(cpu, operands.x, {0, width}, {.y = logits.out});
+  for (float& value : logits.values) value = std::abs(value) < 1e3F ? value : 1;
+  write_floats(logits.values.data(), width, {0, rows}, {0, width}, operands.y);
+  if (width < 16) return;
+  Random random(rows);
+  const auto token = [&] { return int64_t{random.below(width + 4)} - 2; };  // some are outside
+  std::vector<int64_t> text(rows + 12);
+  std::ranges::generate(text, [&] { return token() % (rows % 2 == 0 ? 5 : width); });
+  std::vector<Sequence> sequences;
+  for (int64_t row = 0; row < rows; ++row) {
+    sequences.push_back({row, Tokens(text).subspan(row, row % 12)});
+  }
+  const TokenRule rules[] = {{PenalizeRepeats{1.5F, 2}},
+                             {PenalizeTokens{0.5F, {token(), token(), -1}}, {0, 9}, {1, 4}},
+                             {BanRepeatedNgrams{2}},
+                             {Ban{{token(), width}, {text[3]}}},
+                             {PairTimestamps{3, width / 2, 1, 2, true}, {0, 3}},
+                             {Force{{0, width - 1}}, {7, 8}},
+                             {Normalize{}}};
+  const std::optional<Sampling> ways[] = {
+      {}, Sampling{1}, Sampling{2, 0.7F, 5}, Sampling{3, 2, INT64_MAX, 0.8, 0.01F}};
+  std::vector<int64_t> chosen(rows);
+  const auto put = [&](int64_t row, int64_t column, float value) {
+    write_floats(&value, 0, {row, row + 1}, {column, column + 1}, operands.y);
+  };
+  for (int64_t way = 0; way < std::ssize(ways); ++way) {
+    choose_tokens(cpu, rules, ways[way], logits.in, sequences, chosen.data());
+    for (int64_t row = 0; row < rows; ++row) put(row, way, static_cast<float>(chosen[row]));
+  }
+  const std::vector<float> scores(rows, -1);
+  const int64_t beams = rows % 3 == 0 ? 3 : 1;
+  const auto best = best_continuations(cpu, rules, logits.in, sequences, scores, beams, beams);
+  for (int64_t row = 0; row < rows; ++row) {
+    put(row, std::ssize(ways), static_cast<float>(best[row].token));
+    put(row, std::ssize(ways) + 1, best[row].score);
+  }
 }
 
 }  // namespace fakelowp::testing

@@ -10,5 +10,6 @@ Run run_fused_linear(AnyProduct (*open)(Packed));
 void run_padded_attention(const Cpu& cpu, Packed packed, const Operands& operands);
 void run_integer_attention(const Cpu& cpu, Packed packed, const Operands& operands);
 void run_long_cache(const Cpu& cpu, Packed packed, const Operands& operands);
+void run_token_choice(const Cpu& cpu, Packed packed, const Operands& operands);
 
 }  // namespace fakelowp::testing

@@ -391,6 +391,7 @@ std::vector<Scheme> make_schemes() {
       {"padded attention", rotated(0.1F), run_padded_attention},
       {"integer attention", rotated(), run_integer_attention},
       {"integer attention, long cache", rotated(0.1F), run_long_cache},
+      {"choosing tokens", rotated(0.1F), run_token_choice},
   };
 }
 

@@ -145,6 +145,17 @@ def test_rope(seed, length, size, kind, batch, threads):
     assert_same_bits(ops.rope(x, cos, sin), reference.rope(x, cos, sin))
 
 
+def test_appending_takes_back_positions_only_if_nothing_can_see_them():
+    first, second = torch.randn(2, 1, 2, 3, 4)
+    longer = ops._append(torch.randn(1, 2, 20, 4), first)
+    shorter, address = ops._rewound(longer, 3, 20), longer.data_ptr()
+    assert ops._append(shorter, second).data_ptr() != address
+    assert torch.equal(longer[:, :, 20:], first)
+    del longer
+    again = ops._append(shorter, second)
+    assert again.data_ptr() == address and torch.equal(again, torch.cat([shorter, second], 2))
+
+
 def test_appending_never_changes_an_earlier_view():
     whole = torch.randn(2, 3, 60, 4)
     views = [whole[:, :, :1]]
@@ -191,6 +202,9 @@ def test_a_program_checks_its_instructions():
         "no instruction nonsense": ("nonsense", "", [0], [], []),
     }.items():
         assert cause in error_of(program.add_instruction, *instruction)
-    assert "takes 1 inputs" in error_of(program.start, [], [])
+    assert "takes 1 inputs" in error_of(program.bind([]).start, [], [])
     program.add_instruction("mul", "", [0, program.add_constant(2**62)], [], [])
-    assert [program.start([], [n]).advance()[1] for n in (1, 2)] == ["", "a size overflows"]
+    assert [program.bind([]).start([], [n]).advance()[1] for n in (1, 2)] == [
+        "",
+        "a size overflows",
+    ]

@@ -33,9 +33,11 @@ _conv_gradient(Tensor grad, Tensor packed, SymInt[] x_shape, int[] kernel_size, 
 _describe(Tensor packed, bool verify) -> str
 _experts_gradient(Tensor grad, Tensor packed, Tensor experts, int count, SymInt in_features) -> Tensor
 _fingerprint(Tensor x) -> int
+_follow_parents(Tensor(a!)[] caches, Tensor tokens, int[] parents) -> ()
 _input_gradient(Tensor grad, Tensor packed, SymInt in_features) -> Tensor
 _isa() -> str
 _read_only_copy(Tensor weight) -> Tensor(*)
+_rewound(Tensor(a) x, int count, int length) -> Tensor(a)
 _tensor_core_objection(str gpu, str inputs, str accumulate, int promote) -> str?
 _use_isa(str name) -> ()
 _without_reserve(Tensor(a) x) -> Tensor(a)

@@ -23,6 +23,7 @@ PRINTS = {
     "deploying": "True\n",
     "emulation": "self_attn.products.qk",
     "exactness": "True\nexact: the same bits",
+    "generating": "True\n",
     "hugging_face": "The ferry leaves at",
     "layer_kinds": "torch.Size([20, 3, 128])",
     "operators": "torch.Size([8, 16])",

@@ -11,7 +11,7 @@ from ..version import OLDEST_TRANSFORMERS_TO_SHARE, check_transformers
 
 check_transformers(transformers.__version__, OLDEST_TRANSFORMERS_TO_SHARE)
 
-from . import cache, quantizer, resizing, saving, soft_caps  # noqa: E402, F401  (they register)
+from . import cache, generation, quantizer, resizing, saving, soft_caps  # noqa: E402, F401  (they register)
 from .config import QuantizationConfig  # noqa: E402
 
 __all__ = ["QuantizationConfig"]

@@ -34,6 +34,8 @@ _KINDS = ("keys", "values")
 _QUANTIZABLE = (torch.float32, torch.float16, torch.bfloat16)
 # Only a layer that has been quantized has this attribute.
 _DTYPE = "float_dtype"
+# A sliding window keeps so many earlier positions, so that wrong guesses can be taken back.
+_SPARE_POSITIONS = 32
 # A cache that was made without a config adds layers of this class as they are needed.
 _NEW_LAYERS = "layer_class_to_replicate"
 
@@ -95,7 +97,8 @@ class _Handout:
 
 def _compact_window_of(state: dict[str, Any], x: Tensor) -> Tensor:
     """A view would keep all of a long prompt alive."""
-    return _window_of(state, x).clone() if "sliding_window" in state else x
+    is_long = "sliding_window" in state and x.shape[2] > state["sliding_window"] + _SPARE_POSITIONS
+    return _window_of(state, x).clone() if is_long else _window_of(state, x)
 
 
 def _plain_attribute(kind: str) -> Any:
@@ -139,6 +142,21 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
     batch_select_indices = _on_stored_form("batch_select_indices")
     batch_repeat_interleave = _on_stored_form("batch_repeat_interleave")
 
+    def is_quantized(self) -> bool:
+        return all(_is_quantized(self.__dict__, vars(self)[kind]) for kind in _KINDS)
+
+    def stored(self) -> list[Tensor]:
+        """Its keys and values as it holds them."""
+        return [vars(self)[kind] for kind in _KINDS] if self._has_heads() else []
+
+    def rewind(self, count: int) -> None:
+        """Takes back some positions of the last update, even from a window that has moved on."""
+        state, length = self.__dict__, self.get_seq_length() - count
+        if self.is_sliding:
+            state["cumulative_length"], length = length, min(length, self.sliding_window - 1)
+        for kind in _KINDS:
+            state[kind] = ops._rewound(state[kind], count, length)
+
     def _has_heads(self) -> bool:
         return self.is_initialized and vars(self)["keys"].dim() == 4
 
@@ -156,8 +174,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         state = self.__dict__
         is_quantized = _is_quantized(state, state[kind])
         whole = ops._append(state[kind], ops.quantize_heads(added, kind) if is_quantized else added)
-        is_prompt = is_quantized and self.is_sliding and added.shape[2] > 1
-        state[kind] = (_compact_window_of if is_prompt else _window_of)(state, whole)
+        state[kind] = (_compact_window_of if is_quantized else _window_of)(state, whole)
         return whole
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -204,7 +221,7 @@ class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):  # type: ign
     _stock_class = DynamicSlidingWindowLayer
 
 
-_GROWING = {each._stock_class: each for each in (GrowingLayer, GrowingSlidingLayer)}
+GROWING_LAYERS = {each._stock_class: each for each in (GrowingLayer, GrowingSlidingLayer)}
 
 
 def _let_caches_grow(arguments: tuple[Any, ...], afterwards: list[Callable[[], None]]) -> None:
@@ -217,8 +234,10 @@ def _let_caches_grow(arguments: tuple[Any, ...], afterwards: list[Callable[[], N
             if attends_in_integers():
                 register_our_sdpa()
             for layer in given.layers:
-                if type(layer) in _GROWING:  # in place, since the caller may hold the layer too
-                    layer.__class__ = _GROWING[type(layer)]
+                if (
+                    type(layer) in GROWING_LAYERS
+                ):  # in place, since the caller may hold the layer too
+                    layer.__class__ = GROWING_LAYERS[type(layer)]
             # Only for this call, so that a pickle names no class of ours.
             if not given.layers and vars(given).get(_NEW_LAYERS) is DynamicLayer:
                 afterwards.append(partial(setattr, given, _NEW_LAYERS, DynamicLayer))

@@ -41,7 +41,26 @@ def attend_with_integers(
             x.for_attention() if type(x) is DeferredHeads and x.kind == kind else x
             for x, kind in ((key, "keys"), (value, "values"))
         )
+    if query.shape[0] != key.shape[0] and query.shape[2] == 1:
+        return _attend_from_beams(query, key, value, mask, **options | {"causal": False})
     return torch.ops.fakelowp.integer_attention(query, key, value, mask, **options)
+
+
+def _attend_from_beams(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Tensor:
+    """Beams that share keys are like several queries of one sequence, which read them once."""
+    prompts, beams = key.shape[0], query.shape[0] // key.shape[0]
+
+    def as_queries(x: Tensor) -> Tensor:
+        heads, width = x.shape[1], x.shape[3]
+        return (
+            x.expand(query.shape[0], -1, -1, -1).view(prompts, beams, heads, width).transpose(1, 2)
+        )
+
+    mask = None if mask is None else as_queries(mask)
+    mixed = torch.ops.fakelowp.integer_attention(as_queries(query), key, value, mask, **options)
+    return mixed.view(query.shape[0], 1, query.shape[1], mixed.shape[3])
 
 
 def our_sdpa(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -74,7 +93,8 @@ def _attend(
         return None
     if options.get("softcap") is not None or query.dim() != 4:
         return None
-    if query.shape[0] != key.shape[0] or key.shape[1] != value.shape[1]:
+    has_beams = type(key) is DeferredHeads and query.shape[2] == 1
+    if (query.shape[0] != key.shape[0] and not has_beams) or key.shape[1] != value.shape[1]:
         return None
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     causal = bool(causal) and attention_mask is None

@@ -90,6 +90,13 @@ class Calls:
     def forget(self) -> None:
         self._signatures = {}
 
+    def fresh_program(self, module: nn.Module, arguments: Arguments) -> Program | None:
+        """The one that `make` would try first."""
+        state = self._signatures.get(_key_of(module, arguments, _thread.unread))
+        if state is None or not (_thread.allows_programs and _can_run_programs()):
+            return None
+        return next((program for program in state.programs[:1] if program.snapshot.holds()), None)
+
     def make(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         depth, allowed = _thread.depth, _thread.allows_programs
         if depth > 0 and not (allowed and module._modules):
@@ -112,7 +119,7 @@ class Calls:
     def _choose(
         self, module: nn.Module, call: Any, args: Any, kwargs: Any, is_outermost: bool
     ) -> Any:
-        if not _is_unobserved() or torch.autograd.forward_ad._current_level >= 0:
+        if not _can_run_programs():
             self.why_python = "autocast, a tracer, a transform or a mode of torch is active"
             if torch.jit.is_tracing():
                 return trace_fused(module, partial(call, *args, **kwargs))
@@ -123,12 +130,7 @@ class Calls:
             self.why_python = str(error)
             return self._run_python(call, args, kwargs)
         unread = _thread.unread if is_outermost else frozenset()
-        modes = (
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            torch.get_default_dtype(),
-        )
-        state = self._state_for((type(module), unread, modes, arguments.signature))
+        state = self._state_for(_key_of(module, arguments, unread))
         for program in state.programs:
             if not program.snapshot.holds():
                 state.programs = [other for other in state.programs if other is not program]
@@ -204,6 +206,15 @@ class Calls:
         elif reason := tracing.recorder.reason:
             state.refusal = reason, tracing.recorder.snapshot
             self.why_python, self._python_calls = reason, _CALLS_BEFORE_CHILDREN
+
+
+def _can_run_programs() -> bool:
+    return _is_unobserved() and torch.autograd.forward_ad._current_level < 0
+
+
+def _key_of(module: nn.Module, arguments: Arguments, unread: frozenset[str]) -> Any:
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    return type(module), unread, modes, arguments.signature
 
 
 def _needs_gradients(module: nn.Module, arguments: Arguments) -> bool:

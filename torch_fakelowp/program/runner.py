@@ -39,7 +39,9 @@ from .exported import fuse_exported
 # Where a module keeps the attribute ``forward`` that it had before, if it had one.
 _EARLIER = "_fakelowp_forward"
 # Python looks for each of these on the instance first. They are all bound to the module's runner.
-_METHODS = ("forward", "__reduce_ex__", "__deepcopy__", SCRIPT_HOOK)
+_METHODS = ("forward", "generate", "__reduce_ex__", "__deepcopy__", SCRIPT_HOOK)
+# Each gives what stands in for the `generate` of a class, or None. hf/generation adds one.
+GENERATORS: list[Callable[[type], Callable[..., Any] | None]] = []
 
 
 class Runner(Unwatched):
@@ -54,11 +56,13 @@ class Runner(Unwatched):
         self._is_method = isinstance(inspect.getattr_static(type(module), "forward"), FunctionType)
         self._caches = shared_caches(self._class)  # type: ignore[arg-type]
         self.has_run, self.inexact = False, set[str]()
-        self.calls = Calls()
+        self.calls, self.loop_calls = Calls(), Calls()
+        self._successor: nn.Module | None = None
 
     def _outlive_module(self, _: object) -> None:
         """Breaks the cycles through the module's attributes. At exit, no global can be used."""
         self.calls.forget()
+        self.loop_calls.forget()
         for name, value in list(self._state.items()):
             if type(value) is type(self.module) and getattr(value, "__self__", None) is self:
                 del self._state[name]
@@ -70,9 +74,21 @@ class Runner(Unwatched):
             vars(module).update(self._state)
         return module
 
+    def fused_module(self) -> nn.Module:
+        """Even if only its method is left, as in `fuse(model).generate(x)`."""
+        if self._module() is None and self._successor is None:
+            enter_mode_in(successor := self.module())
+            self._successor = successor
+        return self.module() if self._successor is None else self._successor
+
     @compiled_only_inline  # so that torch.compile takes the whole call with its mode, or none of it
     def run(
-        self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        calls: Calls | None = None,
     ) -> Any:
         attention = "int" if has_integer_attention(module) else "float32"
         if torch.compiler.is_dynamo_compiling():
@@ -87,7 +103,7 @@ class Runner(Unwatched):
             attend_in_integers(attention == "int")
             for shared in self._caches:
                 shared.cache_clear()
-            return self.calls.make(module, function, args, kwargs)
+            return (calls or self.calls).make(module, function, args, kwargs)
         finally:
             set_exact(was_exact)
             attend_in_integers(was_in_integers)
@@ -141,18 +157,28 @@ def _run_exported(call: Callable[[], Any], attention: str) -> Any:
 
 
 def _bound_forward(runner: Runner, code: Any) -> MethodType:
-    """A true method with the signature of ``code``, which libraries look at."""
-
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # accelerate binds this function anew, to the module.
         return (self if isinstance(self, Runner) else Runner(self)).forward(*args, **kwargs)
 
+    return MethodType(_looking_like(code, forward), runner)
+
+
+def _bound_generate(runner: Runner, code: Any, generator: Callable[..., Any]) -> MethodType:
+    def generate(self: Runner, /, *args: Any, **kwargs: Any) -> Any:
+        return generator(self.fused_module(), *args, **kwargs)
+
+    return MethodType(_looking_like(code, generate), runner)
+
+
+def _looking_like(code: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """With the signature of ``code``, which libraries look at."""
     # It gets no `__wrapped__`, which accelerate would follow to take the mode off.
     if isinstance(code, FunctionType):
-        update_wrapper(forward, code, ("__module__", "__qualname__", "__doc__", "__annotations__"))
-        vars(forward)["__signature__"] = inspect.signature(code)
-        del vars(forward)["__wrapped__"]
-    return MethodType(forward, runner)
+        update_wrapper(function, code, ("__module__", "__qualname__", "__doc__", "__annotations__"))
+        vars(function)["__signature__"] = inspect.signature(code)
+        del vars(function)["__wrapped__"]
+    return function
 
 
 def _create_fused(create: Callable[..., nn.Module], arguments: Any) -> nn.Module:
@@ -238,6 +264,10 @@ def enter_mode_in(module: nn.Module) -> None:
     if hasattr(type(module), "__deepcopy__"):
         state["__deepcopy__"] = runner.copy_module
     state.setdefault(SCRIPT_HOOK, runner.prepare_script)
+    cls: Any = type(module)
+    for generator in filter(None, (find(cls) for find in GENERATORS)):
+        if "generate" not in state or _is_ours(state["generate"]):
+            state["generate"] = _bound_generate(runner, cls.generate, generator)
 
 
 def leave_mode_in(module: nn.Module) -> None:

@@ -36,6 +36,7 @@ from .rotated import (
     rotation_factors,
     unrotate,
 )
+from .sampling import draw_token
 from .tensor_core import TENSOR_CORES, tensor_core_linear, tensor_core_matmul
 from .transformer import (
     attention,
@@ -68,6 +69,7 @@ __all__ = [
     "centered_linear",
     "conv",
     "dequantize_heads",
+    "draw_token",
     "elementary",
     "embedding_bag",
     "emulated_attention",

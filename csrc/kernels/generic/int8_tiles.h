@@ -61,6 +61,12 @@ struct IntoResults : Sums {
         prefetch(args.store.y + (row + r) * args.store.y_stride, 4 * place.panel(p) * kPanelWidth);
       }
     }
+    // With one row, these come from memory as the weights do, and the tile would end by waiting.
+    FLP_UNROLL for (int p = 0; p < kPanels && kRows == 1; ++p) {
+      const int64_t offset = 4 * place.panel(p) * kPanelWidth;
+      prefetch<Into::kL1, 2>(args.weight_sums, offset);
+      prefetch<Into::kL1, 2>(args.scales.weight_scales, offset);
+    }
     Accumulators<U32, kRows, kPanels> sums;
     Sums::template sum<kRows, kPanels>(args.product, place, sums);
     const ScaledArgs copy = args;  // which the stores to y cannot alias

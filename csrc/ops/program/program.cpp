@@ -22,6 +22,7 @@ using Indices = std::vector<int64_t>;
 
 // After so long, a call returns to Python, which handles Ctrl-C and then lets it go on.
 constexpr std::chrono::milliseconds kTimeSlice{100};
+constexpr size_t kInstructionsAhead = 4;
 // ATen starts no threads for fewer elements than this.
 constexpr int64_t kAtenGrain = 32768;
 
@@ -131,17 +132,36 @@ bool is_large(const IValue& x) {
   return x.isTensor() && x.toTensor().defined() && x.toTensor().numel() > kAtenGrain;
 }
 
+// A program with its weights, which are its first inputs. It starts with one guard for each. One
+// thread may run it again and again while they stay as they are, and then skips those guards.
+struct BoundProgram : torch::CustomClassHolder {
+  BoundProgram(c10::intrusive_ptr<Program> given, const std::vector<at::Tensor>& tensors)
+      : program(std::move(given)),
+        weights(tensors.begin(), tensors.end()),
+        are_plain(std::ranges::all_of(tensors, is_plain)) {
+    require(weights.size() <= program->instructions.size(), "a weight has no guard");
+  }
+
+  c10::intrusive_ptr<Program> program;
+  std::vector<IValue> weights;
+  bool are_plain;
+  bool has_run = false;
+};
+
 // One run of a program. Several may be under way at once.
 class Call : public torch::CustomClassHolder {
  public:
-  Call(c10::intrusive_ptr<Program> program, const std::vector<at::Tensor>& tensors,
+  Call(c10::intrusive_ptr<BoundProgram> bound, const std::vector<at::Tensor>& tensors,
        const Indices& numbers)
-      : program_(std::move(program)), registers_(tensors.begin(), tensors.end()) {
-    registers_.insert(registers_.end(), numbers.begin(), numbers.end());
-    require(std::ssize(registers_) == program_->input_count, "the program takes ",
-            program_->input_count, " inputs");
+      : bound_(std::move(bound)),
+        program_(bound_->program.get()),
+        weight_count_(std::ssize(bound_->weights)),
+        next_(bound_->has_run ? weight_count_ : 0) {
+    require(weight_count_ + std::ssize(tensors) + std::ssize(numbers) == program_->input_count,
+            "the program takes ", program_->input_count, " inputs");
     registers_.resize(program_->register_count);
-    if (!std::ranges::all_of(tensors, is_plain))
+    std::ranges::copy(numbers, std::ranges::copy(tensors, registers_.begin() + weight_count_).out);
+    if (!bound_->are_plain || !std::ranges::all_of(tensors, is_plain))
       failure_ = "a tensor needs a gradient, or is no plain CPU tensor";
   }
 
@@ -152,6 +172,7 @@ class Call : public torch::CustomClassHolder {
     try {
       if (failure_.empty() && !run_one_time_slice()) return {false, "", tensors, numbers};
       if (!failure_.empty()) return {true, failure_, tensors, numbers};
+      bound_->has_run = true;
       for (const int64_t index : program_->tensor_outputs)
         tensors.push_back(read(index).toTensor());
       for (const int64_t index : program_->number_outputs) numbers.push_back(read(index).toInt());
@@ -165,7 +186,8 @@ class Call : public torch::CustomClassHolder {
 
  private:
   const IValue& read(int64_t index) const {
-    return index < 0 ? program_->constants[-1 - index] : registers_[index];
+    if (index < 0) return program_->constants[-1 - index];
+    return index < weight_count_ ? bound_->weights[index] : registers_[index];
   }
 
   bool has_ended() const { return next_ == program_->instructions.size(); }
@@ -201,6 +223,10 @@ class Call : public torch::CustomClassHolder {
   }
 
   void run(const Instruction& step) {
+    // The weights have pushed the instructions out of the cache.
+    if (next_ + kInstructionsAhead < program_->instructions.size()) {
+      __builtin_prefetch(program_->instructions[next_ + kInstructionsAhead].operands.data());
+    }
     stack_.clear();
     for (const int64_t index : step.operands) stack_.push_back(read(index));
     if (step.op) {
@@ -240,11 +266,13 @@ class Call : public torch::CustomClassHolder {
     require(count == results.size(), "an operator gave another number of results");
   }
 
-  c10::intrusive_ptr<Program> program_;
+  c10::intrusive_ptr<BoundProgram> bound_;
+  const Program* program_;
+  int64_t weight_count_;
+  size_t next_;
   Slots slots_;
   std::vector<IValue> registers_;
   c10::Stack stack_;
-  size_t next_ = 0;
   std::string failure_;
 };
 
@@ -253,15 +281,20 @@ class Call : public torch::CustomClassHolder {
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
   auto program = library.class_<Program>("_Program");
   library.class_<Call>("_Call").def("advance", &Call::advance);
+  library.class_<BoundProgram>("_BoundProgram")
+      .def("start", [](const c10::intrusive_ptr<BoundProgram>& self,
+                       const std::vector<at::Tensor>& tensors, const Indices& numbers) {
+        return c10::make_intrusive<Call>(self, tensors, numbers);
+      });
   program.def(torch::init<int64_t>())
       .def("add_constant", &Program::add_constant)
       .def("add_constant_list", &Program::add_constant_list)
       .def("add_instruction", &Program::add_instruction)
       .def("set_outputs", &Program::set_outputs)
-      .def("start", [](const c10::intrusive_ptr<Program>& self,
-                       const std::vector<at::Tensor>& tensors, const Indices& numbers) {
-        return c10::make_intrusive<Call>(self, tensors, numbers);
-      });
+      .def("bind",
+           [](const c10::intrusive_ptr<Program>& self, const std::vector<at::Tensor>& weights) {
+             return c10::make_intrusive<BoundProgram>(self, weights);
+           });
 }
 
 }  // namespace fakelowp::ops::program
