@@ -1,4 +1,4 @@
-// Chooses tokens for the loop in torch_fakelowp/generation, which gives it its rules once.
+// Chooses tokens for the loop in torch_fakelowp/hf/generation, which gives it its rules once.
 #include <torch/custom_class.h>
 
 #include "drivers/token_choice.h"

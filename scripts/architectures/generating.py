@@ -41,7 +41,7 @@ def _has_guessed(model: Any, inputs: dict[str, Any], expected: Any) -> bool:
     with patch.object(Guesser, "guess", guess):
         actual = _ours(model, inputs)
     torch.testing.assert_close(actual.sequences, expected.sequences)
-    has_guessed = next(turns) > 0
+    has_guessed = next(turns) > 1  # after a step that fails, it asks for no more
     if has_guessed:
         caches = [getattr(x.cache, "self_attention_cache", x.cache) for x in (actual, expected)]
         states = [[(layer.keys, layer.values) for layer in cache.layers] for cache in caches]

@@ -14,6 +14,7 @@ from helpers import assert_same_bits
 from programs import is_program
 
 import torch_fakelowp as flp
+from torch_fakelowp.hf.generation.batch import Batch
 from torch_fakelowp.hf.generation.guessing import Guesser
 
 LLAMA = "LlamaForCausalLM"
@@ -79,15 +80,68 @@ def test_the_cache_is_that_of_transformers_and_a_chat_goes_on_from_it(name, leng
     assert_same_caches(first_a.cache, first_b.cache)
 
 
-def test_a_streamer_that_raises_leaves_no_guess_in_the_cache():
-    def stop(count):
-        if count == 30:
-            raise StopIteration
-
+@pytest.mark.parametrize("place", ["put", "choose"])
+def test_an_interrupt_leaves_no_guess_in_the_cache(place, monkeypatch):
     model, cache = shared("MistralForCausalLM"), transformers.DynamicCache()
-    with pytest.raises(StopIteration):
-        model.generate(**prompts_for(model, [20]), **LONG, cache=cache, streamer=Streamer(stop))
-    assert cache.get_seq_length() == 20 + 30 - 1
+    streamer, step = Streamer(), Batch.step
+
+    def put(tokens):
+        streamer.received.append(tokens)
+        if place == "put" and len(streamer.received) > 30:
+            raise KeyboardInterrupt
+
+    def interrupted(batch, guesses):
+        logits = step(batch, guesses)
+        if place == "choose" and len(guesses) > 5:
+            raise KeyboardInterrupt
+        return logits
+
+    monkeypatch.setattr(Batch, "step", interrupted)
+    given = transformers.TextStreamer(None)
+    given.put = put
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(**prompts_for(model, [20]), **LONG, cache=cache, streamer=given)
+    assert {layer.get_seq_length() for layer in cache.layers} == {20 + len(streamer.received) - 2}
+
+
+def test_a_criterion_that_reads_the_cache_sees_no_guess():
+    model, results = shared("MistralForCausalLM"), []
+    for generate in (ours, theirs):
+        cache = transformers.DynamicCache(config=model.config)
+
+        def is_full(tokens, scores, cache=cache):
+            return torch.tensor([cache.get_seq_length() + cache.layers[0].keys.dim() >= 49])
+
+        call = {"cache": cache, "stopping_criteria": [is_full]}
+        results.append(generate(model, **prompts_for(model, [20]), **LONG, **call))
+    assert torch.equal(*results)
+
+
+def test_a_guess_past_the_last_position_is_no_error(monkeypatch):
+    model = build("GPT2LMHeadModel", n_positions=40)
+    monkeypatch.setattr(Guesser, "guess", lambda _, most: [3] * min(most, 17))
+    call = prompts_for(model, [20]) | {"position_ids": torch.arange(8, 28)[None]}
+    call |= {
+        "max_new_tokens": 20,
+        "stopping_criteria": [lambda x, _: x[:, 0] * 0 + x.shape[1] > 25],
+    }
+    assert torch.equal(ours(model, **call), theirs(model, **call))
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("context", [lambda: torch.autocast("cpu"), lambda: torch.device("cpu")])
+def test_under_a_mode_of_torch(context, beams):
+    model = shared(LLAMA)
+    call = prompts_for(model, [20]) | {"max_new_tokens": 12, "num_beams": beams}
+    with context():
+        assert torch.equal(ours(model, **call), theirs(model, **call))
+
+
+def test_beams_with_no_token_left_end_where_they_are():
+    model = shared(LLAMA)
+    call = {"num_beams": 2, "no_repeat_ngram_size": 1, "min_new_tokens": 50, "max_new_tokens": 50}
+    tokens = ours(model, torch.tensor([[5]]), **call)
+    assert sorted(tokens[0].tolist()) == [token for token in range(40) if token != END]
 
 
 def test_ctrl_c_stops_it_and_the_model_works_afterwards():
@@ -126,17 +180,24 @@ def steer(module, args, output):
     return torch.cat([output[:, :-1], output[:, -1:].roll(1, -1)], 1)
 
 
-@pytest.mark.parametrize("cause", ["hook", "dynamic", "state", "old attention"])
+@pytest.mark.parametrize("cause", ["hook", "method", "option", "dynamic", "state", "old attention"])
 def test_it_does_not_guess_where_that_could_change_a_token(cause):
     scaling = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     model = {
         "hook": lambda: build(LLAMA),
+        "method": lambda: build(LLAMA),
+        "option": lambda: build(LLAMA),
         "dynamic": lambda: build(LLAMA, rope_parameters=scaling, max_position_embeddings=64),
         "state": lambda: shared("MambaForCausalLM"),
         "old attention": lambda: shared("BloomForCausalLM"),
     }[cause]()
     if cause == "hook":
         model.model.layers[0].mlp.register_forward_hook(steer)
+    elif cause == "method":
+        prepare = model.prepare_inputs_for_generation
+        model.prepare_inputs_for_generation = lambda *args, **kwargs: prepare(*args, **kwargs)
+    elif cause == "option":
+        model.generation_config.guess_ahead = False
     call = prompts_for(model, [20]) | LONG
     tokens, steps = steps_of(lambda: model.generate(**call))
     assert steps == [(1, 0)] * 40
@@ -214,7 +275,16 @@ def test_other_ways_to_call_it():
     calls = [
         ((tokens, config), {}),
         ((), {"inputs_embeds": embedded, "max_new_tokens": 9}),
-        ((), {"max_new_tokens": 9}),
+        ((), {"max_new_tokens": 9, "custom_generate": None}),
+        (
+            (torch.cat([tokens, tokens.flip(1) - 1]),),
+            {
+                "position_ids": torch.arange(7)[None],
+                "max_new_tokens": 9,
+                "num_beams": 1,
+                "eos_token_id": list(range(2, 40, 2)),
+            },
+        ),
         ((tokens.int(),), {"max_new_tokens": 9, "prefill_chunk_size": 3}),
         ((tokens,), {"max_new_tokens": 9, "cache_implementation": "static"}),
     ]

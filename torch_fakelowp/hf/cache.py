@@ -149,13 +149,15 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         """Its keys and values as it holds them."""
         return [vars(self)[kind] for kind in _KINDS] if self._has_heads() else []
 
-    def rewind(self, count: int) -> None:
-        """Takes back some positions of the last update, even from a window that has moved on."""
-        state, length = self.__dict__, self.get_seq_length() - count
-        if self.is_sliding:
-            state["cumulative_length"], length = length, min(length, self.sliding_window - 1)
-        for kind in _KINDS:
-            state[kind] = ops._rewound(state[kind], count, length)
+    def rewind(self, length: int) -> None:
+        """Takes back the last update's positions after these, even if a window has moved on."""
+        state, count = self.__dict__, self.get_seq_length() - length
+        kept = min(length, self.sliding_window - 1) if self.is_sliding else length
+        if count > 0:
+            heads: dict[str, Any] = {
+                kind: ops._rewound(state[kind], count, kept) for kind in _KINDS
+            }
+            state.update(heads | ({"cumulative_length": length} if self.is_sliding else {}))
 
     def _has_heads(self) -> bool:
         return self.is_initialized and vars(self)["keys"].dim() == 4

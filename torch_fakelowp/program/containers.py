@@ -71,5 +71,7 @@ def fill(x: Any, keys: Any, items: Any, names: Any, values: Any) -> None:
     if cls is defaultdict:
         (x.default_factory,) = values
     elif cls.__dictoffset__:
-        x.__dict__.clear()
+        # In this order, Ctrl-C cannot leave the object empty.
         x.__dict__.update(zip(names, values, strict=True))
+        for name in x.__dict__.keys() - names if len(x.__dict__) > len(names) else ():
+            del x.__dict__[name]

@@ -45,28 +45,36 @@ def _options_in_force(model: Any, given: dict[str, Any]) -> Any:
     return merged
 
 
-def _generate(model: Any, /, *args: Any, guess_ahead: bool = True, **kwargs: Any) -> Any:
+def _is_set(option: Any) -> bool:
+    return option is not None and option is not False
+
+
+def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     stock = type(model).generate
     names = list(inspect.signature(stock).parameters)[1:] if len(args) > 1 else ["inputs"]
     given = dict(zip(names, args, strict=False)) | kwargs
     options, streamer = _options_in_force(model, given), given.get("streamer")
-    mode = options.get_generation_mode()
+    mode, has_strings = options.get_generation_mode(), options.stop_strings is not None
+    criteria = given.get("stopping_criteria") or ()
+    kwargs.pop("guess_ahead", None)
     if (
         not has_our_forward(model)
         or mode not in _MODES
         or (mode == "beam_search" and streamer is not None)
-        or any(
-            getattr(options, name, None) not in (None, False) for name in _OPTIONS_OF_TRANSFORMERS
-        )
-        or (options.stop_strings is not None and (len(args) > 1 or "tokenizer" not in kwargs))
+        or any(_is_set(getattr(options, name, None)) for name in _OPTIONS_OF_TRANSFORMERS)
+        or (has_strings and (len(args) > 1 or kwargs.get("tokenizer") is None))
+        or (has_strings and StopStringCriteria in map(type, criteria))
     ):
         return stock(model, *args, **kwargs)
-    if options.stop_strings is not None:  # transformers drops the tokenizer for a loop of ours
+    if has_strings:  # transformers drops the tokenizer for a loop of ours
         strings = StopStringCriteria(kwargs["tokenizer"], options.stop_strings)
-        criteria = StoppingCriteriaList([strings, *(kwargs.get("stopping_criteria") or ())])
-        kwargs |= {"stop_strings": None, "stopping_criteria": criteria}
+        kwargs |= {
+            "stop_strings": None,
+            "stopping_criteria": StoppingCriteriaList([strings, *criteria]),
+        }
+    guess_ahead = getattr(options, "guess_ahead", True)
     loop = partial(_run_loop, streamer=streamer, guess_ahead=guess_ahead)
-    return stock(model, *args, custom_generate=loop, **kwargs)
+    return stock(model, *args, **kwargs | {"custom_generate": loop})
 
 
 def _is_covered(config: Any, tokens: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...program.loop import Loop
 from . import caches
-from .plainness import BY_SEQUENCE, is_plain
+from .independence import BY_SEQUENCE, is_independent
 
 
 def _extended(model: Any, outputs: Any, inputs: dict[str, Any], count: int = 1) -> dict[str, Any]:
@@ -42,18 +42,25 @@ def _with_rows(inputs: dict[str, Any], rows: Any) -> dict[str, Any]:
 
 
 class Batch:
-    """``rows`` says where each sequence stood in the first batch."""
+    """``rows`` says where each sequence stood in the first batch. ``tokens`` ends with ``guesses``.
+
+    If it ``can_rearrange``, its cache is the loop's own, and no sequence depends on another.
+    """
 
     def __init__(
         self, model: Any, tokens: Tensor, config: Any, inputs: dict[str, Any], may_change: bool
     ) -> None:
-        """``may_change`` says whether the model may be changed between two steps."""
-        self.tokens, self.rows = tokens, list(range(len(tokens)))
-        self._model, self._config = model, config
-        self._loop, self._guesses = Loop(model, inputs, may_change), 0
-        self.is_plain = is_plain(model, inputs)
+        """``may_change`` says whether the user's code runs between two steps."""
+        self.tokens, self.rows, self.guesses = tokens, list(range(len(tokens))), 0
+        self._model, self._config, self._may_change = model, config, may_change
+        self._loop, self._can_rewind = Loop(model, inputs, may_change), False
+        self._is_independent = is_independent(model, inputs, len(tokens))
         is_users = getattr(self.cache, "_is_user_defined", False)
-        self.can_shrink = self.is_plain and not (is_users or config.return_dict_in_generate)
+        self.can_rearrange = self._is_independent and not (
+            is_users or config.return_dict_in_generate
+        )
+        # That code could read the guesses in a cache that it holds.
+        self.can_guess = not (is_users and may_change)
 
     @property
     def cache(self) -> Any:
@@ -63,14 +70,17 @@ class Batch:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        """Brings the cache up to date, which the user may hold, however the loop has ended."""
-        _ = self._loop.state
+        """However the loop has ended, the cache is up to date, and holds no unchecked guess."""
+        cache = self.cache
+        if self._can_rewind:
+            caches.rewind(cache, self.tokens.shape[1] - self.guesses - 1)
 
     def read_prompts(self) -> Tensor:
         model, config, inputs = self._model, self._config, self._loop.state
         copies, length = max(config.num_beams, config.num_return_sequences), self.tokens.shape[1]
-        if copies > 1 and self.can_shrink:
-            # With a cache of its own, since only the result shows whether it can be repeated.
+        if copies > 1 and self.can_rearrange:
+            # Each prompt is read once. If the cache then turns out to be one that cannot be
+            # repeated, all copies are read after all, for which the empty one is kept.
             once = _with_rows(inputs, slice(None, None, copies)) | {"cache": deepcopy(self.cache)}
             outputs = model._prefill(self.tokens[::copies], config, once)
             if caches.is_filled(outputs.get("cache"), length):
@@ -79,30 +89,40 @@ class Batch:
                 return outputs.logits[:, -1:].repeat_interleave(copies, 0)
         outputs = model._prefill(self.tokens, config, inputs)
         self._loop.state = _extended(model, outputs, inputs)
-        self.is_plain = self.is_plain and caches.is_filled(self.cache, length)
-        self.can_shrink &= self.is_plain
+        self._is_independent = self._is_independent and caches.is_filled(self.cache, length)
+        self.can_rearrange &= self._is_independent
+        self.can_guess &= self._is_independent
         return outputs.logits
 
     def step(self, guesses: list[int]) -> Tensor:
-        """The logits after the last token, and after each guess. Those join ``tokens``."""
-        if not guesses:
-            return self._loop.step(_step, self.tokens)
-        self.tokens = torch.cat([self.tokens, torch.tensor([guesses])], 1)
+        """The logits after the last token, and after each guess that it has checked."""
+        self._can_rewind = self._is_independent and self._config.num_beams == 1
+        if guesses and self._may_change:
+            self.can_guess = is_independent(self._model, self._loop.state, len(self.rows))
+        if guesses and self.can_guess:
+            known = self.tokens
+            try:
+                return self._check(guesses)
+            except Exception:
+                # A guess may go where the text never would, as past the last position.
+                caches.rewind(self.cache, known.shape[1] - 1)
+                self.tokens, self.guesses, self.can_guess = known, 0, False
+        return self._loop.step(_step, self.tokens)
+
+    def _check(self, guesses: list[int]) -> Tensor:
+        tokens = torch.cat([self.tokens, self.tokens.new_tensor([guesses])], 1)
+        self.tokens, self.guesses = tokens, len(guesses)
         inputs = _extended(self._model, {}, self._loop.state, len(guesses))
         inputs.pop("logits_to_keep", None)
-        logits = self._loop.call(_check, self.tokens, self.tokens[:, -1 - len(guesses) :], **inputs)
-        self._guesses = len(guesses)
-        return logits
+        return self._loop.call(_check, tokens, tokens[:, -1 - len(guesses) :], **inputs)
 
-    def go_on_from(self, tokens: Tensor, length: int) -> None:
-        """Takes back the guesses that the first ``length`` of these tokens have no place for."""
-        if self._guesses:
-            wrong = self.tokens.shape[1] + 1 - length
-            caches.rewind(self.cache, wrong)
-            self._loop.state = _extended(
-                self._model, {}, self._loop.state, self._guesses + 1 - wrong
-            )
-        self.tokens, self._guesses = tokens, 0
+    def go_on_from(self, tokens: Tensor) -> None:
+        """The last of them is unread. Any guess that they do not have before it is taken back."""
+        if self.guesses:
+            caches.rewind(self.cache, tokens.shape[1] - 1)
+            added = tokens.shape[1] - (self.tokens.shape[1] - self.guesses)
+            self._loop.state = _extended(self._model, {}, self._loop.state, added)
+        self.tokens, self.guesses = tokens, 0
 
     def keep(self, places: list[int]) -> None:
         caches.select(self.cache, places, len(self.rows))
@@ -112,13 +132,13 @@ class Batch:
     def branch(self, parents: list[int], last: list[int]) -> None:
         """Each sequence becomes its parent and one more token.
 
-        If the batch can shrink, a parent has to be its own parent.
+        If it can rearrange, each parent has to stay in its place, and is copied to the others.
         """
-        model, order = self._model, torch.tensor(parents)
-        if self.can_shrink:
+        model, order = self._model, self.tokens.new_tensor(parents)
+        if self.can_rearrange:
             caches.follow_parents(self.cache, self.tokens, parents)
         elif self.cache is not None and hasattr(model, "_reorder_cache"):
             self._loop.state["cache"] = model._reorder_cache(self.cache, order)
         elif self.cache is not None:
             self.cache.reorder_cache(order)
-        self.tokens = torch.cat([self.tokens[order], torch.tensor(last)[:, None]], 1)
+        self.tokens = torch.cat([self.tokens[order], self.tokens.new_tensor(last)[:, None]], 1)

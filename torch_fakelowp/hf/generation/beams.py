@@ -48,6 +48,9 @@ class _Search:
         can_improve = self._penalized(running[0].score, length) > worst
         has_enough = is_full and config.early_stopping is True
         self.is_done |= has_enough or not can_improve or all(x.stops for x in candidates)
+        if self.is_done:  # If every token was banned, the beams end where they are.
+            rest = candidates[: beams - len(self.finished)]
+            self.finished += [(_DEAD, tokens[x.parent].tolist()) for x in rest]
         return running
 
 
@@ -62,15 +65,14 @@ def _padded(sequences: list[list[int]], config: Any) -> Tensor:
     pad, ends = config._pad_token_tensor, config._eos_token_tensor
     fill = -1 if ends is None else int(pad or ends[0])
     length = max(map(len, sequences))
-    return torch.tensor([each + [fill] * (length - len(each)) for each in sequences])
+    return torch.tensor([each + [fill] * (length - len(each)) for each in sequences], device="cpu")
 
 
 def search_beams(batch: Batch, chooser: Any, stopping: Stopping, config: Any) -> Tensor:
     beams, ends = config.num_beams, config._eos_token_tensor
     # Even if every beam ends in every way, enough candidates go on.
     count = beams * max(2, 1 + (0 if ends is None else len(ends)))
-    prompts = batch.tokens[::beams].tolist()
-    searches = live = [_Search(config, len(prompt)) for prompt in prompts]
+    searches = live = [_Search(config, batch.tokens.shape[1]) for _ in batch.rows[::beams]]
     scores = [0.0, *[_DEAD] * (beams - 1)] * len(searches)
     logits = batch.read_prompts()
     while True:
@@ -79,25 +81,23 @@ def search_beams(batch: Batch, chooser: Any, stopping: Stopping, config: Any) ->
         _, parents, last = best
         whole = None
         if stopping.others:
-            whole = torch.cat([tokens[parents], torch.tensor(last)[:, None]], 1)
+            whole = torch.cat([tokens[parents], tokens.new_tensor(last)[:, None]], 1)
         candidates = [*map(_Candidate, *best, stopping.stops(last, tokens.shape[1] + 1, whole))]
         running: list[_Candidate] = []
         for i, search in enumerate(live):
             own = search.advance(candidates[i * count : (i + 1) * count], tokens)
-            running += _in_parents_places(own, i * beams) if batch.can_shrink else own
+            running += _in_parents_places(own, i * beams) if batch.can_rearrange else own
         if all(search.is_done for search in live):
             break
         batch.branch([x.parent for x in running], [x.token for x in running])
         scores = [x.score for x in running]
         # The user's own criteria may count on the places in the batch.
-        if batch.can_shrink and not stopping.others and any(each.is_done for each in live):
+        if batch.can_rearrange and not stopping.others and any(each.is_done for each in live):
             places = [i for i in range(len(running)) if not live[i // beams].is_done]
             batch.keep(places)
             scores, live = [scores[i] for i in places], [each for each in live if not each.is_done]
         logits = batch.step([])
-    wanted = config.num_return_sequences
     results = [
-        ([tokens for _, tokens in search.finished] + [prompt] * wanted)[:wanted]
-        for search, prompt in zip(searches, prompts, strict=True)
+        each for search in searches for each in search.finished[: config.num_return_sequences]
     ]
-    return _padded([each for result in results for each in result], config)
+    return _padded([sequence for _, sequence in results], config)

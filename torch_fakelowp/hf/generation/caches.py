@@ -21,7 +21,7 @@ def _used_layers(part: Any) -> list[Any]:
     return [] if part is None else [layer for layer in part.layers if layer.is_initialized]
 
 
-def _is_plain_layer(layer: Any) -> bool:
+def _is_known_layer(layer: Any) -> bool:
     is_known = type(layer) in (*GROWING_LAYERS, *GROWING_LAYERS.values())
     is_usual = is_known and not getattr(layer, "record_past", False)
     return is_usual and (not layer.is_initialized or vars(layer)["keys"].dim() == 4)
@@ -31,16 +31,17 @@ def holds_only_positions(cache: Any) -> bool:
     return all(
         type(part) is DynamicCache
         and not part.offloading
-        and all(map(_is_plain_layer, part.layers))
+        and all(map(_is_known_layer, part.layers))
         for part in (_parts(cache) if type(cache) is EncoderDecoderCache else [cache])
     )
 
 
 def is_filled(cache: Any, length: int) -> bool:
-    """A layer that stays empty has its state elsewhere, and a longer one is written twice."""
-    return holds_only_positions(cache) and {
-        x.get_seq_length() for x in _parts(cache)[0].layers
-    } == {length}
+    """Whether each layer is ours, and has one position for each token of the prompt."""
+    return holds_only_positions(cache) and all(
+        isinstance(layer, GrowingLayer) and layer.get_seq_length() == length
+        for layer in _parts(cache)[0].layers or [None]
+    )
 
 
 def repeat(cache: Any, copies: int, are_beams: bool) -> None:
@@ -59,12 +60,15 @@ def select(cache: Any, places: list[int], count: int) -> None:
     for part in _parts(cache):
         for layer in _used_layers(part):
             sharers = count // len(vars(layer)["keys"])
-            layer.batch_select_indices(torch.tensor(places[::sharers]) // sharers)
+            layer.batch_select_indices(torch.tensor(places[::sharers], device="cpu") // sharers)
 
 
-def rewind(cache: Any, count: int) -> None:
-    for layer in _used_layers(_parts(cache)[0]) if count else ():
-        layer.rewind(count)
+def rewind(cache: Any, most: int) -> None:
+    """To at most so many positions, and to equally many in all layers."""
+    layers = _parts(cache)[0].layers
+    length = min(most, *(layer.get_seq_length() for layer in layers))
+    for layer in layers:
+        layer.rewind(length)
 
 
 def follow_parents(cache: Any, tokens: Tensor, parents: list[int]) -> None:

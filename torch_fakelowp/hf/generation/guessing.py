@@ -4,7 +4,7 @@ from itertools import count, cycle, islice
 
 _NGRAM_SIZES = (3, 2)
 _MOST_GUESSES = 17  # with the last token, whole tiles of rows in most kernel sets
-# What checking costs with AVX2, as shares of a plain step. It is cheaper with VNNI.
+# What checking costs with AVX2, as shares of a step without. It is cheaper with VNNI.
 _COST_OF_GUESSING, _COST_OF_A_GUESS = 0.3, 0.2
 # How often the next token is right, by how many before it have matched. Each counts as a few tries.
 _USUAL_RATES = (0, 0, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85, 0.85, 0.85, 0.95)

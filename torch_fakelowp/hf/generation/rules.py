@@ -18,7 +18,7 @@ _FILTERS = {
 
 
 def _listed(tokens: Any) -> list[int]:
-    return torch.as_tensor(tokens).flatten().tolist()
+    return torch.as_tensor(tokens, device="cpu").flatten().tolist()
 
 
 def _at(length: int) -> tuple[int, int]:

@@ -22,7 +22,7 @@ class _Output:
 
     def sequences(self) -> Tensor:
         if self._columns:
-            self._joined = torch.cat([self._joined, torch.tensor(self._columns).T], 1)
+            self._joined = torch.cat([self._joined, torch.tensor(self._columns, device="cpu").T], 1)
             self._columns = []
         return self._joined
 
@@ -36,7 +36,7 @@ class _Output:
         stops = stopping.stops(column, self.length, self.sequences() if stopping.others else None)
         self.unfinished -= {row for row, stop in enumerate(stops) if stop}
         if self._streamer is not None:
-            self._streamer.put(torch.tensor(column))
+            self._streamer.put(torch.tensor(column, device="cpu"))
 
 
 def extend_sequences(
@@ -48,30 +48,32 @@ def extend_sequences(
     guesser: Guesser | None,
 ) -> Tensor:
     output = _Output(batch.tokens, stopping, config._pad_token_tensor, streamer)
-    logits, guesses = batch.read_prompts(), list[int]()
-    guesser = guesser if batch.is_plain else None
+    logits = batch.read_prompts()
     last_guess = min(stopping.max_length - 1, stopping.max_positions)
     while True:
-        rows = batch.rows
-        tokens, chosen = chooser.choose(logits, batch.tokens, rows, len(guesses))
+        rows, before = batch.rows, output.length
+        tokens, chosen = chooser.choose(logits, batch.tokens, rows, batch.guesses)
         try:
             for start in range(0, len(chosen), len(rows)):
                 if output.unfinished:
                     output.add(rows, chosen[start : start + len(rows)])
-        finally:  # A streamer may raise to stop, and the user's cache must then have no guess.
-            batch.go_on_from(tokens, output.length)
+        finally:  # A streamer may raise to stop, and the cache then has what it was given.
+            if output.length > before:
+                is_cut = output.length < tokens.shape[1]
+                batch.go_on_from(tokens[:, : output.length] if is_cut else tokens)
         if not output.unfinished:
             break
         if len(output.unfinished) < len(rows):
-            if batch.can_shrink and stopping.pads:
+            if batch.can_rearrange and stopping.pads:
                 batch.keep([place for place, row in enumerate(rows) if row in output.unfinished])
             else:
                 batch.tokens = output.sequences()
-        if guesser is not None:
+        if guesser is not None and batch.can_guess:
             for token in chosen:
                 guesser.add(token)
-            guesses = guesser.guess(last_guess - output.length)
-        logits = batch.step(guesses)
+            logits = batch.step(guesser.guess(last_guess - output.length))
+        else:
+            logits = batch.step([])
     if streamer is not None:
         streamer.end()
     return output.sequences()

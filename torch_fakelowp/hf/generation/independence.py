@@ -21,16 +21,16 @@ def _is_librarys(code: Any) -> bool:
     return (getattr(code, "__module__", None) or "").partition(".")[0] in _LIBRARIES
 
 
-def _is_plain_input(name: str, x: Any) -> bool:
+def _is_known_input(name: str, x: Any, rows: int) -> bool:
     if name in BY_SEQUENCE:
-        return x is None or (isinstance(x, Tensor) and x.dim() == 2)
+        return x is None or (isinstance(x, Tensor) and x.dim() == 2 and len(x) == rows)
     if name == "encoder_outputs":
         return isinstance(x, dict) and all(isinstance(each, Tensor) for each in x.values())
     is_empty = x is None or (isinstance(x, dict) and not x)
     return holds_only_positions(x) if name == "cache" else is_empty or isinstance(x, int)
 
 
-def _is_plain_module(module: nn.Module) -> bool:
+def _is_known_module(module: nn.Module) -> bool:
     """The user's own code, as a hook that steers the last position, could tell the difference."""
     state = vars(module)
     hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
@@ -48,17 +48,18 @@ def _is_plain_module(module: nn.Module) -> bool:
     )
 
 
-def is_plain(model: Any, inputs: dict[str, Any]) -> bool:
+def is_independent(model: Any, inputs: dict[str, Any], rows: int) -> bool:
     """As far as that shows before the prompt is read. `caches.is_filled` tells the rest."""
-    extend, modules = type(model)._update_model_kwargs_for_generation, list(model.modules())
+    extend, modules = model._update_model_kwargs_for_generation, list(model.modules())
     return (
         # Older attention code may count positions from the last key.
         (model._supports_sdpa or model._supports_attention_backend)
         and getattr(model.config, "is_causal", True)
         and any(vars(module).get("is_causal") for module in modules)
-        and extend is GenerationMixin._update_model_kwargs_for_generation
+        and getattr(extend, "__func__", None) is GenerationMixin._update_model_kwargs_for_generation
+        and _is_librarys(model.prepare_inputs_for_generation)
         and "cache" in inputs
-        and all(map(_is_plain_input, inputs, inputs.values()))
+        and all(_is_known_input(name, x, rows) for name, x in inputs.items())
         and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
-        and all(map(_is_plain_module, modules))
+        and all(map(_is_known_module, modules))
     )
