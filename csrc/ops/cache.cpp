@@ -110,7 +110,8 @@ Tensor append(const Tensor& past, const Tensor& added) {
 // its buffer for them.
 Tensor rewound(const Tensor& x, int64_t count, int64_t length) {
   return named("_rewound", [&] {
-    require(x.dim() == 4 && x.numel() > 0, "the cache has shape ", x.sizes());
+    require(x.is_cpu() && x.dim() == 4 && x.numel() > 0, "the cache has shape ", x.sizes(), " on ",
+            x.device(), ", expected heads on the CPU");
     const int64_t earlier = x.storage_offset() / std::max<int64_t>(x.stride(2), 1);
     require(count >= 0 && length >= 0 && length <= earlier + x.size(2) - count, "a cache of ",
             earlier + x.size(2), " positions cannot lose ", count, " and keep ", length);
@@ -128,7 +129,7 @@ void follow_parents(at::TensorList caches, const Tensor& tokens, at::IntArrayRef
       return row >= 0 && row < rows && parents[row] == row;
     };
     const auto fits = [&](const Tensor& x) {
-      return x.dim() == 4 && x.size(0) == rows && x.stride(3) == 1;
+      return x.dim() == 4 && x.size(0) == rows && x.numel() > 0 && x.stride(3) == 1;
     };
     require(tokens.dim() == 2 && tokens.size(0) == rows && std::ranges::all_of(caches, fits),
             "the tokens and each cache need contiguous rows for ", rows, " sequences");

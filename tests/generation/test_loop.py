@@ -220,6 +220,14 @@ def test_guesses_grow_where_a_text_repeats_and_stop_where_they_fail():
     assert any(wasted[:5]) and not any(wasted[20:])
 
 
+@pytest.mark.parametrize("edit", [[500, 30], [31], [500, 31], [500, 501, 30]], ids=str)
+def test_guesses_go_on_right_after_a_small_edit(edit):
+    guesser = Guesser(list(range(100)))
+    for token in [*range(30), *edit]:
+        guesser.add(token)
+    assert guesser.guess(3) == [edit[-1] + i for i in (1, 2, 3)]
+
+
 class Processor(transformers.RepetitionPenaltyLogitsProcessor):
     def __call__(self, tokens, scores):
         return -scores

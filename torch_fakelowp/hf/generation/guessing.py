@@ -9,6 +9,8 @@ _COST_OF_GUESSING, _COST_OF_A_GUESS = 0.3, 0.2
 # How often the next token is right, by how many before it have matched. Each counts as a few tries.
 _USUAL_RATES = (0, 0, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85, 0.85, 0.85, 0.95)
 _USUAL_TRIES = 4
+# An edit adds, drops or replaces up to so many tokens, and then a long match goes on.
+_LONGEST_EDIT, _LONG_MATCH = 2, 9
 
 
 class Guesser:
@@ -21,6 +23,7 @@ class Guesser:
             ngrams = zip(*(self._tokens[i:] for i in range(size)), strict=False)
             self._places.update(zip(ngrams, count(size)))
         self._source = self._matched = 0
+        self._edit = 0, 0  # where a long match last ended, in its source and in the text
         self._hits = [rate * _USUAL_TRIES for rate in _USUAL_RATES]
         self._tries = [_USUAL_TRIES] * len(_USUAL_RATES)
         for token in tokens[-1:]:
@@ -32,8 +35,15 @@ class Guesser:
         if self._matched > 0:
             self._tries[self._matched] += 1
             self._hits[self._matched] += is_hit
+        if not is_hit and self._matched > _LONG_MATCH:
+            self._edit = self._source, len(tokens)
         self._source += 1
         self._matched = min(self._matched + 1, len(_USUAL_RATES) - 1) if is_hit else 0
+        source, start = self._edit
+        if not is_hit and start > 0 and len(tokens) <= start + _LONGEST_EDIT:
+            skipped = tokens[source : source + _LONGEST_EDIT + 1]
+            if token in skipped:
+                self._source, self._matched = source + skipped.index(token) + 1, _LONG_MATCH
         tokens.append(token)
         for size in _NGRAM_SIZES:
             ending = tuple(tokens[-size:])
