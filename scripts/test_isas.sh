@@ -76,7 +76,7 @@ check_operators() {
   sanitized_python asan "$flags" tests/argument_fuzzer.py "${FUZZ_SECONDS:-20}"
   # Under ASan a failed `new` ends the process, where it would otherwise throw.
   FAKELOWP_EXAMPLES=10 sanitized_python asan "$flags" "${pytest[@]}" tests/ops tests/program \
-    -k "not portable and not failed_allocation"
+    tests/generation -k "not portable and not failed_allocation"
 }
 
 # TSan cannot see how OpenMP's threads wait for each other, so here each caller works alone. The

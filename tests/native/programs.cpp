@@ -190,9 +190,9 @@ void run_token_choice(const Cpu& cpu, Packed packed, const Operands& operands) {
   const auto token = [&] { return int64_t{random.below(width + 4)} - 2; };  // some are outside
   std::vector<int64_t> text(rows + 12);
   std::ranges::generate(text, [&] { return token() % (rows % 2 == 0 ? 5 : width); });
-  std::vector<Sequence> sequences;
+  std::vector<Sequence> sequences(rows);
   for (int64_t row = 0; row < rows; ++row) {
-    sequences.push_back({row, Tokens(text).subspan(row, row % 12)});
+    sequences[row] = {row, Tokens(text).subspan(row, row % 12)};
   }
   const TokenRule rules[] = {{PenalizeRepeats{1.5F, 2}},
                              {PenalizeTokens{0.5F, {token(), token(), -1}}, {0, 9}, {1, 4}},
