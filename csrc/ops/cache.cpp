@@ -110,8 +110,7 @@ Tensor append(const Tensor& past, const Tensor& added) {
 // its buffer for them.
 Tensor rewound(const Tensor& x, int64_t count, int64_t length) {
   return named("_rewound", [&] {
-    require(x.is_cpu() && x.dim() == 4 && x.numel() > 0, "the cache has shape ", x.sizes(), " on ",
-            x.device(), ", expected heads on the CPU");
+    require(x.dim() == 4 && x.numel() > 0, "the cache has shape ", x.sizes());
     const int64_t earlier = x.storage_offset() / std::max<int64_t>(x.stride(2), 1);
     require(count >= 0 && length >= 0 && length <= earlier + x.size(2) - count, "a cache of ",
             earlier + x.size(2), " positions cannot lose ", count, " and keep ", length);
@@ -159,7 +158,8 @@ Tensor without_reserve(const Tensor& x) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fakelowp, library) {
-  library.def("_rewound(Tensor(a) x, int count, int length) -> Tensor(a)", rewound);
+  declare(library, "_rewound(Tensor(a) x, int count, int length) -> Tensor(a)",
+          cpp_function<rewound>());
   library.def("_without_reserve(Tensor(a) x) -> Tensor(a)", without_reserve);
   declare(library, "_follow_parents(Tensor(a!)[] caches, Tensor tokens, int[] parents) -> ()",
           cpp_function<follow_parents>());

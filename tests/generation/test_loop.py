@@ -244,7 +244,6 @@ class Processor(transformers.RepetitionPenaltyLogitsProcessor):
         {"do_sample": True, "num_beams": 2},
         {"guidance_scale": 3.0},
         {"prompt_lookup_num_tokens": 3},
-        {"use_cache": False},
         {"return_dict_in_generate": True, "output_scores": True},
     ],
     ids=lambda options: "+".join(options),
@@ -282,6 +281,7 @@ def test_other_ways_to_call_it():
     embedded = model.get_input_embeddings()(tokens)
     calls = [
         ((tokens, config), {}),
+        ((tokens,), {"max_new_tokens": 9, "use_cache": False, "num_beams": 2}),
         ((), {"inputs_embeds": embedded, "max_new_tokens": 9}),
         ((), {"max_new_tokens": 9, "custom_generate": None}),
         (

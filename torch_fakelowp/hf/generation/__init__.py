@@ -82,7 +82,6 @@ def _is_covered(config: Any, tokens: Tensor) -> bool:
     return (
         tokens.is_cpu
         and tokens.dim() == 2
-        and config.use_cache
         and not any(getattr(config, name) for name in _OUTPUTS)
         and not (has_beams and (config.do_sample or config.return_dict_in_generate))
     )

@@ -20,7 +20,8 @@ def _extended(model: Any, outputs: Any, inputs: dict[str, Any], count: int = 1) 
 
 def _step(model: Any, tokens: Tensor, /, **inputs: Any) -> tuple[Tensor, dict[str, Any]]:
     """All of it becomes one program, with transformers' work before and after the model's."""
-    prepared = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **inputs)
+    unread = 1 if inputs["use_cache"] else None
+    prepared = model.prepare_inputs_for_generation(tokens, next_sequence_length=unread, **inputs)
     outputs = model(**prepared, return_dict=True)
     return outputs.logits, _extended(model, outputs, inputs)
 

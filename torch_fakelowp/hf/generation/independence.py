@@ -58,6 +58,7 @@ def is_independent(model: Any, inputs: dict[str, Any], rows: int) -> bool:
         and any(vars(module).get("is_causal") for module in modules)
         and getattr(extend, "__func__", None) is GenerationMixin._update_model_kwargs_for_generation
         and _is_librarys(model.prepare_inputs_for_generation)
+        and inputs["use_cache"]
         and "cache" in inputs
         and all(_is_known_input(name, x, rows) for name, x in inputs.items())
         and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
