@@ -305,6 +305,8 @@ def test_other_ways_to_call_it():
 
 
 def test_copies_have_the_loop_and_a_float_model_has_not():
+    # From now on torch lists every new module, and no program may reach other models through that.
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     model = build(LLAMA)
     call = prompts_for(model, [7]) | {"max_new_tokens": 12, "no_repeat_ngram_size": 1}
     expected = ours(model, **call)

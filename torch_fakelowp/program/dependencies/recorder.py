@@ -24,13 +24,15 @@ from .opaque import BEHIND_THE_TRACER
 from .reach import Reach
 
 _PACKAGE, _TORCH = Path(__file__).parents[2], Path(torch.__file__).parent
-# The tracer's own code, and torch's tables of operators, which fill up as they are used.
+# The tracer's own code, and torch's tables of operators, which fill up as they are used. Once
+# torch.compile has run, it also lists every new module, and a program would keep them all alive.
 _UNWATCHED = tuple(
     map(
         str,
         [
             _PACKAGE / "program",
             _PACKAGE / "exactness",
+            _TORCH / "_dynamo" / "mutation_guard.py",
             _TORCH / "_ops.py",
             _TORCH / "jit" / "_builtins.py",
         ],
