@@ -236,9 +236,8 @@ def _let_caches_grow(arguments: tuple[Any, ...], afterwards: list[Callable[[], N
             if attends_in_integers():
                 register_our_sdpa()
             for layer in given.layers:
-                if (
-                    type(layer) in GROWING_LAYERS
-                ):  # in place, since the caller may hold the layer too
+                # In place, since the caller may hold the layer too.
+                if type(layer) in GROWING_LAYERS:
                     layer.__class__ = GROWING_LAYERS[type(layer)]
             # Only for this call, so that a pickle names no class of ours.
             if not given.layers and vars(given).get(_NEW_LAYERS) is DynamicLayer:

@@ -19,7 +19,7 @@ from ...version import OLDEST_TRANSFORMERS_TO_GENERATE, is_at_least
 from .batch import Batch
 from .beams import search_beams
 from .guessing import Guesser
-from .rules import chooser_for
+from .rules import chooser_for, vocabulary_size
 from .sequences import extend_sequences
 from .stopping import Stopping
 
@@ -134,7 +134,7 @@ def _text_to_quote(model: Any, source: Tensor) -> list[int]:
     """An encoder's input, as long as the decoder can take its tokens."""
     if not model.config.is_encoder_decoder or source.is_floating_point() or source.dim() != 2:
         return []
-    known = getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
+    known = vocabulary_size(model)
     return [token for token in source[0].tolist() if token < known]
 
 

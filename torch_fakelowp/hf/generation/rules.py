@@ -102,10 +102,15 @@ def _is_usual_filter(given: Any) -> bool:
     return keeps_one and getattr(given, "filter_value", -torch.inf) == -torch.inf
 
 
+def vocabulary_size(model: Any) -> int:
+    """That of the decoder, or 0 if its config does not say."""
+    return getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
+
+
 def _has_unknown_words(model: Any, given: Any) -> bool:
     """transformers' loop has the message for those."""
-    known = getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
-    return any(max(word) >= known for word in getattr(given, "sequence_bias", ()))
+    words = getattr(given, "sequence_bias", ())
+    return bool(words) and max(map(max, words)) >= vocabulary_size(model)
 
 
 def chooser_for(model: Any, processors: list[Any], config: Any, rows: int) -> Any:
