@@ -17,9 +17,14 @@ constexpr bool prefers_pairs() { return true; }
 #define FLP_X86(name, ...) _mm256_##name(__VA_ARGS__)
 #endif
 
+// The addition is assembly, or GCC regroups the additions and copies sums between registers.
 FLP_INLINE U32 dot_words(U32 sums, U32 a, U32 b) {
-  sums += as<U32>(FLP_X86(madd_epi16, raw(a), raw(b)));
-  pin(sums);  // or GCC regroups the integer additions and spills
+  const auto products = as<U32>(FLP_X86(madd_epi16, raw(a), raw(b)));
+#ifdef FAKELOWP_EMULATE_VNNI
+  sums += products;
+#else
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
+#endif
   return sums;
 }
 

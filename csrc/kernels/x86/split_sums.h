@@ -92,11 +92,13 @@ struct SplitSums {
       }
       FLP_UNROLL for (int r = 0; r < kRows; ++r) {
         const U32 x = tile.x_at(r, quad * kQuad);
+        // Zen 3 deals instructions to its two schedulers in turn, and each has one multiplier. So
+        // the multiplies stand next to each other.
+        U16 products[kVectors];
+        FLP_UNROLL for (int v = 0; v < kVectors; ++v) pin(products[v] = multiply_pairs(w[v], x));
         FLP_UNROLL for (int v = 0; v < kVectors; ++v) {
           const U16 so_far = quad == first_quad ? as<U16>(tile.x_at(r, bias_at)) : words[r][v];
-          U16 word = so_far + multiply_pairs(w[v], x);
-          pin(word);
-          words[r][v] = word;
+          pin(words[r][v] = so_far + products[v]);
         }
       }
     }
