@@ -30,12 +30,6 @@ float unless_hidden(bool is_hidden, float score) {
 
 }  // namespace
 
-Range keys_within_reach(const AttentionOptions& options, int64_t position, int64_t keys) {
-  if (!options.causal) return {0, keys};
-  const int64_t end = std::max<int64_t>(position + 1, 0);
-  return {options.window > 0 ? std::max<int64_t>(end - options.window, 0) : 0, end};
-}
-
 Range without_hidden_ends(const Input& mask_row, Range keys) {
   if (const uint8_t* flags = flags_of(mask_row)) {
     constexpr uint8_t kNone[16] = {};

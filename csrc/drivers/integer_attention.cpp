@@ -71,8 +71,7 @@ class IntegerAttention {
 
   void mix(int64_t share) const {
     const Range keys = keys_of(share);
-    const auto* weights = reinterpret_cast<const uint8_t*>(scores_.data);
-    head_.mix(weights + 2 * (keys.begin - block_.keys().begin), 4 * scores_.stride, keys,
+    head_.mix(weights() + 2 * (keys.begin - block_.keys().begin), 4 * scores_.stride, keys,
               sums_of(share), totals_ + share * share_size_);
   }
 
@@ -91,7 +90,20 @@ class IntegerAttention {
     block_.finish();
   }
 
+  // For one share.
+  void mix_and_store() const {
+    if (!head_.mixes_in_one_pass(block_.keys())) {
+      mix(0);
+      return store();
+    }
+    kernels_.attention.mix_and_store(
+        {head_.product_with_values(weights(), 4 * scores_.stride, block_.keys()), scores_.rows,
+         width_, result_factors_, block_.targets()});
+    block_.finish();
+  }
+
  private:
+  const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(scores_.data); }
   int64_t padded(int64_t keys) const { return round_up(keys, kernels_.attention.key_multiple); }
   QuantizedHead queries() const { return {queries_, scores_.rows, query_bytes_, query_bytes_}; }
   bool has_totals(int64_t share) const { return keys_of(share).size() > kKeysInNarrowSum; }
@@ -165,8 +177,7 @@ void integer_attention(const Cpu& cpu, const Heads& queries, const Heads& keys, 
       steps.load(rows);
       steps.score(0);
       steps.attention_softmax();
-      steps.mix(0);
-      steps.store();
+      steps.mix_and_store();
     }
   });
 }

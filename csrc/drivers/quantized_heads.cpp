@@ -9,10 +9,18 @@
 namespace fakelowp {
 namespace {
 
+// A panel of so many values stays in L1.
+constexpr int64_t kKeysInOnePass = 2 * kKeysAtOnce;
+static_assert(kKeysInNarrowSum % kKeysInOnePass == 0);
+
 bool is_quantized(const Input& rows) { return rows.dtype == Dtype::kUInt8; }
 
 QuantizedHead as_quantized(const Input& rows) {
   return {static_cast<const uint8_t*>(rows.data), rows.rows, rows.columns, rows.row_stride};
+}
+
+MatrixView<const float> as_floats(const Input& rows) {
+  return {static_cast<const float*>(rows.data), rows.rows, rows.columns, rows.row_stride};
 }
 
 // Calls `run(rows, first)` on pieces of all heads. `first` counts the rows before the piece.
@@ -36,11 +44,7 @@ void quantize_rows(const KernelSet& kernels, HeadKind kind, const Input& rows, u
                    int64_t stride) {
   const auto quantize = kernels.attention.quantize[static_cast<int>(kind)];
   const int64_t bytes = row_bytes(kind, rows.columns);
-  if (rows.has_float_rows()) {
-    return quantize(
-        {static_cast<const float*>(rows.data), rows.rows, rows.columns, rows.row_stride},
-        {target, rows.rows, bytes, stride});
-  }
+  if (rows.has_float_rows()) return quantize(as_floats(rows), {target, rows.rows, bytes, stride});
   Scratch scratch;
   const int64_t padded = round_up(rows.columns, kPanelWidth);
   auto* floats = scratch.take<float>(kPanelWidth * padded);
@@ -105,23 +109,34 @@ void IntegerHead::make_panels(Range reach, Scratch& scratch) {
   for (const Range piece : Pieces{reach, kKeysAtOnce}) {
     const int64_t place = piece.begin - first_;
     Scratch for_piece;
-    kernels.make_key_panels(quantize(piece, for_piece), key_panels_.from_panel(place / kPanelWidth),
-                            key_scales_ + place);
-    const QuantizedHead values = quantized_values(piece);
-    for (int64_t i = 0; i < values.rows; ++i) value_scales_[place + i] = scale_of(values, i);
-    kernels.make_value_panels(values, value_panels_.from_line(place / 2));
+    kernels.make_key_panels(quantized_keys(piece, for_piece),
+                            key_panels_.from_panel(place / kPanelWidth), key_scales_ + place);
+    make_value_panels(piece, value_panels_.from_line(place / 2), value_scales_ + place);
   }
 }
 
-QuantizedHead IntegerHead::quantize(Range keys, Scratch& scratch) const {
-  if (!is_quantized(values_)) {
-    quantize_rows(kernels_, HeadKind::kValues, values_.part(keys),
-                  value_rows_ + (keys.begin - first_) * value_bytes_, value_bytes_);
+void IntegerHead::make_value_panels(Range keys, PairPanels panels, float* scales) const {
+  const AttentionKernels& kernels = kernels_.attention;
+  if (values_.has_float_rows() && values_.columns % kPanelWidth == 0) {
+    return kernels.quantize_value_panels(as_floats(values_.part(keys)), panels, scales);
   }
+  quantize_values(keys);
+  const QuantizedHead values = quantized_values(keys);
+  for (int64_t i = 0; i < values.rows; ++i) scales[i] = scale_of(values, i);
+  kernels.make_value_panels(values, panels);
+}
+
+QuantizedHead IntegerHead::quantized_keys(Range keys, Scratch& scratch) const {
   if (is_quantized(keys_)) return as_quantized(keys_.part(keys));
   auto* codes = scratch.take<uint8_t>(keys.size() * key_bytes_);
   quantize_rows(kernels_, HeadKind::kKeys, keys_.part(keys), codes, key_bytes_);
   return {codes, keys.size(), key_bytes_, key_bytes_};
+}
+
+void IntegerHead::quantize_values(Range keys) const {
+  if (is_quantized(values_)) return;
+  quantize_rows(kernels_, HeadKind::kValues, values_.part(keys),
+                value_rows_ + (keys.begin - first_) * value_bytes_, value_bytes_);
 }
 
 QuantizedHead IntegerHead::quantized_values(Range keys) const {
@@ -140,10 +155,22 @@ void IntegerHead::score(const QuantizedHead& queries, const float* factors, Rang
   }
   for (const Range piece : Pieces{keys, kKeysAtOnce}) {
     Scratch scratch;
+    quantize_values(piece);
     kernels_.attention.score_in_place(
-        {queries, factors, quantize(piece, scratch), quantized_values(piece),
+        {queries, factors, quantized_keys(piece, scratch), quantized_values(piece),
          value_scales_ + (piece.begin - first_), scores.part(piece.minus(keys.begin))});
   }
+}
+
+bool IntegerHead::mixes_in_one_pass(Range keys) const {
+  return has_panels_ && keys.size() > 0 && keys.size() <= kKeysInOnePass &&
+         value_features(values_) % kPanelWidth == 0;
+}
+
+PairProduct IntegerHead::product_with_values(const uint8_t* weights, int64_t row_bytes,
+                                             Range keys) const {
+  return {weights, row_bytes, round_up(keys.size(), kernels_.attention.key_multiple) / 2,
+          value_panels_.from_line((keys.begin - first_) / 2)};
 }
 
 void IntegerHead::mix(const uint8_t* weights, int64_t row_bytes, Range keys,
@@ -151,16 +178,14 @@ void IntegerHead::mix(const uint8_t* weights, int64_t row_bytes, Range keys,
   const AttentionKernels& kernels = kernels_.attention;
   if (keys.size() == 0) std::fill_n(sums.data, sums.rows * sums.stride, 0);
   if (keys.size() > kKeysInNarrowSum) std::fill_n(totals, sums.rows * sums.stride, 0.0);
-  for (const Range piece : Pieces{keys, 2 * kKeysAtOnce}) {
+  for (const Range piece : Pieces{keys, kKeysInOnePass}) {
     const int64_t done = piece.begin - keys.begin;
     const bool fresh = done % kKeysInNarrowSum == 0;
     if (fresh && done > 0) {
       kernels_.store.add_to_wide(sums, {totals, sums.rows, sums.columns, sums.stride});
     }
     if (has_panels_) {
-      const PairPanels panels = value_panels_.from_line((piece.begin - first_) / 2);
-      const int64_t pairs = round_up(piece.size(), kernels.key_multiple) / 2;
-      kernels.mix({{weights + 2 * done, row_bytes, pairs, panels}, sums, fresh});
+      kernels.mix({product_with_values(weights + 2 * done, row_bytes, piece), sums, fresh});
     } else {
       if (fresh) std::fill_n(sums.data, sums.rows * sums.stride, 0);
       kernels.mix_in_place({weights + 2 * done, row_bytes, quantized_values(piece), sums});

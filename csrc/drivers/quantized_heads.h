@@ -40,11 +40,17 @@ class IntegerHead {
   // is used only if there are more than kKeysInNarrowSum.
   void mix(const uint8_t* weights, int64_t row_bytes, Range keys, const MatrixView<uint32_t>& sums,
            double* totals) const;
+  // Whether the tiles can sum these keys in one pass, and so store the results themselves.
+  bool mixes_in_one_pass(Range keys) const;
+  // The product of the weights with the values of these keys. It needs panels.
+  PairProduct product_with_values(const uint8_t* weights, int64_t row_bytes, Range keys) const;
 
  private:
   void make_panels(Range reach, Scratch& scratch);
-  // Quantizes whichever of these keys and their values came as floats, and returns the keys.
-  QuantizedHead quantize(Range keys, Scratch& scratch) const;
+  void make_value_panels(Range keys, PairPanels panels, float* scales) const;
+  QuantizedHead quantized_keys(Range keys, Scratch& scratch) const;
+  // Values that came as floats are quantized once, and then kept for `quantized_values`.
+  void quantize_values(Range keys) const;
   QuantizedHead quantized_values(Range keys) const;
 
   const KernelSet& kernels_;

@@ -75,6 +75,15 @@ struct MixArgs {
   bool fresh;
 };
 
+// targets[row] = product * factors[row], for whole panels of features.
+struct WholeMixArgs {
+  PairProduct product;
+  int64_t rows;
+  int64_t columns;
+  const float* factors;
+  float* const* targets;
+};
+
 // The same two products without panels. Scoring also notes the scale of each key's value.
 struct InPlaceScoreArgs {
   QuantizedHead queries;

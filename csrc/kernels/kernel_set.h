@@ -119,6 +119,9 @@ struct AttentionKernels {
                       const MatrixView<uint8_t>& target);  // by HeadKind
   void (*make_key_panels)(const QuantizedHead& keys, PairPanels panels, float* scales);
   void (*make_value_panels)(const QuantizedHead& values, PairPanels panels);
+  // Both steps at once, for rows of whole panels. It also notes each value's scale.
+  void (*quantize_value_panels)(const MatrixView<const float>& values, PairPanels panels,
+                                float* scales);
   void (*score)(const ScoreArgs& args);
   void (*cap_scores)(MatrixView<float> scores, float factor);  // to tanh(score) * factor
   // Turns each row of scores into pairs of weights, and gives the factor for the row's results.
@@ -126,6 +129,7 @@ struct AttentionKernels {
                             float* factors);
   void (*mix)(const MixArgs& args);
   void (*store)(const MixedRows& args);
+  void (*mix_and_store)(const WholeMixArgs& args);  // both at once, for a few keys
   // For a few queries, in place of the panels and their two products.
   void (*score_in_place)(const InPlaceScoreArgs& args);
   void (*mix_in_place)(const InPlaceMixArgs& args);

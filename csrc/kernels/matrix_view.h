@@ -20,6 +20,9 @@ struct MatrixView {
   MatrixView part(Range some_columns) const {
     return {data + some_columns.begin, rows, some_columns.size(), stride};
   }
+  MatrixView rows_in(Range some_rows) const {
+    return {row(some_rows.begin), some_rows.size(), columns, stride};
+  }
   operator MatrixView<const T>() const  // NOLINT(google-explicit-constructor)
     requires(!std::is_const_v<T>)
   {

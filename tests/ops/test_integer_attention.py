@@ -109,6 +109,19 @@ def test_padding_a_cache_and_threads_change_no_bit(isa, threads):
     assert_same_bits(ops.integer_attention(*padded, mask, causal=True)[:, 21:-5], expected)
 
 
+@pytest.mark.parametrize("keys", [13, 17, 33, 255, 256, 257, 513])
+@pytest.mark.parametrize("window", [0, 40])
+def test_values_of_any_size_give_the_references_bits_in_whole_panels(isa, keys, window):
+    query, key, value = torch.randn(3, 1, keys, 2, 48).transpose(2, 3)
+    value *= torch.tensor([1, 0, 1e-42, 1e-30, 1e30])[torch.randint(5, (keys, 1))]
+    value[:, :, 5], value[:, :, -1, 47] = torch.nan, torch.inf
+    mask, options = value.isfinite().all(-1)[:, :, None], {"causal": True, "window": window}
+    expected = torch.from_numpy(reference.integer_attention(query, key, value, mask, **options))
+    assert expected.isfinite().all()
+    for rows in ((key, value), quantized(key, value)):
+        assert_same_bits(ops.integer_attention(query, *rows, mask, **options), expected)
+
+
 def test_the_longest_rows_overflow_nothing_and_are_the_references(isa):
     # Each is a multiple of one vector, whose length is all but a power of two.
     x = F.normalize(torch.ones(256) + torch.rand(256) / 4, dim=0)
@@ -159,8 +172,9 @@ def test_100_000_keys_overflow_nothing(threads, queries):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("operand", range(3))
-def test_nan_and_infinity_show_wherever_they_are_seen(isa, operand, bad):
-    operands = torch.randn(3, 1, 1, 40, 8)
+@pytest.mark.parametrize("size", [8, 16])
+def test_nan_and_infinity_show_wherever_they_are_seen(isa, size, operand, bad):
+    operands = torch.randn(3, 1, 1, 40, size)
     operands[operand, 0, 0, 30, 3] = bad
     is_nan = ops.integer_attention(*operands, causal=True)[0, :, 0].isnan().all(1)
     assert is_nan.nonzero().flatten().tolist() == list(range(30, 40 if operand else 31))

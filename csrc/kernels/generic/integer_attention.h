@@ -40,6 +40,10 @@ FLP_INLINE void finish_sums(const MixArgs& args, int64_t row, int64_t column, U3
   store(target, args.fresh ? sums : sums + load<U32>(target));
 }
 
+FLP_INLINE void finish_sums(const WholeMixArgs& args, int64_t row, int64_t column, U32 sums) {
+  store(args.targets[row] + column, to_float(as<I32>(sums)) * args.factors[row]);
+}
+
 template <typename Sums, TileShape kTile>
 struct PairTileKernel {
   static constexpr TileShape kShape = kTile;
@@ -82,6 +86,11 @@ void mix_values(const MixArgs& args) {
   sweep<Tile>(args, args.sums.rows, args.sums.columns);
 }
 
+template <typename Tile>
+void mix_and_store(const WholeMixArgs& args) {
+  sweep<Tile>(args, args.rows, args.columns);
+}
+
 inline void cap_scores(MatrixView<float> scores, float factor) {
   for (int64_t row = 0; row < scores.rows; ++row) {
     for (int64_t k = 0; k < scores.columns; k += kLanes) {
@@ -99,8 +108,6 @@ FLP_INLINE F32 rough_power_of_two(F32 t) {
 }
 
 using Doubles = double __attribute__((vector_size(2 * kVectorBytes)));
-
-FLP_INLINE U32 larger_floats(U32 a, U32 b) { return as<U32>(max(as<F32>(a), as<F32>(b))); }
 
 // For `= {}`, GCC would use a string instruction, which takes long to start.
 FLP_INLINE void clear(U32 (&vectors)[kLanes]) {
@@ -155,7 +162,7 @@ FLP_INLINE RowWeights scale_weights(MatrixView<float> scores, F32 origins,
     const uint32_t shifts = static_cast<uint32_t>(part.size()) * bits_of(kUnitShift);
     totals += __builtin_convertvector(join_lanes<add_lanes>(sums) - shifts, Doubles);
   }
-  return {__builtin_convertvector(totals, F32), join_lanes<LargestMagnitude::join>(peaks)};
+  return {__builtin_convertvector(totals, F32), join_lanes<larger_lanes>(peaks)};
 }
 
 // Rounds in place, to half the bytes. A weight is paired with the one that is a vector further on,
@@ -177,8 +184,7 @@ inline void softmax_in_pairs(const MatrixView<float>& scores, const float* value
   constexpr float kLeastPeak = 0x1p-100F;  // whose inverse is finite
   const int64_t rows_in_l1 = scores.columns <= kWeightsInNarrowSum ? kLanes : 4;
   for (const Range rows : Pieces{{0, scores.rows}, rows_in_l1}) {
-    const MatrixView<float> some{scores.row(rows.begin), rows.size(), scores.columns,
-                                 scores.stride};
+    const MatrixView<float> some = scores.rows_in(rows);
     const auto [totals, largest] = scale_weights(some, origins_of(some), value_scales);
     const F32 peaks = max(as<F32>(largest), splat(kLeastPeak));
     const F32 results = peaks / kLargestWeightCode * (totals == 0 ? F32{} : 0x1p22F / totals);
@@ -223,11 +229,13 @@ AttentionKernels attention_kernels() {
                    quantize_head<WordCodes<kKeyLengthBits>>, quantize_head<ValueCodes>},
       .make_key_panels = make_key_panels,
       .make_value_panels = make_value_panels,
+      .quantize_value_panels = quantize_value_panels,
       .score = score_keys<Tile>,
       .cap_scores = cap_scores,
       .attention_softmax = softmax_in_pairs,
       .mix = mix_values<Tile>,
       .store = store_mixed,
+      .mix_and_store = mix_and_store<Tile>,
       .score_in_place = score_in_place<Sums>,
       .mix_in_place = mix_in_place<Sums, Set::kAttention.tile.rows / 2>,
       .key_multiple = kKeyMultiple,

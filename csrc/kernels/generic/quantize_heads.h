@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "kernels/attention_arguments.h"
 #include "kernels/simd/primitives.h"
@@ -19,48 +20,46 @@ constexpr int64_t kKeyMultiple = std::max(2 * kLanes, kPanelWidth);
 
 FLP_INLINE float two_to_the(int exponent) { return float_of((exponent + 127) << 23); }
 
-// A row is only a few vectors long, so kLanes rows are measured together, and each gets a lane for
-// its scale. `Measure::add(sums, x)` takes a vector of a row, and `Measure::join` two such sums.
-template <typename Measure>
-FLP_INLINE F32 measure_rows(MatrixView<const float> rows, int64_t first) {
-  const float* x[kLanes];
-  FLP_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = rows.row(std::min(first + i, rows.rows - 1));
-  // The rows may lie a page apart, and then the processor does not fetch ahead by itself.
-  const int64_t ahead = first + kLanes < rows.rows ? kLanes * rows.stride * 4 : 0;
-  U32 sums[kLanes] = {};
+// A row is only a few vectors long, so up to kLanes rows are measured together. Each gets a lane.
+struct RowSizes {
+  F32 squares;  // of their lengths; the last bits depend on the set, so these are only estimates
+  F32 largest;  // of their magnitudes, with NaN above infinity
+};
+
+FLP_INLINE RowSizes measure_rows(MatrixView<const float> rows) {
+  constexpr int kChains = 4;  // as many rows as AVX2 has registers for
   const int64_t whole = round_down(rows.columns, kPanelWidth);
-  for (int64_t k = 0; k < whole; k += kPanelWidth) {
-    FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
-      prefetch(x[i] + k, ahead);
+  U32 squares[kLanes];
+  U32 largest[kLanes];
+  FLP_UNROLL for (int64_t first = 0; first < kLanes; first += kChains) {
+    const float* x[kChains];
+    FLP_UNROLL for (int i = 0; i < kChains; ++i) {
+      x[i] = rows.row(std::min(first + i, rows.rows - 1));
+      squares[first + i] = largest[first + i] = U32{};
+    }
+    const auto add = [&](int64_t row, F32 values) {
+      squares[row] = as<U32>(fma(values, values, as<F32>(squares[row])));
+      largest[row] = max(largest[row], as<U32>(magnitude_bits(values)));
+    };
+    for (int64_t k = 0; k < whole; k += kPanelWidth) {
       FLP_UNROLL for (int64_t v = 0; v < kPanelWidth; v += kLanes) {
-        sums[i] = Measure::add(sums[i], load<F32>(x[i] + k + v));
+        FLP_UNROLL for (int i = 0; i < kChains; ++i) add(first + i, load<F32>(x[i] + k + v));
+      }
+    }
+    for (int64_t k = whole; k < rows.columns; k += kLanes) {
+      FLP_UNROLL for (int i = 0; i < kChains; ++i) {
+        add(first + i, load_first(x[i] + k, rows.columns - k));
       }
     }
   }
-  for (int64_t k = whole; k < rows.columns; k += kLanes) {
-    FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
-      sums[i] = Measure::add(sums[i], load_first(x[i] + k, rows.columns - k));
-    }
-  }
-  return as<F32>(join_lanes<Measure::join>(sums));
+  return {as<F32>(join_lanes<add_floats>(squares)), as<F32>(join_lanes<larger_lanes>(largest))};
 }
 
-// Its last bits depend on the set, so it serves only as an estimate.
-struct SquaredLength {
-  FLP_INLINE static U32 add(U32 sums, F32 x) { return as<U32>(fma(x, x, as<F32>(sums))); }
-  FLP_INLINE static U32 join(U32 a, U32 b) { return as<U32>(as<F32>(a) + as<F32>(b)); }
-};
-
-// NaN counts as larger than infinity.
-struct LargestMagnitude {
-  FLP_INLINE static U32 add(U32 largest, F32 x) { return max(largest, as<U32>(magnitude_bits(x))); }
-  FLP_INLINE static U32 join(U32 a, U32 b) { return max(a, b); }
-};
-
 // Multiplies a row by `factor` and rounds it. That leaves each code in the low bits of a lane, and
-// `Codes::store_levels` takes a band of those.
+// `Codes::store_levels` takes a band of those. Meanwhile it fetches the row `ahead` bytes on.
 template <typename Codes>
-FLP_INLINE void round_row(const float* x, int64_t count, float factor, uint8_t* codes) {
+FLP_INLINE void round_row(const float* x, int64_t count, float factor, uint8_t* codes,
+                          int64_t ahead) {
   const auto round_band = [&](const float* source, uint8_t* target) {
     I32 levels[kBandVectors];
     FLP_UNROLL for (int v = 0; v < kBandVectors; ++v) {
@@ -70,7 +69,10 @@ FLP_INLINE void round_row(const float* x, int64_t count, float factor, uint8_t* 
     Codes::store_levels(target, levels);
   };
   const int64_t whole = round_down(count, kBandDepth);
-  for (int64_t k = 0; k < whole; k += kBandDepth) round_band(x + k, codes + k * Codes::kBytes);
+  for (int64_t k = 0; k < whole; k += kBandDepth) {
+    prefetch<Into::kL1, kBandDepth * sizeof(float) / 64>(x + k, ahead);
+    round_band(x + k, codes + k * Codes::kBytes);
+  }
   if (whole == count) return;
   float source[kBandDepth] = {};
   uint8_t target[kBandDepth * Codes::kBytes];
@@ -114,14 +116,15 @@ struct WordCodes {
 
   // A row's own length settles its scale, unless that is so near a power of two that rounding could
   // take it across. Rounding moves each code by half at most, and the estimate has errors too.
-  FLP_INLINE static F32 scales(MatrixView<const float> rows, int64_t first) {
+  FLP_INLINE static F32 scales(MatrixView<const float> rows) {
     const auto features = static_cast<float>(rows.columns);
     const float margin =
         (std::sqrt(features) + 1) * two_to_the(1 - kLengthBits) + features * 0x1p-23F;
-    const F32 squares = measure_rows<SquaredLength>(rows, first);
-    I32 least = I32{} + kLeastScaleExponent;
-    if constexpr (kLengthBits > 14)
-      least = exponents_for_words(measure_rows<LargestMagnitude>(rows, first));
+    const RowSizes sizes = measure_rows(rows);
+    const F32 squares = sizes.squares;
+    // The codes of a short vector fit int16 in any case.
+    const I32 least =
+        kLengthBits > 14 ? exponents_for_words(sizes.largest) : I32{} + kLeastScaleExponent;
     const auto exponents = [&](F32 square) {
       return max((((as<I32>(square) >> 23) - 127) >> 1) + 1 - kLengthBits, least);
     };
@@ -130,9 +133,9 @@ struct WordCodes {
     const I32 is_open = is_extreme | (low != exponents(squares * (1 + margin)));
     auto scales = as<F32>(as<U32>(low + 127) << 23);
     if (!any_negative(is_open)) return scales;
-    for (int i = 0; i < std::min(kLanes, rows.rows - first); ++i) {
+    FLP_KEEP_LOOP for (int i = 0; i < rows.rows; ++i) {
       if (is_open[i] == 0) continue;
-      const float* x = rows.row(first + i);
+      const float* x = rows.row(i);
       scales[i] = is_extreme[i] != 0 ? extreme_scale(x, rows.columns)
                                      : least_scale(x, rows.columns, low[i]);
     }
@@ -141,7 +144,7 @@ struct WordCodes {
 
   FLP_INLINE static void store_levels(uint8_t* target, const I32 (&levels)[kBandVectors]) {
     FLP_UNROLL for (int v = 0; v < kBandVectors; v += 2) {
-      store(target + v * kLanes * kBytes, narrow_to_words({levels[v], levels[v + 1]}));
+      store(target + v * kLanes * kBytes, narrow_to_words(levels[v], levels[v + 1]));
     }
   }
 };
@@ -151,8 +154,8 @@ struct ValueCodes {
   static constexpr int32_t kOffset = kValueOffset;
 
   // They have 16 bits, so that their products with a code are exact.
-  FLP_INLINE static F32 scales(MatrixView<const float> rows, int64_t first) {
-    const F32 largest = measure_rows<LargestMagnitude>(rows, first);
+  FLP_INLINE static F32 scales(MatrixView<const float> rows) {
+    const F32 largest = measure_rows(rows).largest;
     const auto scales = as<F32>(as<U32>(largest / kLargestValueCode) & ~0xFFU);
     const F32 usual = max(scales, splat(two_to_the(kLeastScaleExponent)));
     return largest == 0 ? F32{} : largest < INFINITY ? usual : splat(NAN);
@@ -164,21 +167,30 @@ struct ValueCodes {
   }
 };
 
+// A vector of scales is the end of a long chain of dependent instructions. So two are made before
+// either is used.
 template <typename Codes>
 void quantize_head(const MatrixView<const float>& given, const MatrixView<uint8_t>& room) {
-  const MatrixView<const float> rows = given;  // which the stores cannot alias
+  constexpr int64_t kRowsAtOnce = 2 * kLanes;
+  const MatrixView<const float> all = given;  // which the stores cannot alias
   const MatrixView<uint8_t> target = room;
   const int64_t bytes = target.columns - kRowScaleBytes;
-  for (int64_t first = 0; first < rows.rows; first += kLanes) {
-    float scales[kLanes];
-    float inverses[kLanes];
-    store(scales, Codes::scales(rows, first));
-    store(inverses, 1.0F / load<F32>(scales));
-    for (int64_t i = 0; i < std::min(kLanes, rows.rows - first); ++i) {
-      uint8_t* codes = target.row(first + i);
+  for (const Range piece : Pieces{{0, all.rows}, kRowsAtOnce}) {
+    const MatrixView<const float> rows = all.rows_in(piece);
+    float scales[kRowsAtOnce];
+    float inverses[kRowsAtOnce];
+    for (const Range some : Pieces{{0, rows.rows}, kLanes}) {
+      const F32 found = Codes::scales(rows.rows_in(some));
+      store(scales + some.begin, found);
+      store(inverses + some.begin, 1.0F / found);
+    }
+    // The rows may lie a page apart, and then the processor does not fetch ahead by itself.
+    const int64_t ahead = piece.end < all.rows ? kRowsAtOnce * all.stride * 4 : 0;
+    for (int64_t i = 0; i < rows.rows; ++i) {
+      uint8_t* codes = target.row(piece.begin + i);
       write(codes + bytes, scales[i]);
       if (scales[i] > 0) [[likely]] {
-        round_row<Codes>(rows.row(first + i), rows.columns, inverses[i], codes);
+        round_row<Codes>(rows.row(i), rows.columns, inverses[i], codes, ahead);
       } else {
         std::memset(codes, Codes::kOffset, bytes);
       }
@@ -223,17 +235,21 @@ FLP_INLINE void store_pairs(const uint8_t* low, const uint8_t* high, uint32_t* l
   }
 }
 
-// A lane gets a feature, and a line the two keys that `softmax_in_pairs` pairs. Spare keys repeat
-// the last one.
+// The two keys whose weights `round_to_pairs` puts together. Spare keys repeat the last one.
+FLP_INLINE std::pair<int64_t, int64_t> keys_of_pair(int64_t pair, int64_t keys) {
+  const int64_t key = pair + (pair & -kLanes);
+  return {std::min(key, keys - 1), std::min(key + kLanes, keys - 1)};
+}
+
+// A lane gets a feature, and a line a pair of keys.
 inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
   const QuantizedHead values = given;
   const int64_t count = values.columns - kRowScaleBytes;
   const int64_t whole = round_down(count, kPanelWidth);
-  const int64_t last = values.rows - 1;
   for (int64_t pair = 0; pair < round_up(values.rows, kKeyMultiple) / 2; ++pair) {
-    const int64_t key = pair + (pair & -kLanes);
-    const uint8_t* low = values.row(std::min(key, last));
-    const uint8_t* high = values.row(std::min(key + kLanes, last));
+    const auto keys = keys_of_pair(pair, values.rows);
+    const uint8_t* low = values.row(keys.first);
+    const uint8_t* high = values.row(keys.second);
     uint32_t* line = panels.data + pair * kPanelWidth;
     for (int64_t k = 0; k < whole; k += kPanelWidth, line += panels.stride) {
       store_pairs(low + k, high + k, line);
@@ -243,6 +259,36 @@ inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
       std::memcpy(tails[0], low + whole, count - whole);
       std::memcpy(tails[1], high + whole, count - whole);
       store_pairs(tails[0], tails[1], line);
+    }
+  }
+}
+
+// The same panels straight from floats, in whole panels of features. A value whose scale is 0 or
+// NaN gets any codes, since its weight is then 0, or the result NaN.
+inline void quantize_value_panels(const MatrixView<const float>& given, PairPanels panels,
+                                  float* scales) {
+  const MatrixView<const float> values = given;
+  for (const Range piece : Pieces{{0, values.rows}, kKeyMultiple}) {
+    for (const Range some : Pieces{piece, kLanes}) {
+      store(scales + some.begin, ValueCodes::scales(values.rows_in(some)));
+    }
+    const int64_t ahead = piece.end < values.rows ? kKeyMultiple * values.stride * 4 : 0;
+    for (int64_t pair = piece.begin / 2; pair < (piece.begin + kKeyMultiple) / 2; ++pair) {
+      const auto [low, high] = keys_of_pair(pair, values.rows);
+      const auto codes_of = [&](int64_t key) {
+        return [x = values.row(key), factor = splat(1 / scales[key]), ahead](int64_t k) {
+          if (k % kPanelWidth == 0) prefetch(x + k, ahead);
+          return as<U32>(fma(load<F32>(x + k), factor, splat(kRoundingShift)));
+        };
+      };
+      const auto low_codes = codes_of(low);
+      const auto high_codes = codes_of(high);
+      uint32_t* line = panels.data + pair * kPanelWidth;
+      for (int64_t k = 0; k < values.columns; k += kPanelWidth, line += panels.stride) {
+        FLP_UNROLL for (int64_t v = 0; v < kPanelWidth; v += kLanes) {
+          store(line + v, blend_words(low_codes(k + v), high_codes(k + v) << 16));
+        }
+      }
     }
   }
 }

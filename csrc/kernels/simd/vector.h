@@ -169,13 +169,18 @@ FLP_INLINE U32 join_lanes(const U32* vectors) {
 }
 
 FLP_INLINE U32 add_lanes(U32 a, U32 b) { return a + b; }
+FLP_INLINE U32 larger_lanes(U32 a, U32 b) { return max(a, b); }
+FLP_INLINE U32 add_floats(U32 a, U32 b) { return as<U32>(as<F32>(a) + as<F32>(b)); }
+FLP_INLINE U32 larger_floats(U32 a, U32 b) { return as<U32>(max(as<F32>(a), as<F32>(b))); }
+
+template <size_t... kLane>
+FLP_INLINE U16 narrow_to_words(U16 a, U16 b, std::index_sequence<kLane...> /*lanes*/) {
+  return U16{a[2 * kLane]..., b[2 * kLane]...};
+}
 
 // The low word of each lane, in order.
-FLP_INLINE U16 narrow_to_words(const I32 (&lanes)[2]) {
-  using Both = int32_t __attribute__((vector_size(2 * kVectorBytes)));
-  Both both;
-  std::memcpy(&both, lanes, sizeof both);
-  return __builtin_convertvector(both, U16);
+FLP_INLINE U16 narrow_to_words(I32 a, I32 b) {
+  return narrow_to_words(as<U16>(a), as<U16>(b), std::make_index_sequence<kLanes>());
 }
 
 // Sign-extended parts of each 16-bit and 32-bit lane.
