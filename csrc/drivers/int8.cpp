@@ -13,8 +13,8 @@ constexpr int64_t kCacheBlockBytes = 384 << 10;
 constexpr int64_t kMostCacheBlockRows = 264;
 constexpr int64_t kMostOutputBlockRows = 24;
 constexpr int64_t kOutputBlockPanels = kMostTilePanels;
-constexpr int64_t kStreamedPanels =
-    128;  // with one row, a wide output block makes for long streams
+// With one row, a wide output block makes for long streams.
+constexpr int64_t kStreamedPanels = 128;
 static_assert(kMostOutputBlockRows <= kOutlierRowPanelHeight);
 
 const ProductKernel<Int8Args>& product_for(const IntegerKernels& kernels, RowForm form) {

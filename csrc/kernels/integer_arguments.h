@@ -74,8 +74,8 @@ struct Int8Args {
   int64_t bands;  // in a whole row
   Range k;        // whole bands, starting at an even one; for int16 sums, whole spills
   int64_t spill;
-  int64_t
-      upcoming;  // from `weights` to what is needed next, in bytes, unless that is the next panel
+  // From `weights` to what is needed next, in bytes, unless that is the next panel.
+  int64_t upcoming;
   int64_t fetch_limit;  // from `weights` to where prefetching should stop, in bytes
   MatrixView<uint32_t> sums;
 };

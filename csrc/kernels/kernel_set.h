@@ -58,8 +58,8 @@ struct IntegerKernels {
   void (*sparse_row_panel)(const SparseArgs& args);
   void (*make_row_panel)(const RowPanelSource& source, uint8_t* row_panel);
   int64_t row_panel_height;
-  int64_t
-      most_gathered_rows;  // past that, a row panel is faster, though its lanes are mostly empty
+  // Past so many rows, a row panel is faster, though its lanes are mostly empty.
+  int64_t most_gathered_rows;
   double sparse_products_per_cycle;
 };
 

@@ -9,7 +9,7 @@
 
 FLP_BEGIN_SET_CODE
 
-constexpr int64_t kOutputBlockRows = 16;
+constexpr int64_t kMatrixRows = 16;
 constexpr int64_t kMatrixRowBytes = 64;
 
 // The size of each register, as the processor reads it.

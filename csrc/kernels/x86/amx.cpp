@@ -11,7 +11,7 @@
 
 FLP_BEGIN_SET_CODE
 
-constexpr Tuning kRotated = {.tile = {kOutputBlockRows, 2}, .products_per_cycle = 400};
+constexpr Tuning kRotated = {.tile = {kMatrixRows, 2}, .products_per_cycle = 400};
 // So few rows wait for their weights in any case, and vectors need no setting up.
 constexpr TileShape kThinTile = {6, 4};
 

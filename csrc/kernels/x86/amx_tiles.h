@@ -20,7 +20,7 @@
 
 FLP_BEGIN_SET_CODE
 
-using TileSums = U32[2 * kOutputBlockRows][2];
+using TileSums = U32[2 * kMatrixRows][2];
 
 // A tile's sums, on their way from the matrix unit to the results.
 class WaitingSums {
@@ -60,7 +60,7 @@ class AmxSweep {
   FLP_INLINE AmxSweep(const ScaledArgs& args, TileSums (&sums)[2])
       : args_(args),
         product_(args.product),
-        strips_(ceil_div(product_.sums.rows, kOutputBlockRows)),
+        strips_(ceil_div(product_.sums.rows, kMatrixRows)),
         height_(ceil_div(product_.sums.rows, strips_)),
         step_depth_(product_.bands % 2 == 0 ? 2 * kBandDepth : kBandDepth),
         steps_(product_.bands * kBandDepth / step_depth_),
