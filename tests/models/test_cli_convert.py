@@ -145,6 +145,17 @@ def test_excluded_modules_stay_float(save, capsys):
     assert not Path("other").exists()
 
 
+@pytest.mark.parametrize(("option", "attention"), [("", "int"), ("--attention float32", "float32")])
+def test_the_folder_has_the_chosen_attention(save, option, attention):
+    save("language")
+    assert main(f"convert m out {option}".split()) == 0
+    source, written = map(transformers.AutoModelForCausalLM.from_pretrained, ("m", "out"))
+    tokens = torch.randint(source.config.vocab_size, (2, 12))
+    expected = flp.optimize(source, attention=attention)
+    assert flp.summary(written).attention == flp.summary(expected).attention
+    assert_same_bits(written(tokens).logits, expected(tokens).logits)
+
+
 def test_a_task_does_not_take_another_tasks_head(save, capsys):
     for part in tiny_bert("BertForSequenceClassification"):
         part.save_pretrained("m")

@@ -57,9 +57,14 @@ def _parser() -> argparse.ArgumentParser:
         "--exclude",
         metavar="PATTERN",
         action="append",
-        default=[],
         type=_pattern,
         help="layers to leave in float, such as '*.mlp.down_proj'; it can be given again",
+    )
+    convert.add_argument(
+        "--attention",
+        choices=("int", "float32"),
+        default="int",
+        help="the arithmetic of attention and its cache; default: int",
     )
     convert.add_argument(
         "--task",
@@ -69,7 +74,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.set_defaults(
         run=lambda given: run_convert(
-            given.model, given.folder, given.bits or 8, given.text, given.exclude, given.task
+            given.model,
+            given.folder,
+            given.bits or 8,
+            given.text,
+            given.task,
+            exclude=given.exclude,
+            attention=given.attention,
         )
     )
     bench.add_argument("--batch", metavar="N", type=_positive, help="time one call with N rows")

@@ -4,6 +4,7 @@ import importlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from torch import Tensor
 
@@ -69,8 +70,9 @@ def _error(name: str, actual: list[Tensor], expected: list[Tensor], are_tokens: 
 
 
 def run_convert(
-    name: str, folder: Path, bits: int, text: Path | None, exclude: list[str], task: str | None
+    name: str, folder: Path, bits: int, text: Path | None, task: str | None, **options: Any
 ) -> None:
+    """``options`` are those of `optimize`."""
     scored, calibrating = (SENTENCES, []) if text is None else _hold_out(read_samples(text))
     check_output_folder(folder, source := Source.named(name))
     import_transformers()
@@ -102,7 +104,7 @@ def run_convert(
 
         announce(f"Optimizing to {bits} bits")
         for part in parts:
-            part.subject.optimize(bits, calibrating, exclude=exclude or None, inplace=True)
+            part.subject.optimize(bits, calibrating, inplace=True, **options)
 
         announce(f"Saving {folder}")
         for part in parts:
