@@ -7,7 +7,7 @@ into the fused operator. The rest of the pattern then has no user, and is droppe
 from collections.abc import Callable, Iterable
 
 from ..graph import Graph, Node
-from . import attention, convolution, convolution_chain, functions, linear, padding, views
+from . import attention, convolution, convolution_chain, functions, linear, padding, rows, views
 
 Rewrite = Callable[[Graph, Node], bool]
 
@@ -52,4 +52,5 @@ def rewrite(graph: Graph) -> None:
     apply_rewrites(graph, _ALL)
     convolution.keep_channels_last(graph)
     apply_rewrites(graph, [convolution_chain.chain])
+    rows.pick_rows_first(graph)
     padding.skip_padding(graph)
