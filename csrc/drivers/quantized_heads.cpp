@@ -91,6 +91,7 @@ IntegerHead::IntegerHead(const KernelSet& kernels, const Input& keys, const Inpu
       first_(reach.begin),
       value_scales_(scratch.take<float>(round_up(reach.size(), kernels.attention.key_multiple))),
       value_rows_(scratch.take<uint8_t>(is_quantized(values) ? 0 : reach.size() * value_bytes_)) {
+  // The spare keys are hidden, so any scale will do. But softmax reads one.
   std::fill(value_scales_ + reach.size(),
             value_scales_ + round_up(reach.size(), kernels.attention.key_multiple), 0.0F);
   if (has_panels) make_panels(reach, scratch);

@@ -68,7 +68,7 @@ struct ScoreArgs {
   MatrixView<float> scores;
 };
 
-// sums += product
+// sums += product, or if they are fresh, sums = product
 struct MixArgs {
   PairProduct product;
   MatrixView<uint32_t> sums;

@@ -129,7 +129,7 @@ struct AttentionKernels {
                             float* factors);
   void (*mix)(const MixArgs& args);
   void (*store)(const MixedRows& args);
-  void (*mix_and_store)(const WholeMixArgs& args);  // both at once, for a few keys
+  void (*mix_and_store)(const WholeMixArgs& args);  // both at once, if one pass takes all keys
   // For a few queries, in place of the panels and their two products.
   void (*score_in_place)(const InPlaceScoreArgs& args);
   void (*mix_in_place)(const InPlaceMixArgs& args);

@@ -88,6 +88,10 @@ void copy_last_positions(const Tensor& source, int64_t from, const Tensor& targe
 
 Tensor append(const Tensor& past, const Tensor& added) {
   return named("_append", [&] {
+    if (past.dim() == 4 && added.dim() == 4) {
+      require(past.size(0) == added.size(0), "the cache holds ", past.size(0),
+              " sequence(s), but the input has ", added.size(0));
+    }
     require(past.dim() == 4 && added.dim() == 4 && past.dtype() == added.dtype() &&
                 past.sizes().slice(0, 2) == added.sizes().slice(0, 2) &&
                 past.size(3) == added.size(3) && added.numel() > 0,

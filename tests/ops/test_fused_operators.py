@@ -187,7 +187,8 @@ def test_bad_input_names_its_cause():
             heads, heads[:, :, :0], heads[:, :, :0], []
         ),
         "heads of even size": lambda: ops.rope(heads[..., :3], heads, heads),
-        "does not fit new positions": lambda: ops._append(heads, heads[:1]),
+        "but the input has 1": lambda: ops._append(heads, heads[:1]),
+        "does not fit new positions": lambda: ops._append(heads, heads[..., :1]),
     }.items():
         assert cause in error_of(call)
 

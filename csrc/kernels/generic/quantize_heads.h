@@ -15,6 +15,7 @@
 
 FLP_BEGIN_SET_CODE
 
+constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int kLeastScaleExponent = -126;
 constexpr int64_t kKeyMultiple = std::max(2 * kLanes, kPanelWidth);
 
@@ -70,16 +71,16 @@ FLP_INLINE void round_row(const float* x, int64_t count, float factor, uint8_t* 
   };
   const int64_t whole = round_down(count, kBandDepth);
   for (int64_t k = 0; k < whole; k += kBandDepth) {
-    prefetch<Into::kL1, kBandDepth * sizeof(float) / 64>(x + k, ahead);
+    prefetch<Into::kL1, kBandDepth * kFloatBytes / 64>(x + k, ahead);
     round_band(x + k, codes + k * Codes::kBytes);
   }
   if (whole == count) return;
   float source[kBandDepth] = {};
   uint8_t target[kBandDepth * Codes::kBytes];
-  std::memcpy(source, x + whole, (count - whole) * sizeof(float));
+  std::memcpy(source, x + whole, (count - whole) * kFloatBytes);
   round_band(source, target);
   std::memcpy(codes + whole * Codes::kBytes, target,
-              round_up(count - whole, Codes::kBytes) * Codes::kBytes);
+              round_up(count - whole, Codes::kMultiple) * Codes::kBytes);
 }
 
 // The least exponent under which these magnitudes round to 32767 at most.
@@ -92,6 +93,7 @@ FLP_INLINE I32 exponents_for_words(F32 largest) {
 template <int kLengthBits>
 struct WordCodes {
   static constexpr int kBytes = 2;
+  static constexpr int kMultiple = 2;  // of a row's codes, which a zero fills up
   static constexpr int32_t kOffset = 0;
 
   // By that definition, for codes that fit from `exponent` on.
@@ -151,6 +153,7 @@ struct WordCodes {
 
 struct ValueCodes {
   static constexpr int kBytes = 1;
+  static constexpr int kMultiple = 1;
   static constexpr int32_t kOffset = kValueOffset;
 
   // They have 16 bits, so that their products with a code are exact.
@@ -185,7 +188,7 @@ void quantize_head(const MatrixView<const float>& given, const MatrixView<uint8_
       store(inverses + some.begin, 1.0F / found);
     }
     // The rows may lie a page apart, and then the processor does not fetch ahead by itself.
-    const int64_t ahead = piece.end < all.rows ? kRowsAtOnce * all.stride * 4 : 0;
+    const int64_t ahead = piece.end < all.rows ? kRowsAtOnce * all.stride * kFloatBytes : 0;
     for (int64_t i = 0; i < rows.rows; ++i) {
       uint8_t* codes = target.row(piece.begin + i);
       write(codes + bytes, scales[i]);
@@ -264,7 +267,8 @@ inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
 }
 
 // The same panels straight from floats, in whole panels of features. A value whose scale is 0 or
-// NaN gets any codes, since its weight is then 0, or the result NaN.
+// NaN gets any codes, since its weight is then 0, or the result NaN. `scales` needs room for a
+// whole last vector.
 inline void quantize_value_panels(const MatrixView<const float>& given, PairPanels panels,
                                   float* scales) {
   const MatrixView<const float> values = given;
@@ -272,7 +276,7 @@ inline void quantize_value_panels(const MatrixView<const float>& given, PairPane
     for (const Range some : Pieces{piece, kLanes}) {
       store(scales + some.begin, ValueCodes::scales(values.rows_in(some)));
     }
-    const int64_t ahead = piece.end < values.rows ? kKeyMultiple * values.stride * 4 : 0;
+    const int64_t ahead = piece.end < values.rows ? kKeyMultiple * values.stride * kFloatBytes : 0;
     for (int64_t pair = piece.begin / 2; pair < (piece.begin + kKeyMultiple) / 2; ++pair) {
       const auto [low, high] = keys_of_pair(pair, values.rows);
       const auto codes_of = [&](int64_t key) {
