@@ -146,9 +146,10 @@ def test_excluded_modules_stay_float(save, capsys):
 
 
 @pytest.mark.parametrize(("option", "attention"), [("", "int"), ("--attention float32", "float32")])
-def test_the_folder_has_the_chosen_attention(save, option, attention):
+def test_the_folder_has_the_chosen_attention(save, option, attention, capsys):
     save("language")
-    assert main(f"convert m out {option}".split()) == 0
+    assert main(f"convert m out {option}".split()) == main("info out".split()) == 0
+    assert f"Attention: {attention}" in capsys.readouterr().out
     source, written = map(transformers.AutoModelForCausalLM.from_pretrained, ("m", "out"))
     tokens = torch.randint(source.config.vocab_size, (2, 12))
     expected = flp.optimize(source, attention=attention)

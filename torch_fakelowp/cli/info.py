@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from ..conversion.fusing import INTEGERS, MODE
+from ..conversion.planning import Roles
 from ..display.tables import format_bytes, format_table, merge_numbered, printable
 from ..native.library import available_isas, isa, library_path
 from ..native.processor import cpu_name
@@ -31,7 +33,7 @@ def _machine() -> str:
     return format_table(rows, "<<")
 
 
-def _layer_table(layers: dict[str, LayerEntry], reasons: dict[str, str]) -> str:
+def _layer_table(layers: dict[str, LayerEntry], reasons: dict[str, str], roles: Roles) -> str:
     rows = [
         [name, str(entry.in_features), str(entry.out_features), entry.config.label()]
         for name, entry in layers.items()
@@ -39,7 +41,10 @@ def _layer_table(layers: dict[str, LayerEntry], reasons: dict[str, str]) -> str:
     rows += [
         [name, "", "", f"unchanged: {why}"] for name, why in reasons.items() if name not in layers
     ]
-    return format_table([["layer", "in", "out", "runs as"], *merge_numbered(rows)], "<>><")
+    table = format_table([["layer", "in", "out", "runs as"], *merge_numbered(rows)], "<>><")
+    if MODE not in roles:  # only a fused model has the choice
+        return table
+    return f"{table}\n\nAttention: {'int' if INTEGERS in roles else 'float32'}"
 
 
 def _describe_file(path: Path) -> Iterator[str]:
@@ -51,7 +56,7 @@ def _describe_file(path: Path) -> Iterator[str]:
             raise ValueError(f"{path}: {error}") from None
     size = format_bytes(path.stat().st_size)
     yield f"{printable(str(path))}: format version {manifest.version}, {size}\n"
-    yield _layer_table(manifest.layers, manifest.reasons)
+    yield _layer_table(manifest.layers, manifest.reasons, manifest.roles)
 
 
 def _describe_folder(folder: Path) -> Iterator[str]:
@@ -78,7 +83,7 @@ def _describe_folder(folder: Path) -> Iterator[str]:
         if entry:
             config = QuantizationConfig(**entry)
             yield f"\n{printable(str(path))}:" if path.name else ""
-            yield _layer_table(config.entries(), config.reasons)
+            yield _layer_table(config.entries(), config.reasons, config.roles)
 
 
 def run_info(path: Path | None) -> None:
