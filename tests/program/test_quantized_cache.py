@@ -7,7 +7,7 @@ import pytest
 import torch
 from families import inputs_for, output_of, tiny, with_cache, with_exact_weights
 from helpers import assert_same_bits
-from programs import is_program, plainly
+from programs import WARM_CALL, is_program, plainly
 
 import torch_fakelowp as flp
 
@@ -59,6 +59,25 @@ def test_a_sliding_window_lets_go_of_a_long_prompt():
         assert all(x.untyped_storage().nbytes() <= 1.6 * x.nbytes for x in stored(cache))
     assert all(is_quantized(cache))
     assert cache.layers[0].keys.shape == (1, 2, 19, 16)
+
+
+def cache_in(outputs):
+    return next(x for x in outputs.values() if isinstance(x, transformers.Cache))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+@torch.no_grad()
+def test_a_cache_that_the_model_makes_is_quantized_at_once(family):
+    fast, tokens = flp.optimize(tiny(family)), inputs_for(family, 2, 300)
+    expected = plainly(fast, tokens, use_cache=False)[0][:, -1:]
+    for _ in range(WARM_CALL):
+        cache = cache_in(fast(tokens[:, :-1]))
+        assert all(is_quantized(cache))
+        assert all(x.untyped_storage().nbytes() <= 1.6 * x.nbytes for x in stored(cache))
+        assert b"fakelowp" not in pickle.dumps(cache)
+        assert_same_bits(output_of(fast, tokens[:, -1:], **with_cache(cache)), expected)
+    fast(tokens[:, :-1])
+    assert is_program(fast)
 
 
 def rebuilt(cache):
@@ -150,8 +169,10 @@ def test_cross_attention_is_quantized_once():
     options |= {"return_dict_in_generate": True, "output_logits": True}
     result = fast.generate(inputs_for("llama"), **options)
     assert is_program(fast)
-    cache = next(x for x in result.values() if isinstance(x, transformers.EncoderDecoderCache))
-    assert all(is_quantized(cache.self_attention_cache) + is_quantized(cache.cross_attention_cache))
+    own = plainly(fast, inputs_for("llama"), decoder_input_ids=inputs_for("llama"))
+    for cache in map(cache_in, (result, own)):
+        assert all(is_quantized(cache.self_attention_cache))
+        assert all(is_quantized(cache.cross_attention_cache))
     expected = plainly(fast.generate, inputs_for("llama"), use_cache=False, **options)
     assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
 

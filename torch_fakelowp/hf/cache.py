@@ -1,8 +1,8 @@
 """Lets transformers' ``DynamicCache`` grow in place, and hold what integer attention reads.
 
-When a fused model is given such a cache, its layers become these. Their keys and values are views
-of longer buffers (see csrc/ops/cache.cpp). They are quantized as soon as integer attention reads
-them, unless anything else does too, since that would then see other numbers.
+When a fused model uses such a cache, its layers become these. Their keys and values are views of
+longer buffers (see csrc/ops/cache.cpp). They are quantized as soon as integer attention reads them,
+unless anything else does too, since that would then see other numbers.
 
 Any other reader gets plain contiguous floats, and a pickle is a stock layer. No bit is lost by
 that, because those floats quantize to the same numbers again.
@@ -110,7 +110,8 @@ def _plain_attribute(kind: str) -> Any:
         if _is_quantized(state, x) and attends_in_integers():  # as cross-attention reads them
             # Every reader has to get the same floats, or a write to one's would be lost.
             return one_for((id(state), kind, id(x)), _Handout(state, kind, x)).deferred()
-        # The layer keeps the copy, so that a write to it takes effect.
+        # The layer keeps the copy, so that a write to it takes effect. As in transformers, that
+        # holds until its next update, which for cross-attention never comes.
         state[kind] = ops._without_reserve(_as_floats(state, kind, x))
         return state[kind]
 
@@ -226,7 +227,13 @@ class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):  # type: ign
 GROWING_LAYERS = {each._stock_class: each for each in (GrowingLayer, GrowingSlidingLayer)}
 
 
-def _let_caches_grow(arguments: tuple[Any, ...], afterwards: list[Callable[[], None]]) -> None:
+def _let_caches_grow(
+    arguments: tuple[Any, ...], afterwards: list[Callable[[], None]] | None
+) -> None:
+    # A cache that the model makes itself first shows in the call of a block. It grows only once it
+    # is passed back, so until then it needs our layers only to hold integers.
+    if afterwards is None and not attends_in_integers():
+        return
     for given in arguments:
         if type(given) is EncoderDecoderCache:
             _let_caches_grow((given.self_attention_cache,), afterwards)
@@ -240,7 +247,8 @@ def _let_caches_grow(arguments: tuple[Any, ...], afterwards: list[Callable[[], N
                 if type(layer) in GROWING_LAYERS:
                     layer.__class__ = GROWING_LAYERS[type(layer)]
             # Only for this call, so that a pickle names no class of ours.
-            if not given.layers and vars(given).get(_NEW_LAYERS) is DynamicLayer:
+            adds_layers = not given.layers and vars(given).get(_NEW_LAYERS) is DynamicLayer
+            if adds_layers and afterwards is not None:
                 afterwards.append(partial(setattr, given, _NEW_LAYERS, DynamicLayer))
                 setattr(given, _NEW_LAYERS, GrowingLayer)
 

@@ -34,15 +34,16 @@ _CALLS_BEFORE_CHILDREN = 8  # as Python in a row, after which a module's childre
 _WARMING = "it is not traced yet"
 
 _is_unobserved = native_function("is_unobserved", ctypes.c_bool)
-# Each function gets the arguments of an outermost call, and a list for what to do after it.
-# hf/cache.py adds one.
-PREPARERS: list[Callable[[tuple[Any, ...], list[Callable[[], None]]], None]] = []
+# Each function gets the arguments of a call, and a list for what to do after it. For a call within
+# another, that is None. hf/cache.py adds one.
+PREPARERS: list[Callable[[tuple[Any, ...], list[Callable[[], None]] | None], None]] = []
 
 
 class _Thread(threading.local):
     depth = 0
     # While a module may still get a program, its children run as Python.
     allows_programs = True
+    prepares = False  # which the outermost call decides, so that its trace does as its run does
     unread: frozenset[str] = frozenset()
 
 
@@ -99,14 +100,18 @@ class Calls:
 
     def make(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         depth, allowed = _thread.depth, _thread.allows_programs
+        afterwards: list[Callable[[], None]] = []
+        if depth == 0:
+            _thread.prepares = _is_unobserved()
+        elif _thread.prepares and module._modules:
+            _prepare(args, kwargs, None)
         if depth > 0 and not (allowed and module._modules):
             self.why_python = "it was called by a module that runs as Python"
             return call(*args, **kwargs)
-        afterwards: list[Callable[[], None]] = []
         try:
             _thread.depth, _thread.allows_programs = depth + 1, False
-            for prepare in PREPARERS if depth == 0 and _is_unobserved() else ():
-                prepare((*args, *kwargs.values()), afterwards)
+            if depth == 0 and _thread.prepares:
+                _prepare(args, kwargs, afterwards)
             if not allowed:
                 self.why_python = "programs are turned off"
                 return call(*args, **kwargs)
@@ -206,6 +211,11 @@ class Calls:
         elif reason := tracing.recorder.reason:
             state.refusal = reason, tracing.recorder.snapshot
             self.why_python, self._python_calls = reason, _CALLS_BEFORE_CHILDREN
+
+
+def _prepare(args: Any, kwargs: Any, afterwards: list[Callable[[], None]] | None) -> None:
+    for prepare in PREPARERS:
+        prepare((*args, *kwargs.values()), afterwards)
 
 
 def _can_run_programs() -> bool:
