@@ -93,6 +93,31 @@ def test_it_can_be_saved_cropped_and_written_to(batch, tmp_path):
     assert not torch.equal(output_of(fast, tokens[:, -1:], **with_cache(cache)), expected[:, -1:])
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("attention", ["float32", "int"])
+def test_reading_it_in_another_mode_loses_no_gradient(attention, mode):
+    fused = flp.fuse(tiny("mistral", sliding_window=6), attention=attention)
+    tokens = inputs_for("mistral", 2, 12)
+
+    def gradient(kinds):
+        cache = transformers.DynamicCache(config=fused.config)
+        fused(tokens[:, :9], **with_cache(cache))
+        with mode():
+            assert all(getattr(cache.layers[0], kind).any() for kind in kinds)
+        loss = fused(tokens[:, 9:], **with_cache(cache))[0].square().sum()
+        return torch.autograd.grad(loss, fused.get_input_embeddings().weight)[0]
+
+    assert_same_bits(gradient(["keys", "values"]), gradient([]))
+
+
+def test_it_can_be_written_to_after_a_read_in_inference_mode():
+    _, cache, _ = grown()
+    with torch.inference_mode():
+        assert cache.layers[0].values.any()
+    cache.layers[0].values.zero_()
+    assert not cache.layers[0].values.any()
+
+
 def test_a_layer_that_was_taken_out_and_an_empty_update():
     fast = flp.optimize(tiny("llama"))
     cache = transformers.DynamicCache(config=fast.config)

@@ -111,8 +111,10 @@ def _plain_attribute(kind: str) -> Any:
             # Every reader has to get the same floats, or a write to one's would be lost.
             return one_for((id(state), kind, id(x)), _Handout(state, kind, x)).deferred()
         # The layer keeps the copy, so that a write to it takes effect. As in transformers, that
-        # holds until its next update, which for cross-attention never comes.
-        state[kind] = ops._without_reserve(_as_floats(state, kind, x))
+        # holds until its next update, which for cross-attention never comes. The reader's mode
+        # must neither cut it off from its gradients, nor make it an inference tensor.
+        with torch.inference_mode(x.is_inference()):
+            state[kind] = ops._without_reserve(_as_floats(state, kind, x))
         return state[kind]
 
     def put(layer: Any, x: Any) -> None:
