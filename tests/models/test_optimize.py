@@ -320,6 +320,21 @@ def test_a_stored_head_is_tied_while_loading_only_if_it_is_equal(change, tmp_pat
     )
 
 
+def test_wide_layers_that_are_tied_while_loading(tmp_path):
+    class Shared(transformers.BertModel):
+        def post_init(self):
+            first, second = (f"encoder.layer.{i}.output.dense.weight" for i in range(2))
+            self._tied_weights_keys = {second: first}
+            super().post_init()
+
+    model, x = Shared(tiny("bert", intermediate_size=512).config).eval(), inputs_for("bert")
+    model.save_pretrained(tmp_path)
+    back = Shared.from_pretrained(tmp_path, quantization_config=hf.QuantizationConfig(bits=8))
+    first, second = (layer.output.dense for layer in back.encoder.layer)
+    assert first.packed is second.packed
+    assert_same_bits(output_of(back, x), output_of(flp.optimize(model), x))
+
+
 def test_a_head_of_another_size_while_loading(tmp_path):
     tiny("vit", num_labels=3).save_pretrained(tmp_path)
     load = transformers.ViTForImageClassification.from_pretrained

@@ -41,12 +41,10 @@ def _percent_of_zero_blocks(weight: torch.Tensor) -> int:
 
 
 class Chooser:
-    """With ``fuses``, the choices are for `optimize`."""
+    """With ``fuses``, the choices are for `optimize`. Without ``sparse``, pruning is ignored."""
 
-    def __init__(
-        self, survey: Survey, selection: Selection, fuses: bool, trainable: bool = False
-    ) -> None:
-        self._trainable = trainable
+    def __init__(self, survey: Survey, selection: Selection, fuses: bool, sparse: bool) -> None:
+        self._sparse = sparse
         tables = (module for module in survey.modules if isinstance(module, nn.Embedding))
         self._tables = {memory_key(w) for table in tables for w in table.parameters(recurse=False)}
         self._selection, self._fuses, self._is_lone = selection, fuses, is_lone(survey)
@@ -68,12 +66,8 @@ class Chooser:
         return _OWN_LOOKUP if members_beyond_embedding(table) else None
 
     def _sparse_choice(self, found: FoundLayer) -> Choice | None:
-        """A trainable layer stays dense, since a sparse one would never learn its zeros."""
-        if (
-            self._trainable
-            or found.kind_name != "linear"
-            or found.sides()[1] < _LEAST_SPARSE_INPUTS
-        ):
+        is_wide = found.kind_name == "linear" and found.sides()[1] >= _LEAST_SPARSE_INPUTS
+        if not self._sparse or not is_wide:
             return None
         if memory_key(found.stored_weight()) in self._tables:
             return None  # the rows of a sparse weight cannot be looked up

@@ -49,8 +49,9 @@ def _decide(
     is_named = kinds is not EVERY_KIND
     roles = choose_roles(survey, {ATTENTION}.intersection(kinds), attention_entry, is_named)
     decision = Decision(survey, selection, roles=roles, trainable=trainable, is_chosen=is_chosen)
+    # A trainable layer stays dense, since a sparse one would never learn its zeros.
     decision.settle_layers(
-        Chooser(survey, selection, fuses=False, trainable=trainable).choose
+        Chooser(survey, selection, fuses=False, sparse=not trainable).choose
         if is_chosen
         else selection.choose
     )

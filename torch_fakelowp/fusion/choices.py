@@ -46,7 +46,11 @@ def _narrow_to_four_bits(decision: Decision) -> None:
 
 
 def decide(
-    model: nn.Module, exclude: Patterns = None, bits: int = 8, attention: str = "int"
+    model: nn.Module,
+    exclude: Patterns = None,
+    bits: int = 8,
+    attention: str = "int",
+    sparse: bool = True,
 ) -> Decision:
     survey = Survey(model, EVERY_KIND)
     if any(found.trainable for found in survey.layers):
@@ -59,7 +63,7 @@ def decide(
     has_more = any(m._parameters and m not in layers for m in survey.modules)
     roles: Roles = {}
     decision = Decision(survey, selection, roles=roles, is_chosen=True)
-    decision.settle_layers(Chooser(survey, selection, fuses=True).choose)
+    decision.settle_layers(Chooser(survey, selection, fuses=True, sparse=sparse).choose)
     # Otherwise there is nothing to do, which is an error.
     if decision.swaps or (has_more and not is_fused(model)):
         roles |= roles_for_fusing(attention)

@@ -45,7 +45,7 @@ class FloatFolder:
 
     def prepare(self, model: Any, config: Any, dtype: Any) -> None:
         self._exclude, self._bits, self._attention = config.exclude, config.bits, config.attention
-        swaps = decide(model, self._exclude).swaps if self._bits == 8 else {}
+        swaps = decide(model, self._exclude, sparse=False).swaps if self._bits == 8 else {}
         by_key = {key: swap for found, swap in swaps.items() for key in _keys_of(found)}
         self._hosts = {f.name: f.hidden_in for f in swaps if f.kind.name == EXPERTS}
         self._keys = {found.name: _keys_of(found)[0] for found in swaps}
@@ -105,7 +105,8 @@ class FloatFolder:
             return
 
         def decide_with_packed_weights() -> Decision:
-            decision = decide(model, self._exclude, attention=self._attention)
+            # The schemes were chosen before any weight was read, and a placeholder looks pruned.
+            decision = decide(model, self._exclude, attention=self._attention, sparse=False)
             for found, swap in decision.swaps.items():
                 if (packed := self._packed.get(found.stored_weight().data_ptr())) is not None:
                     decision.packed[swap.weight_key] = packed
