@@ -95,25 +95,38 @@ def test_it_can_be_saved_cropped_and_written_to(batch, tmp_path):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("attention", ["float32", "int"])
-def test_reading_it_in_another_mode_loses_no_gradient(attention, mode):
+def test_reading_or_copying_it_in_another_mode_loses_no_gradient(attention, mode):
     fused = flp.fuse(tiny("mistral", sliding_window=6), attention=attention)
     tokens = inputs_for("mistral", 2, 12)
 
-    def gradient(kinds):
+    def gradient(between):
         cache = transformers.DynamicCache(config=fused.config)
         fused(tokens[:, :9], **with_cache(cache))
         with mode():
-            assert all(getattr(cache.layers[0], kind).any() for kind in kinds)
+            cache.layers[0] = between(cache.layers[0])
         loss = fused(tokens[:, 9:], **with_cache(cache))[0].square().sum()
         return torch.autograd.grad(loss, fused.get_input_embeddings().weight)[0]
 
-    assert_same_bits(gradient(["keys", "values"]), gradient([]))
+    def read(layer):
+        assert (layer.keys * layer.values).any()
+        return layer
+
+    for between in (read, copy.copy):
+        assert_same_bits(gradient(between), gradient(lambda layer: layer))
 
 
-def test_it_can_be_written_to_after_a_read_in_inference_mode():
-    _, cache, _ = grown()
-    with torch.inference_mode():
+@pytest.mark.parametrize("by_a_hook", [False, True])
+def test_it_can_be_written_to_after_a_read_in_inference_mode(by_a_hook):
+    fast, cache, tokens = grown()
+
+    @torch.inference_mode()
+    def read(*_):
         assert cache.layers[0].values.any()
+
+    if by_a_hook:
+        fast.model.norm.register_forward_hook(read)
+        output_of(fast, tokens[:, -1:], **with_cache(cache))
+    read()
     cache.layers[0].values.zero_()
     assert not cache.layers[0].values.any()
 

@@ -54,6 +54,12 @@ def _window_of(state: dict[str, Any], x: Tensor) -> Tensor:
     return x[:, :, 1 - state["sliding_window"] :] if "sliding_window" in state else x
 
 
+def _mode_of(x: Tensor) -> torch.inference_mode:
+    """For a copy that takes the place of x. The mode of whoever happens to ask for it must neither
+    cut it off from its gradients, nor make it an inference tensor."""
+    return torch.inference_mode(x.is_inference())
+
+
 class _Handout:
     """Keys or values on their way to the model. Their layer keeps the form that it asks for.
 
@@ -73,9 +79,10 @@ class _Handout:
 
     def floats(self) -> Tensor:
         if self._floats is None:
-            self._floats = _as_floats(self._state, self._kind, self._whole)
-            if self._quantized is not None:
-                self._keep(_window_of(self._state, self._floats))
+            with _mode_of(self._whole):
+                self._floats = _as_floats(self._state, self._kind, self._whole)
+                if self._quantized is not None:
+                    self._keep(_window_of(self._state, self._floats))
         return self._floats
 
     def for_attention(self) -> Tensor:
@@ -111,9 +118,8 @@ def _plain_attribute(kind: str) -> Any:
             # Every reader has to get the same floats, or a write to one's would be lost.
             return one_for((id(state), kind, id(x)), _Handout(state, kind, x)).deferred()
         # The layer keeps the copy, so that a write to it takes effect. As in transformers, that
-        # holds until its next update, which for cross-attention never comes. The reader's mode
-        # must neither cut it off from its gradients, nor make it an inference tensor.
-        with torch.inference_mode(x.is_inference()):
+        # holds until its next update, which for cross-attention never comes.
+        with _mode_of(x):
             state[kind] = ops._without_reserve(_as_floats(state, kind, x))
         return state[kind]
 
@@ -204,21 +210,24 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
             return super().get_seq_length()
         return vars(self)["keys"].shape[2]
 
-    def _without_reserve(self, kind: str) -> Any:
-        x = vars(self)[kind]
-        return None if x is None else ops._without_reserve(x)
+    def _state_without_reserve(self, in_floats: bool) -> dict[str, Any]:
+        state = dict(vars(self))
+        for kind in _KINDS:
+            if (x := state[kind]) is not None:
+                with _mode_of(x):
+                    x = _as_floats(state, kind, x) if in_floats else x
+                    state[kind] = ops._without_reserve(x)
+        return state
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = dict(vars(self))
-        state |= {kind: _as_floats(state, kind, self._without_reserve(kind)) for kind in _KINDS}
+        state = self._state_without_reserve(in_floats=True)
         state.pop(_DTYPE, None)
         return self._stock_class.__new__, (self._stock_class,), state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A shared prefix is copied for each use, and should stay small."""
         layer: Any = object.__new__(type(self) if _DTYPE in vars(self) else self._stock_class)
-        state = vars(self) | {kind: self._without_reserve(kind) for kind in _KINDS}
-        vars(layer).update(copy.deepcopy(state, memo))
+        vars(layer).update(copy.deepcopy(self._state_without_reserve(in_floats=False), memo))
         return layer
 
 
