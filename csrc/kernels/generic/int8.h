@@ -95,7 +95,8 @@ class Lookahead {
 
   FLP_INLINE void fetch_band(const Int8Operands<kRows, kPanels>& tile) {
     switch (plan_) {
-      [[likely]] case Plan::kShared: return fetch<kShare, Into::kL2>(tile);
+      [[likely]] case Plan::kShared:
+        return fetch<kShare, Into::kL2>(tile);
       case Plan::kNone: return;
       case Plan::kByRows:
         FLP_KEEP_LOOP for (int64_t line = 0; line < lines_; ++line) {
