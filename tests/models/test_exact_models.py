@@ -107,7 +107,7 @@ def test_a_caches_earlier_copies_keep_their_values():
     for each in (shallow, deep, cache):
         assert_same_bits(output_of(fast, tokens[:, 6:], **with_cache(each)), expected[:, 6:])
     assert_same_bits(held, values)
-    with pytest.raises(RuntimeError, match=r"the cache is .* does not fit"):
+    with pytest.raises(RuntimeError, match=r"holds 2 sequence.*the input has 1"):
         output_of(fast, tokens[:1, :1], **with_cache(cache))
     assert cache.get_seq_length() == 12
 
