@@ -20,7 +20,7 @@ class FloatAttention {
       : kernels_(kernels),
         factor_(call.options.scale * kLog2OfE),
         values_(call.values.of(job.sequence, job.key_head)),
-        block_(call, job, kPanelWidth, values_.columns, scratch_),
+        block_(call, job, values_.columns, scratch_),
         panels_(kernels, call.keys.of(job.sequence, job.key_head), values_, block_.reach(),
                 job.rows.size() > kFewRows, scratch_),
         queries_(block_matrix<float>(call.queries.first.columns, scratch_)),

@@ -41,14 +41,13 @@ void for_each_attention_job(const Threads& threads, const AttentionCall& call, d
   });
 }
 
-QueryBlock::QueryBlock(const AttentionCall& call, const AttentionJob& job, int64_t key_multiple,
-                       int64_t result_width, Scratch& scratch)
+QueryBlock::QueryBlock(const AttentionCall& call, const AttentionJob& job, int64_t result_width,
+                       Scratch& scratch)
     : call_(call),
       sequence_(job.sequence),
       sharers_(call.sharers()),
       first_head_(job.key_head * sharers_),
-      key_multiple_(key_multiple),
-      reach_{round_down(reach_of(job.rows.begin / sharers_).begin, key_multiple),
+      reach_{round_down(reach_of(job.rows.begin / sharers_).begin, kPanelWidth),
              reach_of((job.rows.end - 1) / sharers_).end},
       staging_(block_matrix<float>(result_width, scratch)),
       mask_buffer_(scratch.take<float>(reach_.size())),
@@ -81,7 +80,7 @@ void QueryBlock::move_to(Range rows) {
     sharer = sharer + 1 == sharers_ ? 0 : sharer + 1;
     if (sharer == 0) ++query;
   }
-  keys_ = keys.size() > 0 ? Range{round_down(keys.begin, key_multiple_), keys.end} : Range{};
+  keys_ = keys.size() > 0 ? Range{round_down(keys.begin, kPanelWidth), keys.end} : Range{};
 }
 
 void QueryBlock::hide_unseen_keys(MatrixView<float> scores) const {

@@ -44,11 +44,11 @@ MatrixView<T> block_matrix(int64_t columns, Scratch& scratch) {
   return {scratch.take<T>(kAttentionBlockRows * stride), 0, columns, stride};
 }
 
-// At most kAttentionBlockRows of a job's rows at a time. Ranges of keys start at `key_multiple`.
+// At most kAttentionBlockRows of a job's rows at a time. Ranges of keys start with a panel.
 class QueryBlock {
  public:
-  QueryBlock(const AttentionCall& call, const AttentionJob& job, int64_t key_multiple,
-             int64_t result_width, Scratch& scratch);
+  QueryBlock(const AttentionCall& call, const AttentionJob& job, int64_t result_width,
+             Scratch& scratch);
 
   // The keys that any of the job's rows may see, and those that any of this block's rows sees.
   Range reach() const { return reach_; }
@@ -91,7 +91,6 @@ class QueryBlock {
   int64_t sequence_;
   int64_t sharers_;  // query heads for each key head
   int64_t first_head_;
-  int64_t key_multiple_;
   Range reach_;
   Range keys_;
   int64_t count_ = 0;

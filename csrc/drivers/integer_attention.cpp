@@ -25,8 +25,7 @@ class IntegerAttention {
                    int64_t shares, Scratch& scratch)
       : kernels_(kernels),
         options_(call.options),
-        block_(call, job, kernels.attention.key_multiple, value_features(call.values.first),
-               scratch),
+        block_(call, job, value_features(call.values.first), scratch),
         head_(kernels, call.keys.of(job.sequence, job.key_head),
               call.values.of(job.sequence, job.key_head), block_.reach(),
               job.rows.size() > kFewRows, scratch),
@@ -104,7 +103,7 @@ class IntegerAttention {
 
  private:
   const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(scores_.data); }
-  int64_t padded(int64_t keys) const { return round_up(keys, kernels_.attention.key_multiple); }
+  static int64_t padded(int64_t keys) { return round_up(keys, kPanelWidth); }
   QuantizedHead queries() const { return {queries_, scores_.rows, query_bytes_, query_bytes_}; }
   bool has_totals(int64_t share) const { return keys_of(share).size() > kKeysInNarrowSum; }
 

@@ -89,17 +89,17 @@ IntegerHead::IntegerHead(const KernelSet& kernels, const Input& keys, const Inpu
       value_bytes_(value_row_bytes(value_features(values))),
       has_panels_(has_panels),
       first_(reach.begin),
-      value_scales_(scratch.take<float>(round_up(reach.size(), kernels.attention.key_multiple))),
+      value_scales_(scratch.take<float>(round_up(reach.size(), kPanelWidth))),
       value_rows_(scratch.take<uint8_t>(is_quantized(values) ? 0 : reach.size() * value_bytes_)) {
   // The spare keys are hidden, so any scale will do. But softmax reads one.
-  std::fill(value_scales_ + reach.size(),
-            value_scales_ + round_up(reach.size(), kernels.attention.key_multiple), 0.0F);
+  std::fill(value_scales_ + reach.size(), value_scales_ + round_up(reach.size(), kPanelWidth),
+            0.0F);
   if (has_panels) make_panels(reach, scratch);
 }
 
 void IntegerHead::make_panels(Range reach, Scratch& scratch) {
   const AttentionKernels& kernels = kernels_.attention;
-  const int64_t padded = round_up(reach.size(), kernels.key_multiple);
+  const int64_t padded = round_up(reach.size(), kPanelWidth);
   const auto room_for = [&](int64_t columns, int64_t lines) {
     const int64_t stride = spread_stride(lines * kPanelWidth);
     return PairPanels{scratch.take<uint32_t>(ceil_div(columns, kPanelWidth) * stride), stride};
@@ -170,7 +170,7 @@ bool IntegerHead::mixes_in_one_pass(Range keys) const {
 
 PairProduct IntegerHead::product_with_values(const uint8_t* weights, int64_t row_bytes,
                                              Range keys) const {
-  return {weights, row_bytes, round_up(keys.size(), kernels_.attention.key_multiple) / 2,
+  return {weights, row_bytes, ceil_div(keys.size(), 2),
           value_panels_.from_line((keys.begin - first_) / 2)};
 }
 

@@ -112,7 +112,7 @@ struct FloatingKernels {
   }
 };
 
-// Integer attention's steps, in order. They agree on which keys make a pair. Matrices come by
+// Integer attention's steps, in order. Rows of scores are whole panels. Matrices come by
 // reference: copying one that has just been written stalls, and a short sequence would notice.
 struct AttentionKernels {
   void (*quantize[3])(const MatrixView<const float>& rows,
@@ -124,7 +124,7 @@ struct AttentionKernels {
                                 float* scales);
   void (*score)(const ScoreArgs& args);
   void (*cap_scores)(MatrixView<float> scores, float factor);  // to tanh(score) * factor
-  // Turns each row of scores into pairs of weights, and gives the factor for the row's results.
+  // Turns each row of scores into int16 weights, and gives the factor for the row's results.
   void (*attention_softmax)(const MatrixView<float>& scores, const float* value_scales,
                             float* factors);
   void (*mix)(const MixArgs& args);
@@ -133,7 +133,6 @@ struct AttentionKernels {
   // For a few queries, in place of the panels and their two products.
   void (*score_in_place)(const InPlaceScoreArgs& args);
   void (*mix_in_place)(const InPlaceMixArgs& args);
-  int64_t key_multiple;  // at which a row of scores starts and ends
   double products_per_cycle;
 };
 

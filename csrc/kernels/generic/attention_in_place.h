@@ -73,20 +73,18 @@ FLP_INLINE void mix_vector(const InPlaceMixArgs& args, int64_t row, int64_t colu
   const uint8_t* weights = args.weights + row * args.row_bytes;
   const int64_t row_bytes = args.row_bytes;
   const auto bytes_of = [&](int64_t key) {
-    const uint8_t* bytes = values.row(std::min(key, values.rows - 1)) + column;
+    const uint8_t* bytes = values.row(key) + column;
     return kIsShort ? load_bytes<U32>(bytes, values.columns) : load<U32>(bytes);
   };
-  for (int64_t first = 0; first < values.rows; first += 2 * kLanes) {
-    for (int64_t key = first; key < first + kLanes; ++key, weights += 4) {
-      const U32 low = bytes_of(key);
-      const U32 high = bytes_of(key + kLanes);
-      FLP_UNROLL for (int i = 0; i < 4; ++i) {
-        const U16 words =
-            as<U16>(i < 2 ? blend_words(low, high << 16) : blend_words(low >> 16, high));
-        const U32 pairs = as<U32>(i % 2 == 0 ? words & 0xFF : words >> 8);
-        FLP_UNROLL for (int r = 0; r < kRows; ++r) {
-          sums[r][i].add(splat_at(weights + r * row_bytes), pairs);
-        }
+  for (int64_t key = 0; key < values.rows; key += 2, weights += 4) {
+    const U32 low = bytes_of(key);
+    const U32 high = bytes_of(std::min(key + 1, values.rows - 1));
+    FLP_UNROLL for (int i = 0; i < 4; ++i) {
+      const U16 words =
+          as<U16>(i < 2 ? blend_words(low, high << 16) : blend_words(low >> 16, high));
+      const U32 pairs = as<U32>(i % 2 == 0 ? words & 0xFF : words >> 8);
+      FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+        sums[r][i].add(splat_at(weights + r * row_bytes), pairs);
       }
     }
   }
@@ -95,11 +93,10 @@ FLP_INLINE void mix_vector(const InPlaceMixArgs& args, int64_t row, int64_t colu
 // What the values' offset adds to each of a row's sums.
 FLP_INLINE uint32_t offset_of_sums(const InPlaceMixArgs& args, int64_t row) {
   U32 sums = {};
-  for (int64_t key = 0; key < args.values.rows; key += 2 * kLanes) {
-    const auto weights = load<U32>(args.weights + row * args.row_bytes + 2 * key);
-    sums = dot_words(sums, weights, splat(kValueOffset * 0x00010001U));
+  for (int64_t key = 0; key < args.values.rows; key += kLanes) {
+    sums += widen_words(load<Narrow>(args.weights + row * args.row_bytes + 2 * key));
   }
-  return sum_of_lanes(sums);
+  return sum_of_lanes(sums) * kValueOffset;
 }
 
 template <typename Sums, int kRows>

@@ -165,21 +165,21 @@ FLP_INLINE RowWeights scale_weights(MatrixView<float> scores, F32 origins,
   return {__builtin_convertvector(totals, F32), join_lanes<larger_lanes>(peaks)};
 }
 
-// Rounds in place, to half the bytes. A weight is paired with the one that is a vector further on,
-// since that needs no shuffle.
-FLP_INLINE void round_to_pairs(MatrixView<float> weights, F32 factors) {
+// In place, to half the bytes. With an odd number of vectors, the last one is taken twice.
+FLP_INLINE void round_to_words(MatrixView<float> weights, F32 factors) {
+  const int64_t last = weights.columns - kLanes;
   for (int64_t row = 0; row < weights.rows; ++row) {
     float* own = weights.row(row);
     const auto rounded = [own, factor = factors[row]](int64_t k) {
-      return as<U32>(fma(load<F32>(own + k), splat(factor), splat(kRoundingShift)));
+      return as<I32>(fma(load<F32>(own + k), splat(factor), splat(kRoundingShift)));
     };
     for (int64_t k = 0; k < weights.columns; k += 2 * kLanes) {
-      store(own + k / 2, blend_words(rounded(k), rounded(k + kLanes) << 16));
+      store(own + k / 2, narrow_to_words(rounded(k), rounded(std::min(k + kLanes, last))));
     }
   }
 }
 
-inline void softmax_in_pairs(const MatrixView<float>& scores, const float* value_scales,
+inline void softmax_to_words(const MatrixView<float>& scores, const float* value_scales,
                              float* factors) {
   constexpr float kLeastPeak = 0x1p-100F;  // whose inverse is finite
   const int64_t rows_in_l1 = scores.columns <= kWeightsInNarrowSum ? kLanes : 4;
@@ -190,7 +190,7 @@ inline void softmax_in_pairs(const MatrixView<float>& scores, const float* value
     const F32 results = peaks / kLargestWeightCode * (totals == 0 ? F32{} : 0x1p22F / totals);
     store_first(factors + rows.begin, largest > bits_of(INFINITY) ? splat(NAN) : results,
                 rows.size());
-    round_to_pairs(some, kLargestWeightCode / peaks);
+    round_to_words(some, kLargestWeightCode / peaks);
   }
 }
 
@@ -232,13 +232,12 @@ AttentionKernels attention_kernels() {
       .quantize_value_panels = quantize_value_panels,
       .score = score_keys<Tile>,
       .cap_scores = cap_scores,
-      .attention_softmax = softmax_in_pairs,
+      .attention_softmax = softmax_to_words,
       .mix = mix_values<Tile>,
       .store = store_mixed,
       .mix_and_store = mix_and_store<Tile>,
       .score_in_place = score_in_place<Sums>,
       .mix_in_place = mix_in_place<Sums, Set::kAttention.tile.rows / 2>,
-      .key_multiple = kKeyMultiple,
       .products_per_cycle = Set::kAttention.products_per_cycle,
   };
 }

@@ -8,7 +8,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <utility>
 
 #include "kernels/attention_arguments.h"
 #include "kernels/simd/primitives.h"
@@ -17,7 +16,6 @@ FLP_BEGIN_SET_CODE
 
 constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int kLeastScaleExponent = -126;
-constexpr int64_t kKeyMultiple = std::max(2 * kLanes, kPanelWidth);
 
 FLP_INLINE float two_to_the(int exponent) { return float_of((exponent + 127) << 23); }
 
@@ -172,23 +170,24 @@ struct ValueCodes {
 
 // A vector of scales is the end of a long chain of dependent instructions. So two are made before
 // either is used.
+constexpr int64_t kRowsPerPiece = 2 * kLanes;
+
 template <typename Codes>
 void quantize_head(const MatrixView<const float>& given, const MatrixView<uint8_t>& room) {
-  constexpr int64_t kRowsAtOnce = 2 * kLanes;
   const MatrixView<const float> all = given;  // which the stores cannot alias
   const MatrixView<uint8_t> target = room;
   const int64_t bytes = target.columns - kRowScaleBytes;
-  for (const Range piece : Pieces{{0, all.rows}, kRowsAtOnce}) {
+  for (const Range piece : Pieces{{0, all.rows}, kRowsPerPiece}) {
     const MatrixView<const float> rows = all.rows_in(piece);
-    float scales[kRowsAtOnce];
-    float inverses[kRowsAtOnce];
+    float scales[kRowsPerPiece];
+    float inverses[kRowsPerPiece];
     for (const Range some : Pieces{{0, rows.rows}, kLanes}) {
       const F32 found = Codes::scales(rows.rows_in(some));
       store(scales + some.begin, found);
       store(inverses + some.begin, 1.0F / found);
     }
     // The rows may lie a page apart, and then the processor does not fetch ahead by itself.
-    const int64_t ahead = piece.end < all.rows ? kRowsAtOnce * all.stride * kFloatBytes : 0;
+    const int64_t ahead = piece.end < all.rows ? kRowsPerPiece * all.stride * kFloatBytes : 0;
     for (int64_t i = 0; i < rows.rows; ++i) {
       uint8_t* codes = target.row(piece.begin + i);
       write(codes + bytes, scales[i]);
@@ -238,22 +237,15 @@ FLP_INLINE void store_pairs(const uint8_t* low, const uint8_t* high, uint32_t* l
   }
 }
 
-// The two keys whose weights `round_to_pairs` puts together. Spare keys repeat the last one.
-FLP_INLINE std::pair<int64_t, int64_t> keys_of_pair(int64_t pair, int64_t keys) {
-  const int64_t key = pair + (pair & -kLanes);
-  return {std::min(key, keys - 1), std::min(key + kLanes, keys - 1)};
-}
-
-// A lane gets a feature, and a line a pair of keys.
+// A lane gets a feature, and a line two keys. An odd key at the end is paired with itself.
 inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
   const QuantizedHead values = given;
   const int64_t count = values.columns - kRowScaleBytes;
   const int64_t whole = round_down(count, kPanelWidth);
-  for (int64_t pair = 0; pair < round_up(values.rows, kKeyMultiple) / 2; ++pair) {
-    const auto keys = keys_of_pair(pair, values.rows);
-    const uint8_t* low = values.row(keys.first);
-    const uint8_t* high = values.row(keys.second);
-    uint32_t* line = panels.data + pair * kPanelWidth;
+  for (int64_t key = 0; key < values.rows; key += 2) {
+    const uint8_t* low = values.row(key);
+    const uint8_t* high = values.row(std::min(key + 1, values.rows - 1));
+    uint32_t* line = panels.from_line(key / 2).data;
     for (int64_t k = 0; k < whole; k += kPanelWidth, line += panels.stride) {
       store_pairs(low + k, high + k, line);
     }
@@ -272,22 +264,21 @@ inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
 inline void quantize_value_panels(const MatrixView<const float>& given, PairPanels panels,
                                   float* scales) {
   const MatrixView<const float> values = given;
-  for (const Range piece : Pieces{{0, values.rows}, kKeyMultiple}) {
+  for (const Range piece : Pieces{{0, values.rows}, kRowsPerPiece}) {
     for (const Range some : Pieces{piece, kLanes}) {
       store(scales + some.begin, ValueCodes::scales(values.rows_in(some)));
     }
-    const int64_t ahead = piece.end < values.rows ? kKeyMultiple * values.stride * kFloatBytes : 0;
-    for (int64_t pair = piece.begin / 2; pair < (piece.begin + kKeyMultiple) / 2; ++pair) {
-      const auto [low, high] = keys_of_pair(pair, values.rows);
+    const int64_t ahead = piece.end < values.rows ? kRowsPerPiece * values.stride * kFloatBytes : 0;
+    for (int64_t first = piece.begin; first < piece.end; first += 2) {
       const auto codes_of = [&](int64_t key) {
         return [x = values.row(key), factor = splat(1 / scales[key]), ahead](int64_t k) {
           if (k % kPanelWidth == 0) prefetch(x + k, ahead);
           return as<U32>(fma(load<F32>(x + k), factor, splat(kRoundingShift)));
         };
       };
-      const auto low_codes = codes_of(low);
-      const auto high_codes = codes_of(high);
-      uint32_t* line = panels.data + pair * kPanelWidth;
+      const auto low_codes = codes_of(first);
+      const auto high_codes = codes_of(std::min(first + 1, piece.end - 1));
+      uint32_t* line = panels.from_line(first / 2).data;
       for (int64_t k = 0; k < values.columns; k += kPanelWidth, line += panels.stride) {
         FLP_UNROLL for (int64_t v = 0; v < kPanelWidth; v += kLanes) {
           store(line + v, blend_words(low_codes(k + v), high_codes(k + v) << 16));
