@@ -7,59 +7,81 @@
 
 #include "kernels/attention_arguments.h"
 #include "kernels/generic/quantize_heads.h"
+#include "kernels/generic/sweep.h"
 #include "kernels/simd/primitives.h"
 
 FLP_BEGIN_SET_CODE
 
-// A cache comes from memory. This many rows take about as long as a line does to arrive.
-constexpr int64_t kCachedRowsAhead = 16;
+// A cache comes from memory. This many bytes take about as long as a line does to arrive.
+constexpr int64_t kCacheBytesAhead = 4096;
+// A query's vector serves this many keys, and each key's vector serves all the tile's queries.
+constexpr int kTileKeys = 4;
 
-FLP_INLINE void prefetch_rows(QuantizedHead rows, int64_t first) {
-  for (int64_t byte = 0; byte < kLanes * rows.stride; byte += 64) {
-    prefetch(rows.data, (first + kCachedRowsAhead) * rows.stride + byte);
+// Each query's products with the keys, with their lanes joined as far as so few keys allow.
+template <typename Sums, int kRows>
+FLP_INLINE void dot_keys(const InPlaceScoreArgs& args, int64_t row,
+                         const uint8_t* const (&keys)[kTileKeys],
+                         U32 (&joined)[kRows][kLanes / kTileKeys], int part) {
+  const int64_t bytes = args.keys.columns - kRowScaleBytes;
+  Sums sums[kRows][kTileKeys];
+  const auto add = [&](const auto& query_at, const auto& key_at) {
+    U32 queries[kRows];
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) queries[r] = query_at(args.queries.row(row + r));
+    FLP_UNROLL for (int i = 0; i < kTileKeys; ++i) {
+      const U32 key = key_at(keys[i]);
+      FLP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][i].add(queries[r], key);
+    }
+  };
+  int64_t k = 0;
+  for (; k + kVectorBytes <= bytes; k += kVectorBytes) {
+    const auto at = [k](const uint8_t* codes) { return load<U32>(codes + k); };
+    add(at, at);
+  }
+  if (k < bytes) [[unlikely]] {
+    // The last vector overlaps its neighbour, and zeros in the query leave out what they share.
+    const int64_t start = 4 * within_row(k / 4, bytes / 4);
+    const auto at = [=](const uint8_t* codes) { return load_bytes<U32>(codes + start, bytes); };
+    const I32 is_counted = lane_numbers() < static_cast<int32_t>((k - start) / 4);
+    add([&](const uint8_t* codes) { return is_counted ? U32{} : at(codes); }, at);
+  }
+  FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+    U32 totals[kTileKeys];
+    FLP_UNROLL for (int i = 0; i < kTileKeys; ++i) totals[i] = sums[r][i].total();
+    joined[r][part] = join_lanes<add_lanes, kTileKeys>(totals);
   }
 }
 
-// Lane i of the result is the product of the query with key i.
-template <typename Sums>
-FLP_INLINE U32 dot_keys(const uint8_t* query, const uint8_t* const (&keys)[kLanes], int64_t pairs) {
-  Sums sums[kLanes];
-  for (int64_t step = 0; step + kLanes <= pairs; step += kLanes) {
-    const auto q = load<U32>(query + 4 * step);
-    FLP_UNROLL for (int i = 0; i < kLanes; ++i) sums[i].add(q, load<U32>(keys[i] + 4 * step));
+FLP_INLINE void prefetch_rows(QuantizedHead rows, int64_t first) {
+  for (int64_t byte = 0; byte < kTileKeys * rows.stride; byte += 64) {
+    prefetch(rows.data, first * rows.stride + byte + kCacheBytesAhead);
   }
-  if (pairs % kLanes != 0) {
-    const int64_t k = within_row(round_down(pairs, kLanes), pairs);
-    const auto counted = static_cast<int32_t>(round_down(pairs, kLanes) - k);
-    const U32 q = lane_numbers() < counted ? U32{} : load_bytes<U32>(query + 4 * k, 4 * pairs);
-    FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
-      sums[i].add(q, load_bytes<U32>(keys[i] + 4 * k, 4 * pairs));
-    }
-  }
-  U32 totals[kLanes];
-  FLP_UNROLL for (int i = 0; i < kLanes; ++i) totals[i] = sums[i].total();
-  return join_lanes<add_lanes>(totals);
 }
 
 // The values are fetched along with the keys, because a core reads two streams faster than one.
-template <typename Sums>
-void score_in_place(const InPlaceScoreArgs& given) {
-  const auto [queries, query_factors, keys, values, value_scales, scores] = given;
-  const int64_t pairs = (keys.columns - kRowScaleBytes) / 4;
-  for (int64_t first = 0; first < keys.rows; first += kLanes) {
-    prefetch_rows(keys, first);
-    prefetch_rows(values, first);
-    const uint8_t* rows[kLanes];
-    F32 key_scales = {};
-    FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
-      const int64_t key = std::min(first + i, keys.rows - 1);
-      rows[i] = keys.row(key);
-      key_scales[i] = scale_of(keys, key);
-      value_scales[first + i] = scale_of(values, key);
+template <typename Sums, int kRows>
+[[gnu::noinline]] void score_rows(const InPlaceScoreArgs& given, int64_t row) {
+  constexpr int kParts = kLanes / kTileKeys;
+  const InPlaceScoreArgs args = given;
+  for (int64_t first = 0; first < args.keys.rows; first += kLanes) {
+    U32 parts[kRows][kParts];
+    float key_scales[kLanes];
+    FLP_KEEP_LOOP for (int part = 0; part < kParts; ++part) {
+      prefetch_rows(args.keys, first + part * kTileKeys);
+      prefetch_rows(args.values, first + part * kTileKeys);
+      const uint8_t* keys[kTileKeys];
+      FLP_UNROLL for (int i = 0; i < kTileKeys; ++i) {
+        const int lane = part * kTileKeys + i;
+        const int64_t key = std::min(first + lane, args.keys.rows - 1);
+        keys[i] = args.keys.row(key);
+        key_scales[lane] = scale_of(args.keys, key);
+        args.value_scales[first + lane] = scale_of(args.values, key);
+      }
+      dot_keys<Sums, kRows>(args, row, keys, parts, part);
     }
-    for (int64_t r = 0; r < queries.rows; ++r) {
-      const F32 products = to_float(as<I32>(dot_keys<Sums>(queries.row(r), rows, pairs)));
-      store(scores.row(r) + first, products * key_scales * query_factors[r]);
+    FLP_UNROLL for (int r = 0; r < kRows; ++r) {
+      const F32 products = to_float(as<I32>(join_lanes<add_lanes, kLanes, kTileKeys>(parts[r])));
+      store(args.scores.row(row + r) + first,
+            products * load<F32>(key_scales) * args.query_factors[row + r]);
     }
   }
 }
@@ -123,15 +145,27 @@ template <typename Sums, int kRows>
   }
 }
 
+// For `sweep_rows`. A tile takes all the keys and features, so it has no use for panels.
+template <typename Sums>
+struct InPlaceKernel {
+  template <int kRows, int kPanels>
+  static void run(const InPlaceScoreArgs& args, int64_t row, int64_t /*panel*/) {
+    score_rows<Sums, kRows>(args, row);
+  }
+  template <int kRows, int kPanels>
+  static void run(const InPlaceMixArgs& args, int64_t row, int64_t /*panel*/) {
+    mix_rows<Sums, kRows>(args, row);
+  }
+};
+
 template <typename Sums, int kRows>
-void mix_rows_from(const InPlaceMixArgs& args, int64_t row) {
-  for (; row + kRows <= args.sums.rows; row += kRows) mix_rows<Sums, kRows>(args, row);
-  if constexpr (kRows > 1) mix_rows_from<Sums, kRows - 1>(args, row);
+void score_in_place(const InPlaceScoreArgs& args) {
+  sweep_rows<InPlaceKernel<Sums>, kRows, 1>(args, 0, args.queries.rows, 0);
 }
 
 template <typename Sums, int kRows>
 void mix_in_place(const InPlaceMixArgs& args) {
-  mix_rows_from<Sums, kRows>(args, 0);
+  sweep_rows<InPlaceKernel<Sums>, kRows, 1>(args, 0, args.sums.rows, 0);
 }
 
 FLP_END_SET_CODE

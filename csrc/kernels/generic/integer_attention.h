@@ -236,7 +236,7 @@ AttentionKernels attention_kernels() {
       .mix = mix_values<Tile>,
       .store = store_mixed,
       .mix_and_store = mix_and_store<Tile>,
-      .score_in_place = score_in_place<Sums>,
+      .score_in_place = score_in_place<Sums, Set::kAttention.tile.rows / 2>,
       .mix_in_place = mix_in_place<Sums, Set::kAttention.tile.rows / 2>,
       .products_per_cycle = Set::kAttention.products_per_cycle,
   };

@@ -153,15 +153,15 @@ FLP_INLINE U32 blend_by_bit(U32 a, U32 b, std::index_sequence<kLane...> /*lanes*
 }
 
 // Lane i of the result joins the lanes of vector i. Each step halves the lanes that a vector has
-// left, and packs two vectors into one.
-template <U32 (*kJoin)(U32, U32), int kCount = kLanes>
+// left, and packs two vectors into one. Each of `vectors` may already pack kPacked of them.
+template <U32 (*kJoin)(U32, U32), int kCount = kLanes, int kPacked = 1>
 FLP_INLINE U32 join_lanes(const U32* vectors) {
-  if constexpr (kCount == 1) {
+  if constexpr (kCount == kPacked) {
     return *vectors;
   } else {
     constexpr int kHalf = kCount / 2;
-    const U32 a = join_lanes<kJoin, kHalf>(vectors);
-    const U32 b = join_lanes<kJoin, kHalf>(vectors + kHalf);
+    const U32 a = join_lanes<kJoin, kHalf, kPacked>(vectors);
+    const U32 b = join_lanes<kJoin, kHalf, kPacked>(vectors + kHalf / kPacked);
     const auto lanes = std::make_index_sequence<kLanes>();
     return kJoin(blend_by_bit<kHalf>(a, b, lanes),
                  partners_at<kHalf>(blend_by_bit<kHalf>(b, a, lanes)));
