@@ -29,8 +29,7 @@ class IntegerAttention {
         head_(kernels, call.keys.of(job.sequence, job.key_head),
               call.values.of(job.sequence, job.key_head), block_.reach(),
               job.rows.size() > kFewRows, scratch),
-        query_bytes_(key_row_bytes(call.queries.first.columns)),
-        queries_(scratch.take<uint8_t>(kAttentionBlockRows * query_bytes_)),
+        queries_(room_for_codes(kAttentionBlockRows, call.queries.first.columns, scratch)),
         scores_(block_matrix<float>(padded(block_.reach().size()), scratch)),
         shares_(shares),
         width_(value_features(call.values.first)),
@@ -41,22 +40,22 @@ class IntegerAttention {
         result_factors_(scratch.take<float>(kAttentionBlockRows)) {}
 
   void load(Range rows) {
-    scores_.rows = rows.size();
+    queries_.rows = scores_.rows = rows.size();
     block_.move_to(rows);
     block_.for_each_head([&](const Input& queries, int64_t row, int64_t step) {
-      quantize_rows(kernels_, HeadKind::kQueries, queries, queries_ + row * query_bytes_,
-                    step * query_bytes_);
+      quantize_rows(kernels_, HeadKind::kQueries, queries, queries_.row(row),
+                    step * queries_.stride);
     });
     const float factor =
         options_.softcap > 0 ? options_.scale / options_.softcap : options_.scale * kLog2OfE;
-    for (int64_t r = 0; r < rows.size(); ++r) score_factors_[r] = scale_of(queries(), r) * factor;
+    for (int64_t r = 0; r < rows.size(); ++r) score_factors_[r] = scale_of(queries_, r) * factor;
   }
 
   void score(int64_t share) const {
     const Range keys = keys_of(share);
     if (keys.size() == 0) return;
     const MatrixView<float> scores = scores_.part(keys.minus(block_.keys().begin));
-    head_.score(queries(), score_factors_, keys, scores);
+    head_.score(queries_, score_factors_, keys, scores);
     if (options_.softcap > 0) kernels_.attention.cap_scores(scores, options_.softcap * kLog2OfE);
   }
 
@@ -104,7 +103,6 @@ class IntegerAttention {
  private:
   const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(scores_.data); }
   static int64_t padded(int64_t keys) { return round_up(keys, kPanelWidth); }
-  QuantizedHead queries() const { return {queries_, scores_.rows, query_bytes_, query_bytes_}; }
   bool has_totals(int64_t share) const { return keys_of(share).size() > kKeysInNarrowSum; }
 
   Range keys_of(int64_t share) const {
@@ -123,8 +121,7 @@ class IntegerAttention {
   const AttentionOptions& options_;
   QueryBlock block_;
   IntegerHead head_;
-  int64_t query_bytes_;
-  uint8_t* queries_;
+  MatrixView<uint8_t> queries_;
   MatrixView<float> scores_;  // and then the weights
   int64_t shares_;
   int64_t width_;

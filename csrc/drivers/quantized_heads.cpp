@@ -129,9 +129,9 @@ void IntegerHead::make_value_panels(Range keys, PairPanels panels, float* scales
 
 QuantizedHead IntegerHead::quantized_keys(Range keys, Scratch& scratch) const {
   if (is_quantized(keys_)) return as_quantized(keys_.part(keys));
-  auto* codes = scratch.take<uint8_t>(keys.size() * key_bytes_);
-  quantize_rows(kernels_, HeadKind::kKeys, keys_.part(keys), codes, key_bytes_);
-  return {codes, keys.size(), key_bytes_, key_bytes_};
+  const MatrixView<uint8_t> codes = room_for_codes(keys.size(), keys_.columns, scratch);
+  quantize_rows(kernels_, HeadKind::kKeys, keys_.part(keys), codes.data, codes.stride);
+  return codes;
 }
 
 void IntegerHead::quantize_values(Range keys) const {

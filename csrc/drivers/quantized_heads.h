@@ -15,6 +15,13 @@ inline int64_t value_features(const Input& values) {
   return values.columns - (values.dtype == Dtype::kUInt8 ? kRowScaleBytes : 0);
 }
 
+// For queries or keys. Each row starts a cache line, so that no vector straddles two.
+inline MatrixView<uint8_t> room_for_codes(int64_t rows, int64_t features, Scratch& scratch) {
+  const int64_t bytes = key_row_bytes(features);
+  const int64_t stride = round_up(bytes, 64);
+  return {scratch.take<uint8_t>(rows * stride), rows, bytes, stride};
+}
+
 void quantize_rows(const KernelSet& kernels, HeadKind kind, const Input& rows, uint8_t* target,
                    int64_t stride);
 

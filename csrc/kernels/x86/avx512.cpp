@@ -28,7 +28,8 @@ struct Avx512 {
   static constexpr Tuning kFloats = {.tile = {6, 4}, .products_per_cycle = 16};
   static constexpr Tuning kHalfSums = {.tile = {6, 2}, .products_per_cycle = 3.5};
   static constexpr Tuning kTensorCore = {.tile = {6, 1}, .products_per_cycle = 3};
-  static constexpr Tuning kAttention = {.tile = {6, 4}, .products_per_cycle = 32};
+  // A short text has one panel of keys, and it takes eight sums to keep both multipliers busy.
+  static constexpr Tuning kAttention = {.tile = {8, 2}, .products_per_cycle = 32};
 };
 
 }  // namespace

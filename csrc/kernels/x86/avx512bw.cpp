@@ -22,7 +22,7 @@ constexpr Tuning kRotated = {.tile = {6, 2}, .products_per_cycle = 45};
 constexpr Tuning kBands = {.tile = {6, 2}, .products_per_cycle = 45};
 
 struct Avx512Bw {
-  static constexpr Tuning kAttention = {.tile = {6, 4}, .products_per_cycle = 28};
+  static constexpr Tuning kAttention = {.tile = {8, 2}, .products_per_cycle = 28};
 };
 
 }  // namespace

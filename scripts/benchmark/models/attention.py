@@ -80,7 +80,7 @@ def long_context(output: Path) -> Iterator[Goal]:
         for threads in THREADS:
             for llama in llamas.values():
                 llama.use_threads(threads)
-            times = time_in_long_turns(runs, threads, seconds=3, rounds=3)
+            times = time_in_long_turns(runs, threads, seconds=10, rounds=3)
             theirs = min(map(times.__getitem__, llamas))
             figure = partial(cell, "long-context", work, threads=threads)
             yield figure("Tokens a second", max(read, count) / times["int"], form="{:.0f}")
