@@ -14,8 +14,10 @@
 namespace fakelowp {
 namespace {
 
-// For each score, beside its two products. Short sequences spend that much on quantizing.
+// For each score, beside its two products. The second is what a short text spends on making panels,
+// and a long one is worth all threads in any case.
 constexpr double kOtherCycles = 4;
+constexpr double kPanelCycles = 4;
 
 // The steps of one job. It takes its memory from `scratch` at the start, and then no more.
 class IntegerAttention {
@@ -164,7 +166,7 @@ void integer_attention(const Cpu& cpu, const Heads& queries, const Heads& keys, 
   const AttentionCall call{queries, keys, values, options, y};
   const double products = static_cast<double>(queries.first.columns + values.first.columns) /
                               cpu.kernels.attention.products_per_cycle +
-                          kOtherCycles;
+                          kOtherCycles + (call.rows() > kFewRows ? kPanelCycles : 0);
   if (threads_should_share_heads(cpu.threads, call)) return share_heads(cpu, call, products);
   for_each_attention_job(cpu.threads, call, products, [&](const AttentionJob& job) {
     Scratch scratch;

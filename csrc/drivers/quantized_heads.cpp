@@ -4,6 +4,7 @@
 
 #include "drivers/head_panels.h"
 #include "format/header.h"
+#include "format/int8.h"
 #include "runtime/partition.h"
 
 namespace fakelowp {
@@ -98,7 +99,6 @@ IntegerHead::IntegerHead(const KernelSet& kernels, const Input& keys, const Inpu
 }
 
 void IntegerHead::make_panels(Range reach, Scratch& scratch) {
-  const AttentionKernels& kernels = kernels_.attention;
   const int64_t padded = round_up(reach.size(), kPanelWidth);
   const auto room_for = [&](int64_t columns, int64_t lines) {
     const int64_t stride = spread_stride(lines * kPanelWidth);
@@ -109,11 +109,18 @@ void IntegerHead::make_panels(Range reach, Scratch& scratch) {
   value_panels_ = room_for(value_features(values_), padded / 2);
   for (const Range piece : Pieces{reach, kKeysAtOnce}) {
     const int64_t place = piece.begin - first_;
-    Scratch for_piece;
-    kernels.make_key_panels(quantized_keys(piece, for_piece),
-                            key_panels_.from_panel(place / kPanelWidth), key_scales_ + place);
+    make_key_panels(piece, key_panels_.from_panel(place / kPanelWidth), key_scales_ + place);
     make_value_panels(piece, value_panels_.from_line(place / 2), value_scales_ + place);
   }
+}
+
+void IntegerHead::make_key_panels(Range keys, PairPanels panels, float* scales) const {
+  const AttentionKernels& kernels = kernels_.attention;
+  if (keys_.has_float_rows() && keys_.columns % kBandDepth == 0) {
+    return kernels.quantize_key_panels(as_floats(keys_.part(keys)), panels, scales);
+  }
+  Scratch scratch;
+  kernels.make_key_panels(quantized_keys(keys, scratch), panels, scales);
 }
 
 void IntegerHead::make_value_panels(Range keys, PairPanels panels, float* scales) const {

@@ -53,6 +53,7 @@ class IntegerHead {
 
  private:
   void make_panels(Range reach, Scratch& scratch);
+  void make_key_panels(Range keys, PairPanels panels, float* scales) const;
   void make_value_panels(Range keys, PairPanels panels, float* scales) const;
   QuantizedHead quantized_keys(Range keys, Scratch& scratch) const;
   // Values that came as floats are quantized once, and then kept for `quantized_values`.

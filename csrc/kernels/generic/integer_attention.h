@@ -170,11 +170,10 @@ FLP_INLINE void round_to_words(MatrixView<float> weights, F32 factors) {
   const int64_t last = weights.columns - kLanes;
   for (int64_t row = 0; row < weights.rows; ++row) {
     float* own = weights.row(row);
-    const auto rounded = [own, factor = factors[row]](int64_t k) {
-      return as<I32>(fma(load<F32>(own + k), splat(factor), splat(kRoundingShift)));
-    };
+    const float factor = factors[row];
     for (int64_t k = 0; k < weights.columns; k += 2 * kLanes) {
-      store(own + k / 2, narrow_to_words(rounded(k), rounded(std::min(k + kLanes, last))));
+      store(own + k / 2, narrow_to_words(rounded(own + k, factor),
+                                         rounded(own + std::min(k + kLanes, last), factor)));
     }
   }
 }
@@ -229,6 +228,7 @@ AttentionKernels attention_kernels() {
                    quantize_head<WordCodes<kKeyLengthBits>>, quantize_head<ValueCodes>},
       .make_key_panels = make_key_panels,
       .make_value_panels = make_value_panels,
+      .quantize_key_panels = quantize_key_panels,
       .quantize_value_panels = quantize_value_panels,
       .score = score_keys<Tile>,
       .cap_scores = cap_scores,

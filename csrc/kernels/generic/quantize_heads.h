@@ -54,16 +54,19 @@ FLP_INLINE RowSizes measure_rows(MatrixView<const float> rows) {
   return {as<F32>(join_lanes<add_floats>(squares)), as<F32>(join_lanes<larger_lanes>(largest))};
 }
 
-// Multiplies a row by `factor` and rounds it. That leaves each code in the low bits of a lane, and
-// `Codes::store_levels` takes a band of those. Meanwhile it fetches the row `ahead` bytes on.
+// A vector of x times `factor`, plus `offset`. Each lane has that, rounded, in its low bits.
+FLP_INLINE I32 rounded(const float* x, float factor, float offset = 0) {
+  return as<I32>(fma(load<F32>(x), splat(factor), splat(kRoundingShift + offset)));
+}
+
+// Meanwhile it fetches the row `ahead` bytes on.
 template <typename Codes>
 FLP_INLINE void round_row(const float* x, int64_t count, float factor, uint8_t* codes,
                           int64_t ahead) {
   const auto round_band = [&](const float* source, uint8_t* target) {
     I32 levels[kBandVectors];
     FLP_UNROLL for (int v = 0; v < kBandVectors; ++v) {
-      levels[v] = as<I32>(fma(load<F32>(source + v * kLanes), splat(factor),
-                              splat(kRoundingShift + Codes::kOffset)));
+      levels[v] = rounded(source + v * kLanes, factor, Codes::kOffset);
     }
     Codes::store_levels(target, levels);
   };
@@ -172,6 +175,22 @@ struct ValueCodes {
 // either is used.
 constexpr int64_t kRowsPerPiece = 2 * kLanes;
 
+// It writes whole vectors of scales.
+template <typename Codes>
+FLP_INLINE void find_scales(MatrixView<const float> rows, float* scales,
+                            float (&inverses)[kRowsPerPiece]) {
+  for (const Range some : Pieces{{0, rows.rows}, kLanes}) {
+    const F32 found = Codes::scales(rows.rows_in(some));
+    store(scales + some.begin, found);
+    store(inverses + some.begin, 1.0F / found);
+  }
+}
+
+// In bytes. The rows may lie a page apart, and then the processor does not fetch ahead by itself.
+FLP_INLINE int64_t distance_to_next(MatrixView<const float> all, Range piece) {
+  return piece.end < all.rows ? kRowsPerPiece * all.stride * kFloatBytes : 0;
+}
+
 template <typename Codes>
 void quantize_head(const MatrixView<const float>& given, const MatrixView<uint8_t>& room) {
   const MatrixView<const float> all = given;  // which the stores cannot alias
@@ -181,13 +200,8 @@ void quantize_head(const MatrixView<const float>& given, const MatrixView<uint8_
     const MatrixView<const float> rows = all.rows_in(piece);
     float scales[kRowsPerPiece];
     float inverses[kRowsPerPiece];
-    for (const Range some : Pieces{{0, rows.rows}, kLanes}) {
-      const F32 found = Codes::scales(rows.rows_in(some));
-      store(scales + some.begin, found);
-      store(inverses + some.begin, 1.0F / found);
-    }
-    // The rows may lie a page apart, and then the processor does not fetch ahead by itself.
-    const int64_t ahead = piece.end < all.rows ? kRowsPerPiece * all.stride * kFloatBytes : 0;
+    find_scales<Codes>(rows, scales, inverses);
+    const int64_t ahead = distance_to_next(all, piece);
     for (int64_t i = 0; i < rows.rows; ++i) {
       uint8_t* codes = target.row(piece.begin + i);
       write(codes + bytes, scales[i]);
@@ -205,14 +219,21 @@ FLP_INLINE int64_t within_row(int64_t k, int64_t count) {
   return std::max<int64_t>(std::min(k, count - kLanes), 0);
 }
 
-// A lane gets a key, and a line two of its features. Spare lanes repeat the last key. A panel needs
-// room for kLanes lines at least.
+// Each vector of `square` has pairs of one key's codes. In a panel, a lane gets a key, and a line a
+// pair.
+FLP_INLINE void store_key_lines(U32 (&square)[kLanes], PairPanels panels, int64_t key,
+                                int64_t pair) {
+  uint32_t* lanes = panels.from_panel(key / kPanelWidth).from_line(pair).data + key % kPanelWidth;
+  transpose(square);
+  FLP_UNROLL for (int i = 0; i < kLanes; ++i) store(lanes + i * kPanelWidth, square[i]);
+}
+
+// Spare lanes repeat the last key. A panel needs room for kLanes lines at least.
 inline void make_key_panels(const QuantizedHead& given, PairPanels panels, float* scales) {
   const QuantizedHead keys = given;
   const int64_t pairs = (keys.columns - kRowScaleBytes) / 4;
   const int64_t last = keys.rows - 1;
   for (int64_t first = 0; first < round_up(keys.rows, kPanelWidth); first += kLanes) {
-    uint32_t* lanes = panels.data + first / kPanelWidth * panels.stride + first % kPanelWidth;
     const uint8_t* rows[kLanes];
     FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
       rows[i] = keys.row(std::min(first + i, last));
@@ -225,8 +246,34 @@ inline void make_key_panels(const QuantizedHead& given, PairPanels panels, float
         prefetch(rows[i] + 4 * k, 2 * kPanelWidth * keys.stride);
         square[i] = load_bytes<U32>(rows[i] + 4 * k, 4 * pairs);
       }
-      transpose(square);
-      FLP_UNROLL for (int i = 0; i < kLanes; ++i) store(lanes + (k + i) * kPanelWidth, square[i]);
+      store_key_lines(square, panels, first, k);
+    }
+  }
+}
+
+// The same panels straight from floats, in whole bands of features. A key whose scale is 0 or NaN
+// gets any codes, since the scale alone then decides its scores.
+inline void quantize_key_panels(const MatrixView<const float>& given, PairPanels panels,
+                                float* scales) {
+  const MatrixView<const float> all = given;
+  for (const Range piece : Pieces{{0, all.rows}, kRowsPerPiece}) {
+    float inverses[kRowsPerPiece];
+    find_scales<WordCodes<kKeyLengthBits>>(all.rows_in(piece), scales + piece.begin, inverses);
+    const int64_t ahead = distance_to_next(all, piece);
+    for (const Range some : Pieces{piece, kLanes}) {
+      const MatrixView<const float> keys = all.rows_in(some);
+      const float* factors = inverses + (some.begin - piece.begin);
+      for (int64_t k = 0; k < keys.columns; k += 2 * kLanes) {
+        U32 square[kLanes];
+        const float* x = keys.data + k;
+        FLP_UNROLL for (int i = 0; i < kLanes; ++i) {
+          prefetch<Into::kL1, ceil_div(2 * kVectorBytes, 64)>(x, ahead);
+          square[i] =
+              as<U32>(narrow_to_words(rounded(x, factors[i]), rounded(x + kLanes, factors[i])));
+          hide(x += i + 1 < keys.rows ? keys.stride : 0);
+        }
+        store_key_lines(square, panels, some.begin, k / 2);
+      }
     }
   }
 }
@@ -259,21 +306,19 @@ inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
 }
 
 // The same panels straight from floats, in whole panels of features. A value whose scale is 0 or
-// NaN gets any codes, since its weight is then 0, or the result NaN. `scales` needs room for a
-// whole last vector.
+// NaN gets any codes, since its weight is then 0, or the result NaN.
 inline void quantize_value_panels(const MatrixView<const float>& given, PairPanels panels,
                                   float* scales) {
   const MatrixView<const float> values = given;
   for (const Range piece : Pieces{{0, values.rows}, kRowsPerPiece}) {
-    for (const Range some : Pieces{piece, kLanes}) {
-      store(scales + some.begin, ValueCodes::scales(values.rows_in(some)));
-    }
-    const int64_t ahead = piece.end < values.rows ? kRowsPerPiece * values.stride * kFloatBytes : 0;
+    float inverses[kRowsPerPiece];
+    find_scales<ValueCodes>(values.rows_in(piece), scales + piece.begin, inverses);
+    const int64_t ahead = distance_to_next(values, piece);
     for (int64_t first = piece.begin; first < piece.end; first += 2) {
       const auto codes_of = [&](int64_t key) {
-        return [x = values.row(key), factor = splat(1 / scales[key]), ahead](int64_t k) {
+        return [x = values.row(key), factor = inverses[key - piece.begin], ahead](int64_t k) {
           if (k % kPanelWidth == 0) prefetch(x + k, ahead);
-          return as<U32>(fma(load<F32>(x + k), factor, splat(kRoundingShift)));
+          return as<U32>(rounded(x + k, factor));
         };
       };
       const auto low_codes = codes_of(first);
