@@ -122,6 +122,20 @@ def test_values_of_any_size_give_the_references_bits_in_whole_panels(isa, keys, 
         assert_same_bits(ops.integer_attention(query, *rows, mask, **options), expected)
 
 
+@pytest.mark.parametrize("keys", [1, 13, 17, 33, 129])
+@pytest.mark.parametrize(("queries", "size"), [(20, 32), (20, 96), (5, 96), (11, 34), (12, 3)])
+def test_keys_of_any_size_give_the_references_bits(isa, keys, queries, size):
+    query, (key, value) = torch.randn(1, 2, queries, size), torch.randn(2, 1, 2, keys, size)
+    key[:, 0] = F.normalize(key[:, 0], dim=-1)  # whose scales only rounding decides
+    key *= torch.tensor([1, 1, 0, 1e-42, 1e-30, 2.0**80])[torch.randint(6, (keys, 1))]
+    key[:, :, 5::11, 0], key[:, :, 7::11, -1] = torch.nan, torch.inf
+    mask, options = key.isfinite().all(-1)[:, :, None], {"softcap": 3}
+    expected = torch.from_numpy(reference.integer_attention(query, key, value, mask, **options))
+    assert expected.isfinite().all()
+    for rows in ((key, value), quantized(key, value)):
+        assert_same_bits(ops.integer_attention(query, *rows, mask, **options), expected)
+
+
 def test_the_longest_rows_overflow_nothing_and_are_the_references(isa):
     # Each is a multiple of one vector, whose length is all but a power of two.
     x = F.normalize(torch.ones(256) + torch.rand(256) / 4, dim=0)
@@ -172,7 +186,7 @@ def test_100_000_keys_overflow_nothing(threads, queries):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("operand", range(3))
-@pytest.mark.parametrize("size", [8, 16])
+@pytest.mark.parametrize("size", [8, 16, 32])
 def test_nan_and_infinity_show_wherever_they_are_seen(isa, size, operand, bad):
     operands = torch.randn(3, 1, 1, 40, size)
     operands[operand, 0, 0, 30, 3] = bad

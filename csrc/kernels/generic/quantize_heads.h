@@ -26,7 +26,7 @@ struct RowSizes {
 };
 
 FLP_INLINE RowSizes measure_rows(MatrixView<const float> rows) {
-  constexpr int kChains = 4;  // as many rows as AVX2 has registers for
+  constexpr int kChains = kLanes == 16 ? 8 : 4;  // as many rows as there are registers for
   const int64_t whole = round_down(rows.columns, kPanelWidth);
   U32 squares[kLanes];
   U32 largest[kLanes];
@@ -59,29 +59,36 @@ FLP_INLINE I32 rounded(const float* x, float factor, float offset = 0) {
   return as<I32>(fma(load<F32>(x), splat(factor), splat(kRoundingShift + offset)));
 }
 
-// Meanwhile it fetches the row `ahead` bytes on.
 template <typename Codes>
-FLP_INLINE void round_row(const float* x, int64_t count, float factor, uint8_t* codes,
-                          int64_t ahead) {
-  const auto round_band = [&](const float* source, uint8_t* target) {
-    I32 levels[kBandVectors];
-    FLP_UNROLL for (int v = 0; v < kBandVectors; ++v) {
-      levels[v] = rounded(source + v * kLanes, factor, Codes::kOffset);
-    }
-    Codes::store_levels(target, levels);
-  };
-  const int64_t whole = round_down(count, kBandDepth);
-  for (int64_t k = 0; k < whole; k += kBandDepth) {
-    prefetch<Into::kL1, kBandDepth * kFloatBytes / 64>(x + k, ahead);
-    round_band(x + k, codes + k * Codes::kBytes);
+FLP_INLINE void round_band(const float* x, float factor, uint8_t* codes) {
+  I32 levels[kBandVectors];
+  FLP_UNROLL for (int v = 0; v < kBandVectors; ++v) {
+    levels[v] = rounded(x + v * kLanes, factor, Codes::kOffset);
   }
-  if (whole == count) return;
-  float source[kBandDepth] = {};
-  uint8_t target[kBandDepth * Codes::kBytes];
-  std::memcpy(source, x + whole, (count - whole) * kFloatBytes);
-  round_band(source, target);
-  std::memcpy(codes + whole * Codes::kBytes, target,
-              round_up(count - whole, Codes::kMultiple) * Codes::kBytes);
+  Codes::store_levels(codes, levels);
+}
+
+// The inner loop goes down the rows, since a row has only a few bands. Meanwhile it fetches the
+// rows `ahead` bytes on.
+template <typename Codes>
+FLP_INLINE void round_rows(MatrixView<const float> rows, const float* factors,
+                           MatrixView<uint8_t> codes, int64_t ahead) {
+  const int64_t whole = round_down(rows.columns, kBandDepth);
+  for (int64_t k = 0; k < whole; k += kBandDepth) {
+    for (int64_t i = 0; i < rows.rows; ++i) {
+      prefetch<Into::kL1, kBandDepth * kFloatBytes / 64>(rows.row(i) + k, ahead);
+      round_band<Codes>(rows.row(i) + k, factors[i], codes.row(i) + k * Codes::kBytes);
+    }
+  }
+  const int64_t rest = rows.columns - whole;
+  for (int64_t i = 0; i < rows.rows && rest > 0; ++i) {
+    float source[kBandDepth] = {};
+    uint8_t target[kBandDepth * Codes::kBytes];
+    std::memcpy(source, rows.row(i) + whole, rest * kFloatBytes);
+    round_band<Codes>(source, factors[i], target);
+    std::memcpy(codes.row(i) + whole * Codes::kBytes, target,
+                round_up(rest, Codes::kMultiple) * Codes::kBytes);
+  }
 }
 
 // The least exponent under which these magnitudes round to 32767 at most.
@@ -202,14 +209,12 @@ void quantize_head(const MatrixView<const float>& given, const MatrixView<uint8_
     float inverses[kRowsPerPiece];
     find_scales<Codes>(rows, scales, inverses);
     const int64_t ahead = distance_to_next(all, piece);
+    round_rows<Codes>(rows, inverses, target.rows_in(piece), ahead);
     for (int64_t i = 0; i < rows.rows; ++i) {
       uint8_t* codes = target.row(piece.begin + i);
       write(codes + bytes, scales[i]);
-      if (scales[i] > 0) [[likely]] {
-        round_row<Codes>(rows.row(i), rows.columns, inverses[i], codes, ahead);
-      } else {
+      if (!(scales[i] > 0)) [[unlikely]]
         std::memset(codes, Codes::kOffset, bytes);
-      }
     }
   }
 }
