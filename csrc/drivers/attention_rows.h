@@ -44,7 +44,8 @@ MatrixView<T> block_matrix(int64_t columns, Scratch& scratch) {
   return {scratch.take<T>(kAttentionBlockRows * stride), 0, columns, stride};
 }
 
-// At most kAttentionBlockRows of a job's rows at a time. Ranges of keys start with a panel.
+// At most kAttentionBlockRows of a job's rows at a time. Ranges of keys start at a multiple of
+// kPanelWidth.
 class QueryBlock {
  public:
   QueryBlock(const AttentionCall& call, const AttentionJob& job, int64_t result_width,

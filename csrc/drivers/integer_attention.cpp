@@ -14,9 +14,9 @@
 namespace fakelowp {
 namespace {
 
-// For each score, beside its two products. The second is what a short text spends on making panels,
-// and a long one is worth all threads in any case.
+// For each score, beside its two products.
 constexpr double kOtherCycles = 4;
+// What a short text spends on panels, for each score. A long one is worth all threads in any case.
 constexpr double kPanelCycles = 4;
 
 // The steps of one job. It takes its memory from `scratch` at the start, and then no more.

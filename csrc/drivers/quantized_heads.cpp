@@ -105,6 +105,8 @@ void IntegerHead::make_panels(Range reach, Scratch& scratch) {
     return PairPanels{scratch.take<uint32_t>(ceil_div(columns, kPanelWidth) * stride), stride};
   };
   key_scales_ = scratch.take<float>(padded);
+  // What the memory held before could be subnormal, and then slow to multiply by.
+  std::fill(key_scales_ + reach.size(), key_scales_ + padded, 0.0F);
   key_panels_ = room_for(reach.size(), std::max(key_bytes_ / 4 - 1, kPanelWidth));
   value_panels_ = room_for(value_features(values_), padded / 2);
   for (const Range piece : Pieces{reach, kKeysAtOnce}) {

@@ -32,7 +32,8 @@ void dequantize_heads(const Threads& threads, HeadKind kind, const Heads& x, con
 // One head's keys and values for the two products. Many queries share panels of all the keys that
 // they reach. A few queries read the rows where they lie.
 //
-// Each range of keys starts with a panel. Threads may work on ranges side by side.
+// Each range of keys starts at a multiple of kPanelWidth, and its weights are 0 from its end up to
+// the next one. Threads may work on ranges side by side.
 class IntegerHead {
  public:
   IntegerHead(const KernelSet& kernels, const Input& keys, const Input& values, Range reach,

@@ -119,7 +119,8 @@ struct AttentionKernels {
                       const MatrixView<uint8_t>& target);  // by HeadKind
   void (*make_key_panels)(const QuantizedHead& keys, PairPanels panels, float* scales);
   void (*make_value_panels)(const QuantizedHead& values, PairPanels panels);
-  // Both steps at once, for rows of whole bands and whole panels. They also note each row's scale.
+  // Both steps at once, for keys of whole bands and values of whole panels. They also note each
+  // row's scale, and need room for a whole last vector of those.
   void (*quantize_key_panels)(const MatrixView<const float>& keys, PairPanels panels,
                               float* scales);
   void (*quantize_value_panels)(const MatrixView<const float>& values, PairPanels panels,

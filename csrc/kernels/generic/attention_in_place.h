@@ -17,7 +17,7 @@ constexpr int64_t kCacheBytesAhead = 4096;
 // A query's vector serves this many keys, and each key's vector serves all the tile's queries.
 constexpr int kTileKeys = 4;
 
-// Each query's products with the keys, with their lanes joined as far as so few keys allow.
+// Leaves each query's products with these keys in joined[query][part], for `join_lanes` to finish.
 template <typename Sums, int kRows>
 FLP_INLINE void dot_keys(const InPlaceScoreArgs& args, int64_t row,
                          const uint8_t* const (&keys)[kTileKeys],

@@ -182,7 +182,7 @@ struct ValueCodes {
 // either is used.
 constexpr int64_t kRowsPerPiece = 2 * kLanes;
 
-// It writes whole vectors of scales.
+// `scales` needs room for a whole last vector.
 template <typename Codes>
 FLP_INLINE void find_scales(MatrixView<const float> rows, float* scales,
                             float (&inverses)[kRowsPerPiece]) {
@@ -257,7 +257,8 @@ inline void make_key_panels(const QuantizedHead& given, PairPanels panels, float
 }
 
 // The same panels straight from floats, in whole bands of features. A key whose scale is 0 or NaN
-// gets any codes, since the scale alone then decides its scores.
+// gets any codes, since the scale alone then decides its scores. Lanes past the last vector of keys
+// stay unset, and their scores are hidden.
 inline void quantize_key_panels(const MatrixView<const float>& given, PairPanels panels,
                                 float* scales) {
   const MatrixView<const float> all = given;
@@ -289,7 +290,8 @@ FLP_INLINE void store_pairs(const uint8_t* low, const uint8_t* high, uint32_t* l
   }
 }
 
-// A lane gets a feature, and a line two keys. An odd key at the end is paired with itself.
+// A lane gets a feature, and a line two keys. An odd key at the end is paired with itself, which
+// does no harm, since the second weight is 0.
 inline void make_value_panels(const QuantizedHead& given, PairPanels panels) {
   const QuantizedHead values = given;
   const int64_t count = values.columns - kRowScaleBytes;

@@ -153,7 +153,7 @@ FLP_INLINE U32 blend_by_bit(U32 a, U32 b, std::index_sequence<kLane...> /*lanes*
 }
 
 // Lane i of the result joins the lanes of vector i. Each step halves the lanes that a vector has
-// left, and packs two vectors into one. Each of `vectors` may already pack kPacked of them.
+// left, and packs two vectors into one. Each of `vectors` may be the join of kPacked already.
 template <U32 (*kJoin)(U32, U32), int kCount = kLanes, int kPacked = 1>
 FLP_INLINE U32 join_lanes(const U32* vectors) {
   if constexpr (kCount == kPacked) {
