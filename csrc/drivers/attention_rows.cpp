@@ -12,6 +12,19 @@ Range unpadded(const AttentionOptions& options, int64_t sequence) {
   return {0, options.lengths.empty() ? INT64_MAX : options.lengths[sequence]};
 }
 
+// Threads write neighbouring heads, so another core may hold these lines. Claiming them all early
+// keeps the stores from waiting for one after the other.
+void prefetch_for_writing(const void* first, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += 64) {
+    const char* line = static_cast<const char*>(first) + offset;
+#ifdef __x86_64__
+    asm volatile("prefetchw %0" : : "m"(*line));  // the builtin would only read, without -mprfchw
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
+}
+
 }  // namespace
 
 int64_t attention_job_rows(const Threads& threads, int64_t heads, int64_t rows) {
@@ -77,6 +90,7 @@ void QueryBlock::move_to(Range rows) {
     }
     void* place = call_.y.address(output_row(row), row.head * staging_.columns);
     targets_[r] = call_.y.dtype == Dtype::kFloat32 ? static_cast<float*>(place) : staging_.row(r);
+    prefetch_for_writing(place, staging_.columns * size_of(call_.y.dtype));
     sharer = sharer + 1 == sharers_ ? 0 : sharer + 1;
     if (sharer == 0) ++query;
   }
