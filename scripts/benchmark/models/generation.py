@@ -213,16 +213,24 @@ def _encoder_decoders(output: Path) -> Iterator[Goal]:
         generate, peer_on = prepare(output)
         for beams, threads in product((1, BEAMS), THREADS):
             ours = partial(generate, num_beams=beams, guess_ahead=False, **_exactly(STEPS))
-            theirs = partial(peer_on(threads), beam_size=beams)
+            # CTranslate2 can lose speed by a second thread, so it is also tried with fewer.
+            peers = {
+                f"theirs on {count}": partial(peer_on(count), beam_size=beams)
+                for count in THREADS
+                if count <= threads
+            }
             _warm(ours, WARM_CALLS if threads == THREADS[0] else 0)
-            if len(theirs()) != STEPS or not STEPS <= ours().shape[1] <= STEPS + 1:
+            if {len(peer()) for peer in peers.values()} != {STEPS} or not (
+                STEPS <= ours().shape[1] <= STEPS + 1
+            ):
                 raise RuntimeError(f"{label} has not made {STEPS} tokens in both libraries")
-            times = _times({"ours": ours, "theirs": theirs}, threads)
+            times = _times({"ours": ours, **peers}, threads)
+            theirs = min(map(times.__getitem__, peers))
             figure = partial(cell, "encoder-decoders", label, threads=threads)
             if beams == 1:
                 goals.append(figure("Tokens a second", STEPS / times["ours"], form="{:.0f}"))
             way = "Greedy" if beams == 1 else "Five beams"
-            goals.append(figure(way, times["theirs"] / times["ours"], least=1.2))
+            goals.append(figure(way, theirs / times["ours"], least=1.2))
     yield from _with_average("Speed over CTranslate2", goals, 1.5)
 
 
