@@ -15,6 +15,19 @@
 #include "kernels/generic/rotate.h"
 #include "kernels/x86/split_sums.h"
 
+FLP_BEGIN_SET_CODE
+
+// Around the assembly in `dot_words`, GCC copies each sum of a narrow tile in and out of another
+// register. With 32 registers, it does better by itself.
+struct PlainPairSums {
+  U32 sums = {};
+
+  FLP_INLINE void add(U32 a, U32 b) { sums += as<U32>(_mm512_madd_epi16(raw(a), raw(b))); }
+  FLP_INLINE U32 total() const { return sums; }
+};
+
+FLP_END_SET_CODE
+
 namespace fakelowp {
 namespace {
 
@@ -41,7 +54,7 @@ KernelSet avx512bw_kernels() {
   set.integer.winograd = {};  // which has only half as wide a tile
   set.integer.multiply_codes = multiply_codes;
   set.integer.expand_codes = expand_codes;
-  set.attention = attention_kernels<Avx512Bw>();
+  set.attention = attention_kernels<Avx512Bw, PlainPairSums>();
   return set;
 }
 
