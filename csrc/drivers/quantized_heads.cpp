@@ -24,6 +24,15 @@ MatrixView<const float> as_floats(const Input& rows) {
   return {static_cast<const float*>(rows.data), rows.rows, rows.columns, rows.row_stride};
 }
 
+// For whole panels of keys. The spare keys are hidden, but their scales are read, and what the
+// memory held before could be subnormal, and so slow to multiply by.
+float* room_for_scales(int64_t keys, Scratch& scratch) {
+  const int64_t padded = round_up(keys, kPanelWidth);
+  auto* scales = scratch.take<float>(padded);
+  std::fill(scales + keys, scales + padded, 0.0F);
+  return scales;
+}
+
 // Calls `run(rows, first)` on pieces of all heads. `first` counts the rows before the piece.
 template <typename Run>
 void for_each_piece(const Threads& threads, const Heads& x, const Run& run) {
@@ -90,11 +99,8 @@ IntegerHead::IntegerHead(const KernelSet& kernels, const Input& keys, const Inpu
       value_bytes_(value_row_bytes(value_features(values))),
       has_panels_(has_panels),
       first_(reach.begin),
-      value_scales_(scratch.take<float>(round_up(reach.size(), kPanelWidth))),
+      value_scales_(room_for_scales(reach.size(), scratch)),
       value_rows_(scratch.take<uint8_t>(is_quantized(values) ? 0 : reach.size() * value_bytes_)) {
-  // The spare keys are hidden, so any scale will do. But softmax reads one.
-  std::fill(value_scales_ + reach.size(), value_scales_ + round_up(reach.size(), kPanelWidth),
-            0.0F);
   if (has_panels) make_panels(reach, scratch);
 }
 
@@ -104,9 +110,7 @@ void IntegerHead::make_panels(Range reach, Scratch& scratch) {
     const int64_t stride = spread_stride(lines * kPanelWidth);
     return PairPanels{scratch.take<uint32_t>(ceil_div(columns, kPanelWidth) * stride), stride};
   };
-  key_scales_ = scratch.take<float>(padded);
-  // What the memory held before could be subnormal, and then slow to multiply by.
-  std::fill(key_scales_ + reach.size(), key_scales_ + padded, 0.0F);
+  key_scales_ = room_for_scales(reach.size(), scratch);
   key_panels_ = room_for(reach.size(), std::max(key_bytes_ / 4 - 1, kPanelWidth));
   value_panels_ = room_for(value_features(values_), padded / 2);
   for (const Range piece : Pieces{reach, kKeysAtOnce}) {

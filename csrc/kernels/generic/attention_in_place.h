@@ -41,8 +41,8 @@ FLP_INLINE void dot_keys(const InPlaceScoreArgs& args, int64_t row,
     // The last vector overlaps its neighbour, and zeros in the query leave out what they share.
     const int64_t start = 4 * within_row(k / 4, bytes / 4);
     const auto at = [=](const uint8_t* codes) { return load_bytes<U32>(codes + start, bytes); };
-    const I32 is_counted = lane_numbers() < static_cast<int32_t>((k - start) / 4);
-    add([&](const uint8_t* codes) { return is_counted ? U32{} : at(codes); }, at);
+    const I32 is_shared = lane_numbers() < static_cast<int32_t>((k - start) / 4);
+    add([&](const uint8_t* codes) { return is_shared ? U32{} : at(codes); }, at);
   }
   FLP_UNROLL for (int r = 0; r < kRows; ++r) {
     U32 totals[kTileKeys];
